@@ -1,0 +1,1 @@
+"""Reading datasets: by row or key, or as a planned stream."""

@@ -1,0 +1,193 @@
+"""`Dataset`: a stored dataset, or a view of some, read by row or by key."""
+
+import copy
+import logging
+import operator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
+from shards.format.blocks import Sample
+from shards.reader import joining
+from shards.reader.store import Store
+from shards.reader.view import View, chain
+from shards.storage import Location, open_storage
+
+_LABEL_LISTS = ("classes", "categories")
+
+_log = logging.getLogger("shards")
+
+
+class Dataset:
+    """The dataset at a path or URL. Opening it reads only the manifest.
+
+    `data` says where the tars are, for an index that is kept apart from them.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        *,
+        data: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        tars = None if data is None else open_storage(data, storage_options)
+        self._show(View((Store(open_storage(url, storage_options), tars),)))
+
+    def _show(self, view: View) -> None:
+        self._view = view
+        self._last_block: tuple[int, list[Sample]] = (-1, [])
+
+    @staticmethod
+    def _of(view: View) -> "Dataset":
+        dataset = Dataset.__new__(Dataset)
+        dataset._show(view)
+        return dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset._of, (self._view,)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        urls = ", ".join(repr(store.storage.url()) for store in self._view.stores)
+        return f"<Dataset {urls}: {len(self):,} samples with {', '.join(self.fields) or 'nothing'}>"
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the stored fields."""
+        return self._view.field_names
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the index's columns."""
+        return self._view.column_names
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The writer's metadata. Of several datasets, the entries on which none disagree."""
+        merged: dict[str, Any] = {}
+        disputed = set()
+        for store in self._view.stores:
+            for name, value in store.manifest.metadata.items():
+                if merged.setdefault(name, value) != value:
+                    disputed.add(name)
+        return copy.deepcopy({name: merged[name] for name in merged if name not in disputed})
+
+    def __getitem__(self, item: int | str) -> Sample:
+        """A sample by row or by key: "__key__" and the bytes of each field."""
+        position = self._find(item) if isinstance(item, str) else self._position(item)
+        row = position if self._view.rows is None else self._view.rows[position]
+        block = int(self._view.block_starts.searchsorted(row, "right")) - 1
+        last = self._last_block
+        if last[0] != block:
+            last = self._last_block = (block, self._view.read(block))
+        return dict(last[1][row - self._view.block_starts[block]])
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._search(key) is not None
+
+    def index(self, columns: str | Sequence[str] | None = None) -> pa.Table:
+        """Some columns of the index, or all, with a row for each sample."""
+        names = [columns] if isinstance(columns, str) else columns
+        return self._view.columns(self.columns if names is None else list(names))
+
+    def filter(self, condition: pc.Expression | Sequence[bool] | np.ndarray) -> "Dataset":
+        """A view of the samples that meet an Arrow expression over the index, or a mask."""
+        if isinstance(condition, pc.Expression):
+            return Dataset._of(self._view.take(self._meeting(condition)))
+        mask = np.asarray(condition)
+        if mask.shape != (len(self),) or (mask.size and mask.dtype != bool):
+            raise OptionError(
+                "filter takes an expression, such as pyarrow.compute.field('width') >= 256, "
+                f"or {len(self):,} booleans."
+            )
+        return Dataset._of(self._view.take(np.flatnonzero(mask)))
+
+    def take(self, rows: Iterable[int]) -> "Dataset":
+        """A view of these rows, in this order. Negative ones count from the end."""
+        positions = np.asarray(list(rows) if isinstance(rows, Iterator | set) else rows)
+        if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+            raise OptionError("take needs a list of row numbers, such as range(100).")
+        if positions.size:
+            self._position(positions.min())
+            self._position(positions.max())
+        return Dataset._of(self._view.take(positions.astype(np.int64) % max(len(self), 1)))
+
+    def join(
+        self, table: Any, on: str = "key", *, missing: str = "raise", repeated: str = "raise"
+    ) -> "Dataset":
+        """A view with more columns, from the table's rows that match by the column `on`.
+
+        `missing` is "raise", "drop" or "null" for samples that have no row, and `repeated` is
+        "raise", "first" or "last" for those that have several.
+        """
+        return Dataset._of(joining.join(self._view, table, on, missing, repeated))
+
+    def _position(self, item: Any) -> int:
+        try:
+            position = operator.index(item)
+        except TypeError:
+            raise OptionError(f"Give a row or a key, or use take(); got {item!r}.") from None
+        if not -len(self) <= position < len(self):
+            raise NoSuchRowError(f"There is no row {position} among {len(self):,} samples.")
+        return position % len(self)
+
+    @cached_property
+    def _keys(self) -> tuple[pa.Array, np.ndarray]:
+        keys = self.index("key")["key"].cast(pa.large_string()).combine_chunks()
+        return keys, pc.sort_indices(keys).to_numpy()
+
+    def _search(self, key: str) -> int | None:
+        keys, order = self._keys
+        at = bisect_left(order, key, key=lambda position: keys[position].as_py())
+        return int(order[at]) if at < len(order) and keys[order[at]].as_py() == key else None
+
+    def _find(self, key: str) -> int:
+        position = self._search(key)
+        if position is None:
+            raise NoSuchKeyError(f"{self!r} has no sample with the key {key!r}.")
+        return position
+
+    def _meeting(self, condition: pc.Expression) -> np.ndarray:
+        # Arrow does not say which columns an expression uses, but it prints their names.
+        names = [name for name in self.columns if name in str(condition)]
+        table = self._view.columns(names)
+        numbers = pa.array(np.arange(len(self)))
+        table = table.append_column("__row__", numbers) if names else pa.table({"__row__": numbers})
+        try:
+            return np.sort(table.filter(condition)["__row__"].to_numpy())
+        except (pa.ArrowException, TypeError) as error:
+            raise OptionError(
+                f"Cannot filter by {condition}: {str(error).splitlines()[0].partition(' in ')[0]}. "
+                f"The index has {', '.join(self.columns)}."
+            ) from None
+
+
+def concat(datasets: Iterable[Dataset | Location]) -> Dataset:
+    """A view of several datasets, one after another."""
+    return Dataset._of(chain(views_of(datasets)))
+
+
+def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
+    """The views behind datasets or URLs that are to be read together."""
+    if isinstance(datasets, str | Dataset) or not isinstance(datasets, Iterable):
+        raise OptionError(f"Expected a list of datasets or URLs, got {datasets!r}.")
+    opened = [each if isinstance(each, Dataset) else Dataset(each) for each in datasets]
+    if not opened:
+        raise OptionError("Expected at least one dataset, got none.")
+    for name in _LABEL_LISTS:
+        lists = [found for each in opened if (found := each.metadata.get(name)) is not None]
+        if any(found != lists[0] for found in lists):
+            _log.warning("The datasets differ in %r, so their labels mean different things.", name)
+    return [dataset._view for dataset in opened]

@@ -1,0 +1,1 @@
+"""Planning an epoch from the index: pure NumPy, without any I/O."""

@@ -1,0 +1,122 @@
+"""Which rows of which stores a Dataset shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from shards.errors import OptionError
+from shards.format import index, manifest
+from shards.format.blocks import Sample
+from shards.reader.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Rows and blocks are numbered straight through the stores. A position is a place in `rows`."""
+
+    stores: tuple[Store, ...]
+    rows: np.ndarray | None = None  # None stands for every row in order.
+    # Columns that are not read from the stores, with a value for each position.
+    joined: dict[str, pa.ChunkedArray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.stored_rows if self.rows is None else len(self.rows)
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(store.manifest.samples for store in self.stores)
+
+    @property
+    def field_names(self) -> list[str]:
+        return sorted({name for store in self.stores for name in store.manifest.fields})
+
+    @property
+    def column_names(self) -> list[str]:
+        stored = [name for store in self.stores for name in store.manifest.columns]
+        return list(dict.fromkeys([*stored, *self.joined]))
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.rows is None else self.rows[positions]
+
+    def take(self, positions: np.ndarray) -> "View":
+        joined = {name: column.take(positions) for name, column in self.joined.items()}
+        return View(self.stores, self.rows_at(positions), joined)
+
+    def in_stored_order(self) -> "View":
+        if self.rows is None or (self.rows[1:] >= self.rows[:-1]).all():
+            return self
+        return self.take(self.rows.argsort(kind="stable"))
+
+    def with_columns(self, columns: dict[str, pa.ChunkedArray]) -> "View":
+        return replace(self, joined=self.joined | columns)
+
+    def columns(self, names: Sequence[str]) -> pa.Table:
+        """Index columns, with a row for each position."""
+        for name in names:
+            if name not in self.column_names:
+                known = ", ".join(self.column_names)
+                raise OptionError(f"The index has no column {name!r}. It has {known}.")
+        stored = [name for name in dict.fromkeys(names) if name not in self.joined]
+        found = dict(zip(stored, self._stored(stored).columns, strict=True)) if stored else {}
+        return pa.table({name: (found | self.joined)[name] for name in names})
+
+    def _stored(self, names: list[str]) -> pa.Table:
+        if self.rows is None:
+            return index.stack([store.columns(names, None) for store in self.stores])
+        if (self.rows[1:] < self.rows[:-1]).any():
+            rows, places = np.unique(self.rows, return_inverse=True)
+            return View(self.stores, rows)._stored(names).take(places)
+        tables = []
+        start = 0
+        for store in self.stores:
+            low, high = self.rows.searchsorted([start, start + store.manifest.samples])
+            tables.append(store.columns(names, self.rows[low:high] - start))
+            start += store.manifest.samples
+        return index.stack(tables)
+
+    @cached_property
+    def block_starts(self) -> np.ndarray:
+        """The first row of each block, and then the number of rows."""
+        return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
+
+    def read(self, block: int) -> list[Sample]:
+        """The samples of a block, whether the view shows them or not."""
+        for store in self.stores:
+            if block < len(store.blocks):
+                break
+            block -= len(store.blocks)
+        return store.read(block)
+
+    def fingerprint(self) -> str:
+        """A digest of the stores' contents and of the rows that are shown."""
+        everything = self.rows is None or (
+            len(self.rows) == self.stored_rows and (self.rows == np.arange(len(self.rows))).all()
+        )
+        rows = b"" if everything or self.rows is None else self.rows.astype("<i8").tobytes()
+        ids = [store.manifest.content_id for store in self.stores]
+        return manifest.combine([*ids, str(len(self)), manifest.digest(rows)])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"stores": self.stores, "rows": self.rows, "joined": self.joined}
+
+
+def chain(views: Sequence[View]) -> View:
+    """One view after another."""
+    rows = None
+    if any(view.rows is not None for view in views):
+        starts = np.cumsum([0] + [view.stored_rows for view in views[:-1]])
+        pairs = zip(views, starts, strict=True)
+        rows = np.concatenate([view.rows_at(np.arange(len(view))) + start for view, start in pairs])
+    joined = {}
+    for name in dict.fromkeys(name for view in views for name in view.joined):
+        pieces = [
+            view.columns([name])
+            if name in view.column_names
+            else pa.table({name: pa.nulls(len(view))})
+            for view in views
+        ]
+        joined[name] = index.stack(pieces)[name]
+    return View(tuple(store for view in views for store in view.stores), rows, joined)

@@ -1,0 +1,38 @@
+"""Checks of single arguments, with the message that each failure deserves."""
+
+import re
+from collections.abc import Collection
+from numbers import Integral
+from typing import TypeVar
+
+from shards.errors import OptionError
+
+T = TypeVar("T")
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def whole(name: str, value: object, least: int = 1) -> int:
+    """Return `value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise OptionError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: T, valid: Collection[T]) -> T:
+    """Return `value`, if it is one of `valid`."""
+    if value not in list(valid):
+        raise OptionError(f"{name} must be one of {', '.join(map(str, valid))}; got {value!r}.")
+    return value
+
+
+def byte_size(name: str, value: int | str) -> int:
+    """Return the bytes in a size such as 4096, "64MiB" or "1.5 GB"."""
+    if not isinstance(value, str):
+        return whole(name, value)
+    match = _SIZE.fullmatch(value)
+    if match is None:
+        raise OptionError(f"{name} must be a size such as 4096, 64MiB or 1GB, got {value!r}.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return whole(name, int(float(number) * (1024 if binary else 1000) ** power))

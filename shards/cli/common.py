@@ -1,0 +1,60 @@
+"""Options and output that the commands share."""
+
+import json
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from shards.errors import OptionError
+
+DatasetArgument = Annotated[str, typer.Argument(help="The folder or URL of a dataset.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="NAME=VALUE", help="Such as anon=true. Repeatable."),
+]
+
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def storage_options(pairs: list[str] | None) -> dict[str, Any]:
+    """Read NAME=VALUE pairs. A value that is valid JSON is taken as that, except a credential."""
+    options: dict[str, Any] = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise OptionError("--storage-option takes NAME=VALUE, such as anon=true.")
+        try:
+            options[name] = value if name in ("key", "secret", "token") else json.loads(value)
+        except ValueError:
+            options[name] = value
+    return options
+
+
+def printable(text: str) -> str:
+    """Text from data, with what a terminal would obey spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Print a message to standard error."""
+    print(printable(message), file=sys.stderr)
+
+
+def report(result: dict[str, Any], rows: dict[str, str], as_json: bool) -> None:
+    """Print a result to standard output: as JSON, or as labelled rows."""
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    width = max(map(len, rows))
+    for label, text in rows.items():
+        print(printable(f"{label:<{width}}  {text}"))
+
+
+def amount(size: float) -> str:
+    """A number of bytes for people."""
+    from rich.filesize import decimal
+
+    return decimal(int(size))

@@ -1,0 +1,73 @@
+"""`shards info`."""
+
+import re
+import textwrap
+from typing import Any
+
+from shards.cli.common import (
+    DatasetArgument,
+    JsonFlag,
+    StorageOptions,
+    amount,
+    report,
+    storage_options,
+)
+
+
+def info(
+    dataset: DatasetArgument, storage_option: StorageOptions = None, as_json: JsonFlag = False
+) -> None:
+    """Show what a dataset holds, from its manifest alone."""
+    from shards.format import manifest
+    from shards.storage import open_storage
+
+    storage = open_storage(dataset, storage_options(storage_option))
+    found = manifest.read(storage)
+    size, raw_size = sum(s.size for s in found.shards), sum(s.raw_size for s in found.shards)
+    compression = " and ".join(sorted({shard.compression for shard in found.shards})) or "none"
+    pattern = _pattern([shard.path for shard in found.shards])
+    result = {
+        "url": storage.url(),
+        "format_version": found.version,
+        "content_id": found.content_id,
+        "samples": found.samples,
+        "shards": len(found.shards),
+        "size": size,
+        "raw_size": raw_size,
+        "compression": compression,
+        "pattern": f"{storage.url()}/{pattern}" if pattern else None,
+        "fields": found.fields,
+        "columns": found.columns,
+        "metadata": found.metadata,
+    }
+    fields = [f if n == found.samples else f"{f} (in {n:,})" for f, n in found.fields.items()]
+    metadata = {k: v for k, v in found.metadata.items() if not k.startswith("__")}
+    rows = {
+        "dataset": storage.url(),
+        "samples": f"{found.samples:,}",
+        "shards": f"{len(found.shards):,}, {amount(size)} ({amount(raw_size)} uncompressed)",
+        "compression": compression,
+        "pattern": pattern,
+        "fields": ", ".join(fields),
+        "columns": ", ".join(f"{name} ({kind})" for name, kind in found.columns.items()),
+        "metadata": "; ".join(f"{name}: {_brief(value)}" for name, value in metadata.items()),
+        "content id": f"{found.content_id} (format version {found.version})",
+    }
+    report(result, {label: text for label, text in rows.items() if text}, as_json)
+
+
+def _pattern(paths: list[str]) -> str:
+    """A brace pattern that names exactly these shards."""
+    if len(paths) < 2:
+        return "".join(paths)
+    if match := re.fullmatch(r"(.*?)(\d+)(\D*)", paths[0]):
+        before, first, after = match.groups()
+        numbers = [f"{int(first) + n:0{len(first)}d}" for n in range(len(paths))]
+        if paths == [before + number + after for number in numbers]:
+            return f"{before}{{{first}..{numbers[-1]}}}{after}"
+    return f"{{{','.join(paths)}}}"
+
+
+def _brief(value: Any) -> str:
+    text = textwrap.shorten(repr(value), 60, placeholder=" ...")
+    return f"{len(value):,} entries, {text}" if isinstance(value, list | dict) else text

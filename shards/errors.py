@@ -1,0 +1,50 @@
+"""Every error that data, storage or options can cause.
+
+Each takes a single message, which lets torch raise it again from a DataLoader worker.
+"""
+
+
+class ShardsError(Exception):
+    """The base of this package's errors. The message says where, what, and what to do."""
+
+
+class OptionError(ShardsError, ValueError):
+    """An argument is wrong, or does not suit the data."""
+
+
+class StorageError(ShardsError):
+    """A file could not be read or written."""
+
+
+class NotFoundError(StorageError):
+    """A file or dataset does not exist."""
+
+
+class ConflictError(StorageError):
+    """The destination exists, or another writer got there first."""
+
+
+class CorruptError(ShardsError):
+    """Stored bytes are not what the manifest or the index says."""
+
+
+class SourceError(ShardsError):
+    """The input of a conversion cannot be understood."""
+
+
+class SampleError(ShardsError):
+    """One sample cannot be written, decoded or transformed."""
+
+
+class StateError(ShardsError):
+    """A loader state is malformed, or belongs to another stream."""
+
+
+class NoSuchKeyError(ShardsError, KeyError):
+    """The dataset has no sample with this key."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class NoSuchRowError(ShardsError, IndexError):
+    """The row number lies outside the dataset."""

@@ -1,0 +1,1 @@
+"""The stored format, as docs/format.md specifies it."""

@@ -1,0 +1,144 @@
+"""Image headers, and the one way in which image bytes become pixels."""
+
+import io
+import warnings
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from shards.errors import SampleError
+
+# Pillow's name of each format that we read, and its extensions, the usual one first.
+# Others stay out: for some, such as EPS, Pillow would run a program on the data.
+FORMATS = {
+    "JPEG": ("jpg", "jpeg", "jpe", "jfif", "mpo"),
+    "PNG": ("png", "apng"),
+    "WEBP": ("webp",),
+    "AVIF": ("avif",),
+    "TIFF": ("tif", "tiff"),
+    "BMP": ("bmp",),
+    "GIF": ("gif",),
+    "PPM": ("ppm", "pgm", "pbm", "pnm"),
+    "JPEG2000": ("jp2", "j2k"),
+}
+EXTENSIONS = {extension: name for name, extensions in FORMATS.items() for extension in extensions}
+MAIN = "image"
+
+_PREFERENCE = {name: place for place, name in enumerate((MAIN, *EXTENSIONS))}
+_ORIENTATION_TAG = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
+
+
+class Header(NamedTuple):
+    """An image as it decodes, which is after its EXIF orientation."""
+
+    extension: str  # Of its real format.
+    width: int
+    height: int
+    orientation: int  # 1 to 8; from 5 on, the stored pixels have width and height swapped.
+
+
+def is_image(field: str) -> bool:
+    """Whether a field's name says that it holds an image."""
+    return field.rpartition(".")[2].lower() in _PREFERENCE
+
+
+def main_field(fields: Iterable[str]) -> str | None:
+    """The field of a sample's main image: `jpg` before `png`, and both before `mask.png`."""
+    return _main_field(tuple(fields))
+
+
+@lru_cache(maxsize=1024)
+def _main_field(fields: tuple[str, ...]) -> str | None:
+    return min(
+        filter(is_image, fields),
+        key=lambda field: (_PREFERENCE.get(field.lower(), len(_PREFERENCE)), field),
+        default=None,
+    )
+
+
+def read_header(data: bytes) -> Header:
+    """Read an image's format and size without decoding it."""
+    try:
+        image = _open(data)
+        orientation = _orientation(image)
+    except Exception as error:  # Pillow's plugins raise nearly anything on bad bytes.
+        raise _unreadable(error) from None
+    width, height = image.size[::-1] if orientation > 4 else image.size
+    return Header(FORMATS.get(image.format or "", FORMATS["JPEG"])[0], width, height, orientation)
+
+
+def check(data: bytes) -> Header:
+    """Read the header of an image, and make sure that the file is not cut short.
+
+    A JPEG or PNG that ends as it should is not decoded, which would cost 20 times as much.
+    """
+    header = read_header(data)
+    if header.extension not in _ENDINGS or not data.endswith(_ENDINGS[header.extension]):
+        decode(data, None)
+    return header
+
+
+def decode(data: bytes, mode: str | None = "RGB") -> Image.Image:
+    """Decode an image upright, in a Pillow mode or, with None, in its own."""
+    try:
+        image = _open(data)
+        orientation = _orientation(image)
+        image.load()
+        return upright(image if mode is None else _convert(image, mode), orientation)
+    except Exception as error:
+        raise _unreadable(error) from None
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    """Turn stored pixels as an EXIF orientation asks."""
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=_openable())
+
+
+@lru_cache(maxsize=1)
+def _openable() -> list[str]:
+    Image.init()
+    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # About odd EXIF data.
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _orientation(image: Image.Image) -> int:
+    """The orientation still to apply. Pillow turns a TIFF by itself, and reports that size."""
+    if "exif" not in image.info or image.format == "TIFF":
+        return 1
+    exif = Image.Exif()
+    try:
+        exif.load(image.info["exif"])
+        value = exif.get(_ORIENTATION_TAG)
+    except Exception:  # Broken EXIF data does not spoil the picture.
+        return 1
+    return int(value) if value in _UPRIGHT else 1
+
+
+def _convert(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _unreadable(error: Exception) -> SampleError:
+    unknown = isinstance(error, Image.UnidentifiedImageError)
+    return SampleError(f"not a readable image ({'unknown format' if unknown else error})")

@@ -1,0 +1,108 @@
+"""The Parquet index: a row per block, and a row per sample."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shards.errors import CorruptError, SampleError
+from shards.format.manifest import File, Manifest, Part, digest
+from shards.storage import Storage
+
+PART_SAMPLES = 1_000_000
+BLOCK_ROW = np.dtype(
+    [
+        ("shard", np.int32),
+        ("offset", np.int64),
+        ("size", np.int64),
+        ("raw_size", np.int64),
+        ("samples", np.int32),
+        ("checksum", np.uint64),
+    ]
+)
+SAMPLE_SCHEMA = pa.schema(
+    {"key": pa.string(), "cls": pa.int64(), "width": pa.int64(), "height": pa.int64()}
+)
+
+
+def write_file(storage: Storage, path: str, table: pa.Table) -> File:
+    """Store a table as a new index file."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table.combine_chunks(), sink, compression="zstd")
+    data = sink.getvalue().to_pybytes()
+    with storage.create(path) as file:
+        file.write(data)
+    return File(path, len(data), digest(data))
+
+
+def block_table(blocks: np.ndarray) -> pa.Table:
+    """Rows of BLOCK_ROW as they are stored."""
+    return pa.table({name: blocks[name] for name in BLOCK_ROW.names or ()})
+
+
+def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
+    """The whole block table, as rows of BLOCK_ROW."""
+    pieces = [np.empty(0, BLOCK_ROW)]
+    for part in manifest.parts:
+        table = _read_file(storage, part.blocks, BLOCK_ROW.names)
+        rows = np.zeros(len(table), BLOCK_ROW)
+        if table.schema.equals(block_table(pieces[0]).schema):
+            for name in table.column_names:
+                rows[name] = table[name].fill_null(0).to_numpy()
+        least = [rows[name].min(initial=1) for name in ("size", "raw_size", "samples")]
+        if (
+            min(least) < 1
+            or rows["samples"].sum() != part.samples
+            or min(rows["offset"].min(initial=0), rows["shard"].min(initial=0)) < 0
+            or rows["shard"].max(initial=0) >= len(manifest.shards)
+        ):
+            raise _damaged(storage, part.blocks, "does not agree with the manifest")
+        pieces.append(rows)
+    return np.concatenate(pieces)
+
+
+def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
+    """Some columns of one part's samples. Those that the part lacks are null."""
+    found: dict[str, pa.ChunkedArray] = {}
+    for file in part.index:
+        if missing := [name for name in columns if name not in found]:
+            table = _read_file(storage, file, missing)
+            if table.num_columns and len(table) != part.samples:
+                raise _damaged(storage, file, "does not agree with the manifest")
+            found.update(zip(table.column_names, table.columns, strict=True))
+    return pa.table({name: found.get(name, pa.nulls(part.samples)) for name in columns})
+
+
+def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The narrowest schema that holds the columns of them all."""
+    try:
+        return pa.unify_schemas(list(schemas), promote_options="permissive")
+    except pa.ArrowException as error:
+        raise SampleError(f"A column has values of different types: {error}.") from None
+
+
+def stack(tables: Sequence[pa.Table]) -> pa.Table:
+    """One table after another. An absent column is null, and narrower types are widened."""
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise SampleError(f"A column has values of different types: {error}.") from None
+
+
+def _read_file(storage: Storage, file: File, columns: Sequence[str] | None) -> pa.Table:
+    data = storage.read(file.path)
+    # Parquet has no check of its own: most flipped bits would silently give other values.
+    if len(data) != file.size or digest(data) != file.checksum:
+        raise _damaged(storage, file, "fails its checksum")
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(data))
+        present = [name for name in columns or () if name in parquet.schema_arrow.names]
+        # Without threads: Arrow's pool does not outlive a fork.
+        return parquet.read(present, use_threads=False).select(present)
+    except (pa.ArrowException, OSError) as error:
+        raise _damaged(storage, file, f"is not valid Parquet ({error})") from None
+
+
+def _damaged(storage: Storage, file: File, fault: str) -> CorruptError:
+    return CorruptError(f"{storage.url(file.path)} {fault}. Copy this index file again.")

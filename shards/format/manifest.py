@@ -1,0 +1,119 @@
+"""`manifest.json`: the one file that says what a dataset is."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import msgspec
+import xxhash
+
+from shards.errors import CorruptError, NotFoundError, ShardsError
+from shards.storage import Storage
+
+NAME = "manifest.json"
+VERSION = 1
+FOREIGN = "foreign-tars"  # Another program wrote the shards: their keys are not escaped.
+ELSEWHERE = "data-elsewhere"  # The shards do not lie beside the manifest.
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+_ESCAPES = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\\x00]")
+
+
+class File(msgspec.Struct, frozen=True):
+    """An index file."""
+
+    path: str
+    size: Count
+    checksum: str
+
+
+class Shard(msgspec.Struct, frozen=True):
+    path: str
+    compression: Literal["zstd", "none"]
+    size: Count
+    raw_size: Count
+    samples: Count
+    digest: str  # Of its uncompressed blocks.
+
+
+class Part(msgspec.Struct, frozen=True):
+    """The index of some consecutive shards."""
+
+    samples: Count
+    blocks: File
+    index: list[File]  # Row-aligned files, each with some of the columns.
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal["shardstream"]
+    version: int
+    requires: list[str] = []
+    content_id: str
+    samples: Count
+    fields: dict[str, Count]  # How many samples have each.
+    columns: dict[str, str]  # The Arrow type of each, for people to read.
+    metadata: dict[str, Any] = {}
+    next_shard: Count
+    parts: list[Part]
+    shards: list[Shard]
+
+
+class _Preamble(msgspec.Struct):
+    """What every version of the manifest starts with."""
+
+    format: Literal["shardstream"]
+    version: int
+    requires: list[str] = []
+
+
+def digest(data: bytes) -> str:
+    """The checksum of an index file, and the hash of which content ids are made."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def combine(digests: Iterable[str]) -> str:
+    """One digest for a sequence of them."""
+    return digest("".join(digests).encode())
+
+
+def encode(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+
+
+def decode(data: bytes, url: str) -> Manifest:
+    """Parse and check a manifest that was read from `url`."""
+    try:
+        preamble = msgspec.json.decode(data, type=_Preamble)
+        unknown = [need for need in preamble.requires if need not in (FOREIGN, ELSEWHERE)]
+        if preamble.version != VERSION or unknown:
+            need = ", ".join(map(repr, unknown)) or f"format version {preamble.version}"
+            raise ShardsError(f"{url} requires {need}. Upgrade shardstream to read it.")
+        manifest = msgspec.json.decode(data, type=Manifest)
+        _check(manifest)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise CorruptError(
+            f"{url} is not a valid shardstream manifest: {error}. Check the path, or copy it again."
+        ) from None
+    return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    files = [file for part in manifest.parts for file in (part.blocks, *part.index)]
+    for path in [file.path for file in files] + [shard.path for shard in manifest.shards]:
+        if _ESCAPES.search(path):
+            raise ValueError(f"the path {path!r} does not stay inside the dataset")
+    in_parts = sum(part.samples for part in manifest.parts)
+    if not manifest.samples == in_parts == sum(shard.samples for shard in manifest.shards):
+        raise ValueError("its sample counts disagree")
+
+
+def read(storage: Storage) -> Manifest:
+    """The manifest of the dataset in `storage`."""
+    try:
+        return decode(storage.read(NAME), storage.url(NAME))
+    except NotFoundError as error:
+        raise NotFoundError(
+            f"There is no dataset at {storage.url()}: {error} "
+            "A source with splits is converted to one dataset for each, such as DST/train."
+        ) from None

@@ -1,0 +1,141 @@
+"""The interface that every kind of storage offers."""
+
+import io
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import IO, Any, Generic, NamedTuple, TypeVar
+
+from shards.errors import ConflictError, NotFoundError, StorageError
+
+T = TypeVar("T")
+
+
+class Entry(NamedTuple):
+    """A listed file. Its name is relative, with forward slashes."""
+
+    name: str
+    size: int
+    stamp: str  # Changes when the file does: a modification time or an ETag.
+
+
+class Storage(ABC):
+    """Files under one prefix. The name "" is the prefix itself, taken as a file.
+
+    A Storage can be pickled, and used from many threads and from both sides of a fork.
+    Every failure is a StorageError.
+    """
+
+    @abstractmethod
+    def url(self, name: str = "") -> str:
+        """Where a file is, for messages: without passwords or signatures."""
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        """Read `size` bytes, or all, from `start`. Fewer come only where the file ends."""
+
+    @abstractmethod
+    def size(self, name: str) -> int:
+        """The length of a file. A folder is not found."""
+
+    def open(self, name: str) -> IO[bytes]:
+        """Open a file for reading and seeking."""
+        return io.BufferedReader(_RangeReader(self, name), buffer_size=1 << 20)
+
+    def list(self, *, recursive: bool = True) -> Iterator[Entry]:
+        """The files under the prefix in no particular order; none if it does not exist."""
+        raise StorageError(
+            f"{self.url()} cannot be listed or written to. "
+            "As a source, name the files themselves; as a destination, use a folder or S3."
+        )
+
+    def create(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """Write a new file: ConflictError if it exists, and nothing stays after an exception."""
+        raise self._read_only()
+
+    def swap(self, name: str, old: bytes | None, new: bytes) -> None:
+        """Replace a file atomically, if it still holds `old` (None: if it is still absent)."""
+        raise self._read_only()
+
+    def delete(self, name: str) -> None:
+        """Remove a file, if it exists."""
+        raise self._read_only()
+
+    def read_if_present(self, name: str) -> bytes | None:
+        """Read a whole file, or return None if there is none."""
+        try:
+            return self.read(name)
+        except NotFoundError:
+            return None
+
+    def _read_only(self) -> StorageError:
+        return StorageError(f"{self.url()} is read-only. Write to a folder or to S3.")
+
+    def _not_found(self, name: str, answer: str = "") -> NotFoundError:
+        detail = f" ({answer})" if answer else ""
+        return NotFoundError(f"{self.url(name)} does not exist{detail}. Check the path.")
+
+    def _conflict(self, name: str) -> ConflictError:
+        return ConflictError(
+            f"{self.url(name)} was written by another writer meanwhile, so this one published "
+            "nothing. Run it again when the other has finished."
+        )
+
+
+class PerProcess(Generic[T]):
+    """A client made on first use in each process, since connections do not survive a fork."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        # A parent's client stays referenced in the child: closing it could end shared connections.
+        self._made: dict[int, T] = {}
+
+    def __call__(self) -> T:
+        pid = os.getpid()
+        with PerProcess._lock:
+            if pid not in self._made:
+                self._made[pid] = self._make()
+            return self._made[pid]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_make": self._make, "_made": {}}
+
+
+os.register_at_fork(after_in_child=lambda: setattr(PerProcess, "_lock", threading.Lock()))
+
+
+class _RangeReader(io.RawIOBase):
+    """A seekable file made of range reads."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage, self._name = storage, name
+        self._size = storage.size(name)
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, size: int) -> bytes:
+        size = min(size, self._size - self._at)
+        data = self._storage.read(self._name, self._at, size) if size > 0 else b""
+        self._at += len(data)
+        return data

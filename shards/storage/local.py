@@ -1,0 +1,123 @@
+"""A folder on a local or network file system."""
+
+import fcntl
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from shards.errors import StorageError
+from shards.storage.base import Entry, Storage
+
+
+class LocalStorage(Storage):
+    def __init__(self, path: str) -> None:
+        self._root = os.path.abspath(os.path.expanduser(path))
+
+    def url(self, name: str = "") -> str:
+        return os.path.join(self._root, name) if name else self._root
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        with self._reading(name), open(self.url(name), "rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def size(self, name: str) -> int:
+        with self._reading(name):
+            status = os.stat(self.url(name))
+        if stat.S_ISDIR(status.st_mode):
+            raise self._not_found(name)
+        return status.st_size
+
+    def open(self, name: str) -> IO[bytes]:
+        with self._reading(name):
+            return open(self.url(name), "rb")
+
+    def list(self, *, recursive: bool = True) -> Iterator[Entry]:
+        if os.path.isdir(self._root):
+            yield from self._walk("", frozenset(), recursive)
+
+    def _walk(self, folder: str, above: frozenset[str], recursive: bool) -> Iterator[Entry]:
+        with self._reading(folder):
+            real = os.path.realpath(self.url(folder))
+            if real in above:  # A link back to a parent.
+                return
+            with os.scandir(real) as children:
+                for child in children:
+                    name = folder + child.name
+                    if child.is_dir():
+                        if recursive:
+                            yield from self._walk(name + "/", above | {real}, recursive)
+                    elif child.is_file():
+                        status = child.stat()
+                        yield Entry(name, status.st_size, str(status.st_mtime_ns))
+                    elif child.is_symlink():  # Broken: listed, so that reading it reports it.
+                        yield Entry(name, 0, "")
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        path = self.url(name)
+        with self._writing(name):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            try:
+                file = open(path, "xb")  # noqa: SIM115
+            except FileExistsError:
+                raise self._conflict(name) from None
+            try:
+                with file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+            except BaseException:
+                self.delete(name)
+                raise
+
+    def swap(self, name: str, old: bytes | None, new: bytes) -> None:
+        draft = f".{uuid.uuid4().hex}.tmp"
+        with self.create(draft) as file:
+            file.write(new)
+        try:
+            with self._writing(name), self._locked():
+                if self.read_if_present(name) != old:
+                    raise self._conflict(name)
+                os.replace(self.url(draft), self.url(name))
+        finally:
+            self.delete(draft)
+
+    def delete(self, name: str) -> None:
+        with self._writing(name), suppress(FileNotFoundError):
+            os.unlink(self.url(name))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Hold the folder's lock, which the system frees when its holder dies."""
+        folder = os.open(self._root, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+            with suppress(OSError):
+                os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._not_found(name) from None
+        except OSError as error:
+            raise StorageError(f"{self.url(name)} cannot be read: {error.strerror}.") from error
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"{self.url(name)} cannot be written: {error.strerror}. "
+                "Check the path, its permissions and the free space."
+            ) from error

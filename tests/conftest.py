@@ -1,0 +1,63 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+from tests.support import require
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# No test may reach a real AWS account or the metadata address, whatever the user has set up.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID=servers.S3_KEY,
+    AWS_SECRET_ACCESS_KEY=servers.S3_SECRET,
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    OMP_NUM_THREADS="1",
+)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real files beside the checkout, or wherever SHARDS_TEST_DATA says."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SHARDS_TEST_DATA", default))
+    require(folder.is_dir(), "the real data files are absent: set SHARDS_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with servers.S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The URL of a new, empty bucket, with the AWS variables pointing at its server."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3_server.client().create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server for tmp_path."""
+    with servers.WebServer(tmp_path) as server:
+        yield server

@@ -1,0 +1,1 @@
+"""Writing datasets: sample by sample, or from a source format on all cores."""

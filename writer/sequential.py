@@ -1,0 +1,114 @@
+"""`Writer`: a dataset written one sample at a time."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import Any, Self
+
+from shards.errors import OptionError, ShardsError
+from shards.storage import Location, open_storage
+from shards.writer.encoding import Encoded, Encoder
+from shards.writer.publishing import Publication
+from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter
+
+
+class Writer:
+    """Writes samples to a folder or URL, and publishes them all at once when it is closed.
+
+    If an exception leaves the `with` block, nothing is published. `mode` is "create", "append"
+    or "overwrite"; `compression` is "zstd" or "none"; sizes count uncompressed bytes.
+    """
+
+    def __init__(
+        self,
+        dst: Location,
+        *,
+        mode: str = "create",
+        compression: str = "zstd",
+        shard_size: int | str = SHARD_SIZE,
+        block_size: int | str = BLOCK_SIZE,
+        metadata: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._packing = Packing.of(compression, shard_size, block_size)
+        self._publication = Publication(open_storage(dst, storage_options), mode)
+        self._publication.describe(metadata)
+        self._encoder = Encoder(self._publication.schema)
+        self._file = ExitStack()
+        self._shard: ShardWriter | None = None
+        self._state = "open"
+
+    def write(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> None:
+        """Add a sample: "__key__" and a value for each field. `columns` go into the index.
+
+        A sample that is refused leaves the writer as it was.
+        """
+        if self._state != "open":
+            raise self._unusable()
+        encoded = self._encoder.encode(sample, columns)
+        self._publication.keys.add(encoded.key)
+        try:
+            self._shard_for(encoded).add(encoded)
+        except BaseException:
+            self._abandon()
+            raise
+
+    def close(self) -> None:
+        """Finish the last shard and publish the dataset."""
+        if self._state == "closed":
+            return
+        if self._state != "open":
+            raise self._unusable()
+        try:
+            self._end_shard()
+            self._publication.commit()
+        except BaseException:
+            self._abandon()
+            raise
+        self._state = "closed"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        elif self._state == "open":
+            # The caller's own error must not come back as a failure of ours.
+            with suppress(ShardsError):
+                self._abandon()
+
+    def _shard_for(self, sample: Encoded) -> ShardWriter:
+        if self._shard and self._shard.raw_size + sample.size > self._packing.shard_bytes:
+            self._end_shard()
+        if self._shard is None:
+            path = self._packing.shard_name(self._publication.claim())
+            file = self._file.enter_context(self._publication.storage.create(path))
+            self._shard = ShardWriter(file, path, self._packing)
+        return self._shard
+
+    def _end_shard(self) -> None:
+        if self._shard is not None:
+            written = self._shard.finish()
+            self._shard = None
+            self._file.close()
+            self._publication.own(written.shard.path)
+            self._publication.add(written)
+
+    def _abandon(self) -> None:
+        """Undo everything, because of the exception that is being handled."""
+        self._state = "abandoned after an error"
+        try:
+            self._file.__exit__(*sys.exc_info())
+        finally:
+            self._publication.abandon()
+
+    def _unusable(self) -> OptionError:
+        url = self._publication.storage.url()
+        return OptionError(f"The Writer of {url} is {self._state}. Open a new one.")

@@ -1,0 +1,70 @@
+"""What a source format is given, and what it gives back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import field as default
+from typing import Any
+
+import pyarrow as pa
+
+from shards.checks import whole
+from shards.format import images
+from shards.writer.encoding import Picture
+from shards.writer.tasks import Item, Make
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of `convert` that say how to read the source."""
+
+    format: str | None = None
+    split: str | None = None
+    shuffle: bool = True
+    seed: int = 0
+    images: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    text_column: str | None = None
+    key_column: str | None = None
+    field: Mapping[str, str] | Sequence[str] | None = None
+    index: Sequence[str] | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    storage_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        whole("seed", self.seed, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """The makings of one dataset.
+
+    `items` is read once, lazily, in the main process. `make` runs in the workers, so it must be
+    picklable; it gets an item's `value` and yields (sample, columns) pairs. For input that is bad,
+    it raises SourceError or SampleError, or yields a Problem and goes on: `--on-error skip` leaves
+    those out. An error raised by `items` always ends the conversion.
+    """
+
+    name: str  # "" for a source without splits.
+    items: Iterable[Item]
+    make: Make
+    count: int | None = None  # Of samples, if it is known.
+    metadata: Mapping[str, Any] = default(default_factory=dict)
+    schema: pa.Schema | None = None  # Fixed column types, starting with index.SAMPLE_SCHEMA's.
+    may_be_empty: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A source as it was understood."""
+
+    format: str
+    splits: list[Split]
+    notes: list[str] = default(default_factory=list)  # What was found, assumed or passed over.
+
+
+def picture(data: bytes) -> Picture:
+    """Checked image bytes, to put under "image" in a sample. SampleError if they are unreadable."""
+    return Picture(data, images.check(data))

@@ -1,0 +1,235 @@
+"""Where the members of a zip or tar archive lie, so that one range read fetches each.
+
+What cannot be read in place is copied to a numbered scratch file. No name from an archive ever
+reaches the file system.
+"""
+
+import bz2
+import gzip
+import lzma
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import IO, Any, NamedTuple
+
+import zstandard
+
+from shards.errors import CorruptError, SourceError, StorageError
+from shards.format import tar
+from shards.storage import Storage, open_storage
+from shards.writer.sources import names
+
+SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tzst|tar\.(gz|bz2|xz|zstd?))\Z", re.IGNORECASE)
+
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor(
+        max_window_size=1 << 31
+    ).stream_reader(file, read_across_frames=True),
+}
+_DAMAGE = (
+    CorruptError,
+    EOFError,
+    OSError,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+    zstandard.ZstdError,
+)
+_CHUNK_BYTES = 1 << 20
+_INFLATED_WHOLE_BYTES = 4 << 20  # A larger member is read in pieces, unless it is an image.
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+
+
+class Zipped(NamedTuple):
+    """How a member is kept in a zip file."""
+
+    stored_size: int
+    deflated: bool
+    crc: int
+
+
+class Member(NamedTuple):
+    storage: Storage
+    file: str  # The archive in that storage, or a scratch file.
+    start: int  # Of the contents; in a zip file, of the header before them.
+    size: int
+    zipped: Zipped | None = None
+
+
+class Scratch:
+    """Temporary files, which last until `stack` closes."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._count = 0
+
+    @cached_property
+    def _storage(self) -> Storage:
+        return open_storage(self._stack.enter_context(tempfile.TemporaryDirectory("-shards")))
+
+    def keep(self, source: IO[bytes]) -> Member:
+        """Copy a stream to a new file."""
+        self._count += 1
+        name = str(self._count)
+        with self._writing(), open(self._storage.url(name), "xb") as file:
+            shutil.copyfileobj(source, file, _CHUNK_BYTES)
+            return Member(self._storage, name, 0, file.tell())
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno is None:  # As gzip and bz2 report damage.
+                raise
+            raise StorageError(
+                f"An archive cannot be unpacked in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room for it."
+            ) from None
+
+
+def members(
+    storage: Storage, name: str, scratch: Scratch, encoding: str | None
+) -> dict[str, Member]:
+    """The files in an archive by their relative paths. Of two with one path, the later counts."""
+    try:
+        if name.lower().endswith(".zip"):
+            found = dict(_zip_members(storage, name, scratch, encoding))
+        else:
+            found = _tar_members(storage, name, scratch)
+    except _DAMAGE as error:
+        raise SourceError(
+            f"{storage.url(name)} is cut short, damaged or not an archive: {error}. Copy it again."
+        ) from None
+    for path in found:
+        if path.partition("/")[0] == "..":
+            raise SourceError(
+                f"{storage.url(name)} holds {path!r}, which lies outside it. Pack it again."
+            )
+    return {path: member for path, member in found.items() if not names.is_hidden(path)}
+
+
+def _relative(path: str) -> str:
+    return names.cleaned(path).lstrip("/")
+
+
+def _zip_members(
+    storage: Storage, name: str, scratch: Scratch, encoding: str | None
+) -> Iterator[tuple[str, Member]]:
+    url = storage.url(name)
+    with storage.open(name) as file, zipfile.ZipFile(file) as archive:
+        for info in archive.infolist():
+            if info.filename.endswith(("/", "\\")):
+                continue
+            path = _relative(_zip_name(info, url, encoding))
+            if info.flag_bits & _ENCRYPTED:
+                raise SourceError(f"{url} needs a password. Unpack it first.")
+            deflated = info.compress_type == zipfile.ZIP_DEFLATED
+            small = info.file_size <= _INFLATED_WHOLE_BYTES or names.is_image(path)
+            if info.compress_type == zipfile.ZIP_STORED or (deflated and small):
+                zipped = Zipped(info.compress_size, deflated, info.CRC)
+                yield path, Member(storage, name, info.header_offset, info.file_size, zipped)
+                continue
+            try:
+                with archive.open(info) as contents:
+                    yield path, scratch.keep(contents)
+            except NotImplementedError:
+                raise SourceError(
+                    f"{url}: {path} is compressed in a way that Python cannot read. Unpack it first."
+                ) from None
+
+
+def _zip_name(info: zipfile.ZipInfo, url: str, encoding: str | None) -> str:
+    if (
+        info.flag_bits & _UTF8_NAME
+        or info.filename.isascii()
+        or info.filename != info.orig_filename
+    ):
+        return info.filename
+    try:  # zipfile assumes code page 437, but macOS and Linux write UTF-8 without saying so.
+        return info.filename.encode("cp437").decode(encoding or "utf-8-sig")
+    except UnicodeError:
+        raise SourceError(
+            f"{url}: the name {info.filename!r} is not {encoding or 'UTF-8'}. "
+            "Give the encoding, such as --encoding cp437, or unpack it first."
+        ) from None
+
+
+def _tar_members(storage: Storage, name: str, scratch: Scratch) -> dict[str, Member]:
+    whole = Member(storage, name, 0, storage.size(name))
+    with storage.open(name) as file:
+        head = file.read(tar.RECORD)
+        file.seek(0)
+        for magic, decompress in _DECOMPRESSORS.items():
+            if head.startswith(magic) and not _is_header(head):
+                whole = scratch.keep(decompress(file))
+    found: dict[str, Member] = {}
+    links = {}
+    with whole.storage.open(whole.file) as file:
+        for path, start, size, target in walk_tar(file, whole.size):
+            if target is None:
+                found[path] = whole._replace(start=start, size=size)
+            else:
+                links[path] = target
+    while reached := [path for path, target in links.items() if target in found]:
+        found |= {path: found[links.pop(path)] for path in reached}
+    for path, target in links.items():
+        if not names.is_hidden(path):
+            raise SourceError(
+                f"{storage.url(name)}: {path} is a link to {target}, which is no file in it. "
+                "Pack it again with tar --dereference."
+            )
+    return found
+
+
+def walk_tar(file: IO[bytes], length: int) -> Iterator[tuple[str, int, int, str | None]]:
+    """The path, start and size of each file in a plain tar, and for a link its target's path."""
+    at = 0
+    extended: dict[bytes, bytes] = {}
+    last = "its start"
+    while True:
+        file.seek(at)
+        header = file.read(tar.RECORD)
+        if header == bytes(tar.RECORD):
+            if file.read(tar.RECORD).strip(b"\0"):
+                raise CorruptError(f"the tar header at byte {at:,}, after {last}, is blank")
+            return
+        if len(header) < tar.RECORD:
+            raise CorruptError(f"it ends without tar's end marker, after {last}")
+        if not _is_header(header):
+            raise CorruptError(f"there is no tar header at byte {at:,}, after {last}")
+        raw, size, kind = tar.parse_header(header, extended)
+        path, start = _relative(os.fsdecode(raw)), at + tar.RECORD
+        if start + size > length:
+            raise CorruptError(f"it ends within {path}")
+        at = start + tar.padded(size)
+        if kind == b"K":
+            extended[b"linkpath"] = file.read(size).rstrip(b"\0")
+        elif kind in b"xL":
+            extended |= tar.parse_extension(kind, file.read(size))
+        else:
+            if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
+                raise CorruptError(f"{path} was packed with --sparse, which cannot be read")
+            if kind in b"12":
+                target = os.fsdecode(extended.get(b"linkpath", header[157:257].partition(b"\0")[0]))
+                folder = posixpath.dirname(path) if kind == b"2" else ""
+                yield path, start, 0, names.cleaned(posixpath.join(folder, target))
+            elif kind in b"0\x007" and not raw.endswith(b"/"):
+                yield path, start, size, None
+            extended, last = {}, path
+
+
+def _is_header(record: bytes) -> bool:
+    """Whether a record holds its own checksum, which counts itself as eight spaces."""
+    total = sum(record[:148]) + 8 * ord(" ") + sum(record[156:])
+    return record[148:156].strip(b"\0 ").lstrip(b"0") == b"%o" % total

@@ -38,6 +38,9 @@ def convert(
     ] = None,
     delimiter: Annotated[str | None, _option("A CSV file's separator.")] = None,
     decimal: Annotated[str | None, _option("A CSV file's decimal mark: . or ,")] = None,
+    header: Annotated[
+        int | None, _option("The line of a CSV file's header; 0 if it has none.", metavar="LINE")
+    ] = None,
     encoding: Annotated[str | None, _option("The encoding of text files, if not UTF-8.")] = None,
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,

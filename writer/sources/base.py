@@ -30,11 +30,14 @@ class Options:
     index: Sequence[str] | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    header: int | None = None
     encoding: str | None = None
     storage_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)
+        if self.header is not None:
+            whole("header", self.header, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,161 @@
+"""Tables: CSV, TSV, JSON Lines, Parquet and Arrow. Each row becomes a sample, in order."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from shards.errors import SourceError
+from shards.format import images, rows
+from shards.storage import Storage
+from shards.writer.sources import splits
+from shards.writer.sources.base import Options, Source, Split
+from shards.writer.sources.files import Files
+from shards.writer.sources.table import delimited, jsonl, roles, typed
+from shards.writer.sources.table.base import Table, listed
+from shards.writer.sources.table.items import items
+from shards.writer.sources.table.linked import Linked
+from shards.writer.sources.table.samples import Maker
+from shards.writer.tasks import Problem
+
+_CSV_OPTIONS = ("delimiter", "decimal", "header")
+OPTIONS = (
+    *("images", "image_column", "label_column", "text_column", "key_column", "field", "index"),
+    *(*_CSV_OPTIONS, "encoding"),
+)
+
+_Survey = Callable[[Storage, Sequence[str], Options], Table]
+_SURVEYS: dict[str, _Survey] = {
+    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), delimited.survey),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"), jsonl.survey),
+    **dict.fromkeys(typed.SUFFIXES, typed.survey),
+}
+# Files with these names are often something else, so they count only when there are no others.
+_LAST_RESORTS: dict[str, _Survey] = {
+    **dict.fromkeys((".json", ".json.gz"), jsonl.survey),
+    **dict.fromkeys((".txt", ".txt.gz"), delimited.survey),
+}
+_PART = re.compile(r"(?:.*/)?(\w[\w.-]*?)-(\d{5})-of-(\d{5})\b.*")
+_MAP_CACHE = re.compile(r"(?:.*/)?cache-[0-9a-f]+(?:_\d+_of_\d+)?\.arrow")  # Hugging Face's.
+
+
+def recognise(files: Files, options: Options) -> bool:
+    """Whether there are table files, other than ones that only lie beside images."""
+    names = [entry.name for entry in files.unpacked.entries]
+    asked = options.image_column or options.field
+    pictures = any(name.rpartition(".")[2].lower() in images.EXTENSIONS for name in names)
+    found = _matching(names, _SURVEYS)
+    return bool(found) and (bool(asked) or not pictures or typed.survey in found.values())
+
+
+def read(files: Files, options: Options) -> Source:
+    """Understand the tables. All splits get one schema and one list of classes."""
+    files = files.unpacked
+    survey, names = _tables(files)
+    groups, notes = _splits(names)
+    table = survey(files.storage, [name for group in groups.values() for name in group], options)
+    notes += table.notes + _compare(table, groups, files.storage)
+    if not table.typed and not table.schema.names:
+        raise SourceError(f"{files.storage.url(names[0])} is empty. Check the file.")
+    if survey is not delimited.survey:
+        unused = [name for name in _CSV_OPTIONS if getattr(options, name) is not None]
+        notes += [f"--{name} is for CSV files, and was not used." for name in unused]
+    found = roles.assign(table, options, notes)
+    linked = Linked.of(files.storage, options)
+    metadata: dict[str, Any] = {rows.METADATA: found.describe(table.schema)}
+    if found.classes is not None:
+        metadata["classes"] = found.classes
+    return Source(
+        format="table",
+        splits=[
+            Split(
+                name=split,
+                items=items(table, group, found, linked),
+                make=Maker(found, linked),
+                count=sum(table.counts[name] for name in group),
+                metadata=metadata,
+                schema=found.index_schema,
+                may_be_empty=table.typed,
+            )
+            for split, group in groups.items()
+        ],
+        notes=notes,
+    )
+
+
+def rows_of(
+    storage: Storage, name: str, options: Options, notes: list[str] | None = None
+) -> Iterator[dict[str, Any]]:
+    """The rows of one table file, as `json` would hold them. SourceError for a bad row.
+
+    What was assumed about the file is added to `notes`.
+    """
+    survey = _matching([name], _SURVEYS | _LAST_RESORTS).get(name, delimited.survey)
+    table = survey(storage, [name], options)
+    if notes is not None:
+        notes += table.notes
+    for batch in table.read(name, table.schema.names):
+        if isinstance(batch, Problem):
+            raise SourceError(f"{batch.where}: {batch.reason}. Mend it.")
+        yield from rows.spell(batch.rows)
+
+
+def _matching(names: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _Survey]:
+    suffixes = tuple(surveys)
+    return {
+        name: next(surveys[suffix] for suffix in suffixes if name.lower().endswith(suffix))
+        for name in names
+        if name.lower().endswith(suffixes) and not _MAP_CACHE.fullmatch(name)
+    }
+
+
+def _tables(files: Files) -> tuple[_Survey, list[str]]:
+    """The table files, with part-2 before part-10, and what reads them."""
+    names = [entry.name for entry in files.entries]
+    found = _matching(names, _SURVEYS) or _matching(names, _LAST_RESORTS)
+    if not found:
+        raise SourceError(
+            f"{files.storage.url()} holds no table: it has {listed(names, 3)}. "
+            f"A table's name ends in one of {', '.join(_SURVEYS)}."
+        )
+    examples = {survey: name for name, survey in found.items()}
+    if len(examples) > 1:
+        raise SourceError(
+            f"{files.storage.url()} holds tables of different kinds, such as "
+            f"{listed(list(examples.values()))}. Name those to convert, as in '*.parquet'."
+        )
+    ordered = sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    return next(iter(examples)), ordered
+
+
+def _splits(names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The files of each split, and notes on those that are left over or missing."""
+    parts = {name: part for name in names if (part := _PART.fullmatch(name))}
+    # Hugging Face puts any split's name before the number: test_matched is not test_mismatched.
+    stems = {part[1] for part in parts.values()}
+    by_stem = len(stems) > 1 and any(map(splits.of_path, stems))
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        split = parts[name][1].lower() if by_stem and name in parts else splits.of_path(name)
+        groups.setdefault(split or "", []).append(name)
+    notes = []
+    if len(groups) > 1 and "" in groups:
+        notes.append(f"Passed over {listed(groups.pop(''))}: no split is in the name.")
+    for group in groups.values():
+        if group[0] in parts and len(group) < (total := int(parts[group[0]][3])):
+            notes.append(f"Found only {len(group)} of the {total} files like {group[0]!r}.")
+    return dict(sorted(groups.items())), notes
+
+
+def _compare(table: Table, groups: dict[str, list[str]], storage: Storage) -> list[str]:
+    """Refuse different tables in one split. A split may lack columns, as tests lack labels."""
+    notes = []
+    for split, (first, *others) in groups.items():
+        for name in others:
+            if odd := sorted(set(table.columns[first]) ^ set(table.columns[name])):
+                raise SourceError(
+                    f"{storage.url(first)} and {storage.url(name)} are different tables: only "
+                    f"one has {listed(odd, 4)}. Convert each by itself, or name the files to join."
+                )
+        if absent := [c for c in table.schema.names if c not in table.columns[first]]:
+            notes.append(f"The split {split!r} lacks {listed(absent)}: null in its rows.")
+    return notes

@@ -1,0 +1,115 @@
+"""A table cut into items for the workers, each with an estimate of its size in a tar."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shards.format import rows, tar
+from shards.writer.sources.table.base import BATCH_ROWS, Batch, Table
+from shards.writer.sources.table.indexing import plain
+from shards.writer.sources.table.linked import Linked
+from shards.writer.sources.table.roles import Roles
+from shards.writer.tasks import Item, Problem
+
+_ITEM_BYTES = 128 << 10  # A shard misses its size by at most this, or by one row.
+_PROBES = 8  # Of each batch's linked files, since asking for all their sizes would be slow.
+
+
+class Piece(NamedTuple):
+    """Some rows, on their way to a worker."""
+
+    data: bytes  # An Arrow stream. A pickled slice would carry the whole batch.
+    file: str
+    first: int  # The number of its first row in the split.
+    unit: str
+    places: Sequence[int]
+
+
+def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> Iterator[Item]:
+    """The rows of one split's files. A bad row takes a number too, so mending it moves no key."""
+    number = 0
+    for name in names:
+        url = linked.tables.url(name)
+        for batch in _batches(table, name):
+            if isinstance(batch, Problem):
+                yield Item(batch.where, 0, batch, 0)
+                number += 1
+                continue
+            ends = np.cumsum(_sizes(batch.rows, name, roles, linked), dtype=np.int64)
+            start = before = 0
+            while start < len(ends):
+                stop = max(int(ends.searchsorted(before + _ITEM_BYTES, "right")), start + 1)
+                places = batch.places[start:stop]
+                piece = Piece(_packed(batch.rows[start:stop]), name, number, batch.unit, places)
+                where = f"{url}, {batch.unit}s {places[0]} to {places[-1]}"
+                yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
+                number += stop - start
+                start, before = stop, int(ends[stop - 1])
+
+
+def _batches(table: Table, name: str) -> Iterator[Batch | Problem]:
+    for batch in table.read(name, table.schema.names):
+        if isinstance(batch, Problem):
+            yield batch
+            continue
+        for at in range(0, len(batch.rows), BATCH_ROWS):
+            part = batch.rows[at : at + BATCH_ROWS]
+            part = pa.record_batch(list(map(plain, part.columns)), part.schema.names)
+            yield Batch(part, batch.unit, batch.places[at : at + BATCH_ROWS])
+
+
+def _packed(batch: pa.RecordBatch) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def _sizes(batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked) -> np.ndarray:
+    """About how many tar bytes each row takes."""
+    moved = {column for column, holding in roles.fields.values() if holding in ("bytes", "file")}
+    text = np.zeros(len(batch))
+    for column in batch.schema.names:
+        if column not in moved:
+            text += len(column) + 4 + _spelled(batch[column])
+    members = [text]
+    for column, holding in roles.fields.values():
+        array = batch[column]
+        if holding == "file":
+            data, path = pc.struct_field(array, "bytes"), pc.struct_field(array, "path")
+            members.append(_lengths(data) + _linked(path, data.is_null(), name, linked))
+        elif holding == "path":
+            members.append(_linked(array, array.is_valid(), name, linked))
+        else:
+            members.append(_spelled(array) if holding == "json" else _lengths(array))
+    return tar.RECORD * (1 + np.ceil(np.array(members) / tar.RECORD)).sum(axis=0)
+
+
+def _lengths(array: pa.Array) -> np.ndarray:
+    array = plain(array)
+    if rows.is_text(array.type) or rows.is_bytes(array.type):
+        return np.asarray(pc.binary_length(array).fill_null(0), float)
+    return np.full(len(array), array.nbytes / max(len(array), 1))
+
+
+def _spelled(array: pa.Array) -> np.ndarray:
+    """About how long each value is in JSON."""
+    if rows.is_text(array.type) or rows.is_bytes(array.type):
+        return _lengths(array) * (4 / 3 if rows.is_bytes(array.type) else 1) + 2
+    probe = pa.record_batch([array[:_PROBES]], ["v"])
+    mean = fmean(len(repr(row["v"]).replace(" ", "")) for row in rows.spell(probe))
+    if not rows.is_list(array.type):
+        return np.full(len(array), mean)
+    counts = np.asarray(array.value_lengths().fill_null(0), float) + 1
+    return counts * mean / counts[:_PROBES].mean()
+
+
+def _linked(paths: pa.Array, used: pa.Array, name: str, linked: Linked) -> np.ndarray:
+    named = plain(paths).filter(used).drop_null().to_pylist()
+    probes = named[:: max(len(named) // _PROBES, 1)]
+    sizes = [size for path in probes if (size := linked.size(name, str(path))) is not None]
+    return np.asarray(used.cast(pa.int8()), float) * (fmean(sizes) if sizes else 0)

@@ -1,0 +1,144 @@
+"""How a CSV file is laid out: its delimiter, and which line is its header."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from shards.errors import OptionError, SourceError
+from shards.storage import Storage
+from shards.writer.sources.base import Options
+from shards.writer.sources.table import text
+
+_DELIMITERS = ",;\t|"
+_SPELLED = {"tab": "\t", "\\t": "\t"}
+_SAMPLE_LINES = 200
+_CELL_CHARACTERS = 1 << 26
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    dialect: dict[str, Any]  # Keywords of csv.reader.
+    line: int  # On which the header ends; 0 if there is none.
+    header: list[str]  # "" for a column without a name.
+    notes: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [name or f"column_{n}" for n, name in enumerate(self.header, 1)]
+
+
+def find(storage: Storage, name: str, options: Options) -> Layout:
+    """Look at the start of a file."""
+    csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))
+    url = storage.url(name)
+    skipped = max((options.header or 1) - 1, 0)
+    sample = list(islice(text.lines(storage, name, options), skipped, skipped + _SAMPLE_LINES))
+    delimiter = _given(options.delimiter)
+    if sample and sample[0][:4].lower() == "sep=" and len(sample[0].rstrip("\n")) == 5:
+        delimiter, sample[0] = delimiter or sample[0][4], "\n"  # Excel's hint.
+    if sample and "\0" in sample[0]:
+        raise SourceError(
+            f"{url}, line {skipped + 1}: this is not text. If it is UTF-16, say so with "
+            "--encoding utf-16-le or utf-16-be."
+        )
+    tabbed = name.lower().removesuffix(".gz").endswith(".tsv")
+    dialect: dict[str, Any] = {"delimiter": delimiter or _delimiter(sample, tabbed, url)}
+    notes = []
+    if dialect["delimiter"] == "\t" and _has_bare_quotes(text.lines(storage, name, options)):
+        dialect["quoting"] = csv.QUOTE_NONE
+        notes.append(f"{url} does not quote its cells, so its quotation marks are kept as text.")
+    rows = list(_rows(sample, dialect))
+    if not rows:
+        raise SourceError(f"{url} is empty: it has no header and no rows. Check the file.")
+    if options.header == 0:
+        return Layout(dialect=dialect, line=0, header=[""] * len(rows[0][1]), notes=notes)
+    at = 0 if options.header else _header(rows)
+    line, cells = rows[at]
+    if at:
+        notes.append(
+            f"{url}: took line {line} as the header, and passed over the title above it. "
+            "--header names another line."
+        )
+    if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+        dialect["skipinitialspace"] = True
+        cells = dict(_rows(sample, dialect)).get(line, cells)
+    header = [cell.strip() for cell in cells]
+    layout = Layout(dialect=dialect, line=skipped + line, header=header, notes=notes)
+    column, times = Counter(layout.names).most_common(1)[0]
+    if times > 1:
+        raise SourceError(
+            f"{url}, line {layout.line}: two columns are named {column!r:.80}. Rename one, or "
+            "name the header's line with --header (0 if there is none)."
+        )
+    return layout
+
+
+def filled(cells: list[str]) -> int:
+    """How many cells there are up to the last that is not blank."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
+
+
+def _given(delimiter: str | None) -> str | None:
+    if delimiter is None:
+        return None
+    mark = _SPELLED.get(delimiter, delimiter)
+    if len(mark) != 1 or mark in '"\r\n':
+        raise OptionError(f"--delimiter must be one character or 'tab', got {delimiter!r}.")
+    return mark
+
+
+def _rows(sample: list[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with its last line."""
+    reader = csv.reader(sample, **dialect)
+    return ((reader.line_num, cells) for cells in reader if filled(cells))
+
+
+def _delimiter(sample: list[str], tabbed: bool, url: str) -> str:
+    """The mark that cuts the most rows into the same number of cells."""
+    usual = "\t" if tabbed else ","
+    scores = {}
+    for mark in _DELIMITERS:
+        rows = [cells for _, cells in _rows(sample, {"delimiter": mark})]
+        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        agreeing = max(widths.values(), default=0)
+        if rows and (len(rows[0]) > 1 or agreeing * 2 > len(rows)):
+            # A quote that is left inside a cell shows that the cell was cut in the wrong place.
+            stray = sum(any(cell.count('"') % 2 or '"' in cell[-1:] for cell in r) for r in rows)
+            scores[mark] = (agreeing, -stray)
+    if tabbed and usual in scores:
+        return usual
+    best = [mark for mark, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise SourceError(
+            f"{url}, line 1: {sample[0].strip()!r:.80} and the lines below it could be separated "
+            f"by {' or '.join(map(repr, best))}. Say which with --delimiter."
+        )
+    return best[0] if best else usual
+
+
+def _has_bare_quotes(lines: Iterable[str]) -> bool:
+    """Whether a cell goes on after its closing quote: many TSV files know no quoting."""
+    try:
+        for _ in csv.reader(lines, delimiter="\t", strict=True):
+            pass
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def _header(rows: list[tuple[int, list[str]]]) -> int:
+    """The place of the first row that is no title, comment or remark."""
+    usual = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
+    width = max(filled(cells) for _, cells in rows if len(cells) == usual)
+    for at, (line, cells) in enumerate(rows[:-1]):
+        used = filled(cells)
+        set_apart = rows[at + 1][0] > line + 1 or cells[0].startswith("#")
+        if not (used < width and (used == 1 or set_apart)):
+            return at
+    return len(rows) - 1 if len(rows) > 2 else 0

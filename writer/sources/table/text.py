@@ -1,0 +1,66 @@
+"""The lines of a text file, and records gathered into batches."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from shards.errors import OptionError, SourceError
+from shards.storage import Storage
+from shards.writer.sources.base import Options
+from shards.writer.sources.table.base import BATCH_BYTES, BATCH_ROWS
+from shards.writer.tasks import Problem
+
+
+class Record(NamedTuple):
+    line: int  # Where it starts.
+    size: int
+    values: Any
+
+
+def lines(storage: Storage, name: str, options: Options) -> Iterator[str]:
+    """Every line, with "\\n" for whichever ending it has."""
+    count = 0
+    with storage.open(name) as file:
+        data: Any = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+        try:
+            text = io.TextIOWrapper(data, options.encoding or "utf-8-sig")
+        except LookupError:
+            raise OptionError(
+                f"--encoding {options.encoding!r} is unknown. Give one such as cp1252 or utf-16."
+            ) from None
+        try:
+            for line in text:
+                count += 1
+                yield line
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # Text is decoded ahead of the lines.
+                count += error.object[: error.start].count(b"\n")
+            raise SourceError(
+                f"{storage.url(name)}, line {count + 1}: this is not {options.encoding or 'UTF-8'} "
+                "text. Name its encoding with --encoding, such as cp1252 or utf-16."
+            ) from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise SourceError(
+                f"{storage.url(name)}, line {count + 1}: the gzip data is cut or damaged "
+                f"({error}). Copy the file again."
+            ) from None
+
+
+def grouped(records: Iterable[Record | Problem]) -> Iterator[list[Record] | Problem]:
+    """Gather the records between problems into batches of bounded size."""
+    group: list[Record] = []
+    size = 0
+    for record in records:
+        bad = isinstance(record, Problem)
+        if group and (bad or len(group) == BATCH_ROWS or size >= BATCH_BYTES):
+            yield group
+            group, size = [], 0
+        if isinstance(record, Problem):
+            yield record
+        else:
+            group.append(record)
+            size += record.size
+    if group:
+        yield group

@@ -1,24 +1,107 @@
 """Source formats, one module each, and telling which one a source is.
 
 A format's module has `recognise(files, options) -> bool`, `read(files, options) -> Source`, and
-`OPTIONS`, the names of the options that it takes besides those that all do.
+`OPTIONS`, the names of the options that it takes besides those that all do. It may have
+`claimed(files, options)`, the names of the files that then say nothing for a later format.
 """
 
+import codecs
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from shards.checks import choice
+from shards.errors import OptionError, SourceError
+from shards.writer.sources import names, splits
 from shards.writer.sources.base import Options, Source
-from shards.writer.sources.files import open_files
+from shards.writer.sources.files import Files, open_files
 
-FORMATS = ("coco", "images", "table")
+FORMATS = ("coco", "images", "table")  # Annotations come before the images that they claim.
+
+_FOR_ALL = ("format", "split", "encoding", "storage_options")
+_IMPLYING_TABLE = ("image_column", "label_column", "text_column", "key_column", "field", "index")
 
 
 @contextmanager
 def read(src: Any, options: Options) -> Iterator[Source]:
     """Understand a source."""
+    _check_encoding(options.encoding)
+    if options.format is not None:
+        _check_options(choice("format", options.format, FORMATS), options)
     with open_files(src, options) as files:
-        name = choice("format", options.format or "table", FORMATS)
-        yield import_module(f"{__name__}.{name}").read(files, options)
+        name, files = _recognise(files, options)
+        _check_options(name, options)
+        source = _module(name).read(files, options)
+        chosen = splits.select([split.name for split in source.splits], options.split)
+        yield dataclasses.replace(source, splits=[s for s in source.splits if s.name in chosen])
+
+
+def _module(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")
+
+
+def _recognise(files: Files, options: Options) -> tuple[str, Files]:
+    """The format, and the files as it reads them: archives are opened only if nothing else fits."""
+    implied = "table" if set(_given(options)) & set(_IMPLYING_TABLE) else None
+    if name := options.format or implied:
+        return name, files if _module(name).recognise(files.sealed, options) else files.unpacked
+    found = _candidates(files.sealed, options)
+    if not found:
+        files = files.unpacked
+        found = _candidates(files, options)
+    if not found:
+        raise SourceError(
+            f"{files.storage.url()}: no images, tables or annotations were recognised among "
+            f"{names.some([entry.name for entry in files.entries])}. "
+            f"Check the path, or give --format ({', '.join(FORMATS)})."
+        )
+    if len(found) > 1:
+        flags = " or ".join(f"--format {name}" for name in found)
+        hint = " If a table names the images, give its --image-column." * ("table" in found)
+        raise SourceError(
+            f"{files.storage.url()} could be read as {' or as '.join(found)}. "
+            f"Choose with {flags}.{hint}"
+        )
+    return found[0], files
+
+
+def _candidates(files: Files, options: Options) -> list[str]:
+    found = []
+    for name in FORMATS:
+        module = _module(name)
+        if files.entries and module.recognise(files, options):
+            found.append(name)
+            if hasattr(module, "claimed"):
+                files = files.without(module.claimed(files, options))
+    return found
+
+
+def _given(options: Options) -> list[str]:
+    return [
+        option.name
+        for option in dataclasses.fields(options)
+        if getattr(options, option.name) not in (option.default, [], (), {})
+    ]
+
+
+def _check_options(name: str, options: Options) -> None:
+    for option in _given(options):
+        if option not in _FOR_ALL and option not in _module(name).OPTIONS:
+            flag = "no-shuffle" if option == "shuffle" else option.replace("_", "-")
+            takers = [other for other in FORMATS if option in _module(other).OPTIONS]
+            raise OptionError(
+                f"--{flag} is an option of {' and '.join(takers)}, but the source is read as "
+                f"{name}. Leave it out, or check the source and --format."
+            )
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except (LookupError, TypeError):
+        raise OptionError(
+            f"--encoding must name an encoding, such as cp1252 or utf-16; got {encoding!r}."
+        ) from None

@@ -145,7 +145,7 @@ def _zip_members(
                     yield path, scratch.keep(contents)
             except NotImplementedError:
                 raise SourceError(
-                    f"{url}: {path} is compressed in a way that Python cannot read. Unpack it first."
+                    f"{url}: {path} has a compression that Python cannot read. Unpack it first."
                 ) from None
 
 

@@ -39,6 +39,11 @@ class Files:
             )
         return replace(self, storage=storage, entries=entries, place=None)
 
+    @property
+    def sealed(self) -> "Files":
+        """The same files, but `unpacked` leaves their archives shut."""
+        return replace(self, place=None)
+
     def without(self, names: Collection[str]) -> "Files":
         """The files that have none of these names."""
         return replace(self, entries=[entry for entry in self.entries if entry.name not in names])

@@ -4,13 +4,14 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shards.errors import NotFoundError, OptionError, SourceError
 from shards.storage import Entry, Storage, open_storage
@@ -91,13 +92,14 @@ def gather(src: Any, options: StorageOptions) -> tuple[Place, Storage, list[Entr
         )
     if places[0].on_web:
         return _gather_from_web([each for place in places for each in _expanded(place)], options)
-    found = [each for place in places for each in _find(place, options)]
+    opened = cache(partial(Place.open, options=options))  # A client takes 0.1 s to make.
+    found = [each for place in places for each in _find(place, opened)]
     root = places[0]._replace(path=posixpath.commonpath([each.folder.path for each in found]))
-    entries = {}
+    entries: dict[str, Entry] = {}
     for folder, listed in found:
         prefix = _below(root, folder.path + "/")
         entries |= {prefix + e.name: e._replace(name=prefix + e.name) for e in listed}
-    return root, root.open(options), sorted(entries.values())
+    return root, opened(root), sorted(entries.values())
 
 
 def visible(storage: Storage) -> list[Entry]:
@@ -116,7 +118,7 @@ def _below(root: Place, path: str) -> str:
 def _expanded(place: Place) -> list[Place]:
     try:
         return [place._replace(path=path) for path in braceexpand(place.path, escape=False)]
-    except UnbalancedBracesError:
+    except ValueError:  # A brace without its partner is part of a name.
         return [place]
 
 
@@ -139,24 +141,25 @@ def _gather_from_web(
         ) from None
 
 
-def _find(place: Place, options: StorageOptions) -> Iterator[_Found]:
+def _find(place: Place, opened: Callable[[Place], Storage]) -> Iterator[_Found]:
     """A name that exists is taken as it is, whatever brackets or braces it holds."""
-    if found := _literal(place, options):
+    if found := _literal(place, opened):
         yield found
         return
     for each in _expanded(place):
-        found = _literal(each, options) if each != place else None
+        found = _literal(each, opened) if each != place else None
         if found is None and _WILDCARD.search(each.path):
-            found = _matching(each, options)
+            found = _matching(each, opened)
         if found is None:
-            raise NotFoundError(f"{each.open(options).url()} does not exist. Check the path.")
+            raise NotFoundError(f"{opened(each).url()} does not exist. Check the path.")
         yield found
 
 
-def _literal(place: Place, options: StorageOptions) -> _Found | None:
-    storage = place.open(options)
+def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
+    name = posixpath.basename(place.path)
     with suppress(NotFoundError):
-        return _Found(place.parent, [Entry(posixpath.basename(place.path), storage.size(""), "")])
+        return _Found(place.parent, [Entry(name, opened(place.parent).size(name), "")])
+    storage = opened(place)
     if entries := visible(storage):
         return _Found(place, entries)
     if os.path.isdir(place.path) if not place.origin else any(storage.list()):
@@ -164,11 +167,11 @@ def _literal(place: Place, options: StorageOptions) -> _Found | None:
     return None
 
 
-def _matching(place: Place, options: StorageOptions) -> _Found:
+def _matching(place: Place, opened: Callable[[Place], Storage]) -> _Found:
     parts = place.path.split("/")
     fixed = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
     folder, pattern = place._replace(path="/".join(parts[:fixed]) or "/"), parts[fixed:]
-    storage = folder.open(options)
+    storage = opened(folder)
     if place.origin:
         entries = [e for e in visible(storage) if _matches(e.name.split("/"), pattern)]
     else:  # Without a walk through every folder that cannot match.

@@ -52,3 +52,20 @@ def some(names: Collection[str], most: int = 3) -> str:
     """The first few of some names, for a message."""
     shown = ", ".join(list(names)[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def passed_over(unused: Collection[str], why: str) -> list[str]:
+    """A note on files that give no sample, if there are any."""
+    count = "1 file" if len(unused) == 1 else f"{len(unused):,} files"
+    return [f"Passed over {count} {why}: {some(unused)}."] if unused else []
+
+
+def side_files(paths: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each image that has them, its `txt` and `json` file: `a.txt`, or `a.jpg.txt`."""
+    found = {(stem(p), extension(p)): p for p in paths if extension(p) in ("txt", "json")}
+    beside: dict[str, dict[str, str]] = {}
+    for image in filter(is_image, paths if found else ()):
+        for field in ("txt", "json"):
+            if side := found.get((image, field)) or found.get((stem(image), field)):
+                beside.setdefault(image, {})[field] = side
+    return beside

@@ -1,0 +1,173 @@
+"""What the detection formats share: annotations in COCO's terms, on the image as it decodes."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from shards.errors import SourceError
+from shards.format import images, index
+from shards.writer.encoding import Picture
+from shards.writer.sources import masks
+from shards.writer.tasks import Record
+
+Annotation = dict[str, Any]
+Id = int | float | str
+
+SCHEMA = index.SAMPLE_SCHEMA.append(pa.field("num_objects", pa.int64()))
+
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0)?")
+_NUMBERS = {int, float}
+_CROWD = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1}
+
+
+def identifier(value: Id) -> Id:
+    """One spelling for an id: 7.0 and "7" are 7, but "007" stays as it is."""
+    if isinstance(value, str):
+        whole = _WHOLE.fullmatch(value)
+        return int(whole[1]) if whole else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def categories(lists: Iterable[tuple[str, list[dict[str, Any]]]]) -> list[dict[str, Any]]:
+    """One list, sorted by id, from the categories of several files, each given with its URL."""
+    merged: dict[Id, tuple[str, dict[str, Any]]] = {}
+    for url, listed in lists:
+        for place, category in enumerate(listed):
+            if not isinstance(category.get("id"), Id):
+                raise SourceError(f"{url}: categories[{place}] has no id. Give it one.")
+            number = identifier(category["id"])
+            first, known = merged.setdefault(number, (url, category | {"id": number}))
+            known |= {name: value for name, value in category.items() if name not in known}
+            if category.get("name", known.get("name")) != known.get("name"):
+                raise SourceError(
+                    f"Category {number} is {known['name']!r} in {first}, but {category['name']!r} "
+                    f"in {url}. Give them different ids, or convert the files one at a time."
+                )
+    return [merged[n][1] for n in sorted(merged, key=lambda n: (isinstance(n, str), n))]
+
+
+def tidied(annotation: Annotation) -> Annotation:
+    """Check an object's geometry, and fill in what trainers expect: `bbox`, `area`, `iscrowd`."""
+    done = dict(annotation)
+    for name in ("id", "image_id", "category_id"):
+        if isinstance(done.get(name), Id):
+            done[name] = identifier(done[name])
+    if shape := done.get("segmentation"):
+        done["segmentation"] = shape = _segmentation(shape)
+    if done.get("keypoints"):
+        done["keypoints"] = _numbers("keypoints", done["keypoints"], 3)
+    if done.get("bbox"):
+        box = done["bbox"] = _numbers("bbox", done["bbox"], 4)
+        if len(box) != 4 or min(box[2:]) < 0:
+            raise SourceError(f"bbox must be x, y, width and height, got {box!r:.80}")
+    elif shape:
+        done["bbox"] = _outline(shape)
+    if done.get("area") is not None:
+        done["area"] = _numbers("area", [done["area"]], 1)[0]
+    elif done.get("bbox"):
+        done["area"] = done["bbox"][2] * done["bbox"][3]
+    crowd = done.get("iscrowd")
+    if isinstance(crowd, list | dict) or crowd not in _CROWD:
+        raise SourceError(f"iscrowd must be 0 or 1, got {crowd!r:.80}")
+    done["iscrowd"] = _CROWD[crowd]
+    return done
+
+
+def _numbers(name: str, values: Any, group: int) -> list[Any]:
+    try:
+        if type(values) is list and len(values) % group == 0:
+            if _NUMBERS.issuperset(map(type, values)):
+                return values
+            numbers = [value if type(value) in _NUMBERS else float(value) for value in values]
+            if all(map(math.isfinite, numbers)):
+                return numbers
+    except (TypeError, ValueError):
+        pass
+    amount = "a number" if group == 1 else f"a list of numbers, {group} at a time"
+    raise SourceError(f"{name} must be {amount}, got {values!r:.80}")
+
+
+def _segmentation(shape: Any) -> Any:
+    if isinstance(shape, dict) and {"size", "counts"} <= shape.keys():
+        return shape
+    nested = isinstance(shape, list) and isinstance(shape[0], list)
+    return [_numbers("a polygon", polygon, 2) for polygon in (shape if nested else [shape])]
+
+
+def _outline(shape: Any) -> list[float]:
+    if isinstance(shape, dict):
+        rows, columns = (at.tolist() for at in np.nonzero(masks.decode(shape)))
+        xs, ys, pixel = columns, rows, 1
+    else:
+        xs, ys = ([v for polygon in shape for v in polygon[axis::2]] for axis in (0, 1))
+        pixel = 0
+    if not xs:
+        return [0, 0, 0, 0]
+    return [min(xs), min(ys), max(xs) - min(xs) + pixel, max(ys) - min(ys) + pixel]
+
+
+def aligned(
+    annotation: Annotation, header: images.Header, drawn_on: tuple[int, int] | None
+) -> Annotation:
+    """A tidied annotation on the upright image, given the width and height that its source states.
+
+    Only that size tells whether it was drawn on the stored pixels. Where it cannot, as for a half
+    turn or a square, the annotation is taken as drawn on the image that viewers show.
+    """
+    size = (header.width, header.height)
+    if drawn_on is None or drawn_on == size:
+        return annotation
+    if header.orientation > 4 and drawn_on == size[::-1]:
+        return _turned(annotation, header)
+    raise SourceError(
+        f"it was drawn on {drawn_on[0]} x {drawn_on[1]} pixels, but the image has "
+        f"{size[0]} x {size[1]}, so the two would not line up"
+    )
+
+
+def _turned(annotation: Annotation, header: images.Header) -> Annotation:
+    """Orientations 5 to 8 swap the axes, and then mirror neither, x, both or y."""
+
+    def point(x: float, y: float) -> list[float]:
+        return [
+            header.width - y if header.orientation in (6, 7) else y,
+            header.height - x if header.orientation in (7, 8) else x,
+        ]
+
+    def groups(values: Sequence[float], size: int) -> Iterable[Sequence[float]]:
+        return (values[at : at + size] for at in range(0, len(values), size))
+
+    done = dict(annotation)
+    if box := done.get("bbox"):
+        x, y, width, height = box
+        done["bbox"] = [*map(min, point(x, y), point(x + width, y + height)), height, width]
+    if keypoints := done.get("keypoints"):
+        moved = (
+            [*point(x, y), seen] if seen or x or y else [x, y, seen]  # 0, 0, 0 is no point.
+            for x, y, seen in groups(keypoints, 3)
+        )
+        done["keypoints"] = [value for keypoint in moved for value in keypoint]
+    if isinstance(shape := done.get("segmentation"), list):
+        done["segmentation"] = [[v for xy in groups(p, 2) for v in point(*xy)] for p in shape]
+    elif shape:
+        mask = images.upright(Image.fromarray(masks.decode(shape)), header.orientation)
+        packed = isinstance(shape["counts"], str)
+        done["segmentation"] = masks.encode(np.asarray(mask), packed=packed)
+    return done
+
+
+def record(
+    key: str,
+    image: Picture,
+    image_id: Id,
+    annotations: list[Annotation],
+    captions: Sequence[str] = (),
+) -> Record:
+    """The sample and the columns for an image and its aligned annotations."""
+    described = {"image_id": image_id, "annotations": annotations, "captions": captions}
+    return {"__key__": key, "image": image, "json": described}, {"num_objects": len(annotations)}

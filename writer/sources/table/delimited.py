@@ -19,6 +19,7 @@ from shards.writer.sources.table.readings import READINGS, tidy
 from shards.writer.tasks import Problem
 
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
+_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
@@ -28,15 +29,23 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     layouts = {name: find(storage, name, options) for name in names}
     guesses: dict[str, guessing.Guess] = {}
     counts = dict.fromkeys(names, 0)
+    remarks = [note for layout in layouts.values() for note in layout.notes]
     for name, layout in layouts.items():
+        last = None
         for column in layout.names:
             guesses.setdefault(column, guessing.Guess(options.decimal))
         for group in text.grouped(_records(storage, name, layout, options)):
             if not isinstance(group, Problem):
                 counts[name] += len(group)
+                last = group[-1]
                 where = partial(_where, storage.url(name), group)
                 for column, cells in _columns(group, layout).items():
                     guesses[column].see(pa.array(cells, pa.string()), where)
+        if last and _TOTAL.fullmatch(last.values[0].strip()):
+            remarks.append(
+                f"{storage.url(name)}, line {last.line} looks like a row of totals, but is read "
+                "like any other. Delete it if it is no sample."
+            )
         if options.header is None:
             _check_header(storage.url(name), layout, guesses)
     # Spreadsheets leave columns behind that have neither a name nor a value.
@@ -69,7 +78,7 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
         counts=counts,
         columns={n: [c for c in layout.names if c in guesses] for n, layout in layouts.items()},
         read=read,
-        notes=[note for layout in layouts.values() for note in layout.notes] + notes,
+        notes=remarks + notes,
     )
 
 

@@ -39,7 +39,9 @@ class Guess:
                 read[name] = READINGS[name](cells)
         if not read:
             at = max(_fitting(name, cells) for name in self.types)
-            if self.values or cells[:at].null_count < at:
+            after = cells[at + 1 :].drop_null()[:2]
+            others_fit = self.values or cells[:at].null_count < at
+            if others_fit or any(_fitting(name, after) for name in self.types):
                 self.misfit = f"{where(at)} has {raw[at].as_py()!r:.60}"
         for one, other in RIVALS.items():
             if not self.doubt and one in read and other in read:

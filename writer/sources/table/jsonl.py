@@ -28,6 +28,7 @@ _WIDER = {frozenset(("int", "float")): "float", frozenset(("int", "long")): "lon
 _MOST_MEMBERS = 256  # An object with more has data for keys.
 _MOST_COLUMNS = 10_000
 _MOST_DEPTH = 16
+_ADVICE = "Save the table as JSON Lines: one whole object on each line."
 
 _TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -52,8 +53,7 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
                 )
         if first and not counts[name]:
             raise SourceError(
-                f"{first.where}: {first.reason}, and no other line is a row either. "
-                "Save the table as JSON Lines: one whole object on each line."
+                f"{first.where}: {first.reason}, and no other line is a row either. {_ADVICE}"
             )
     schema = pa.schema(_field(column, shape) for column, shape in shapes.items())
 
@@ -76,6 +76,11 @@ def _records(storage: Storage, name: str, options: Options) -> Iterator[text.Rec
             try:
                 yield text.Record(number, len(line), _object(line))
             except ValueError as error:
+                # Some lines of a JSON document would pass for rows, and the rest be skipped.
+                if number == 1 and (line.lstrip().startswith("[") or line.strip() == "{"):
+                    raise SourceError(
+                        f"{storage.url(name)}, line 1: this is one JSON document. {_ADVICE}"
+                    ) from None
                 yield Problem(f"{storage.url(name)}, line {number}", str(error))
 
 

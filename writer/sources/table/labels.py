@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -39,8 +40,9 @@ def names(
             )
     classes = sorted(found - {""})
     first: dict[str, str] = {}
-    if twins := [name for name in classes if first.setdefault(name.casefold(), name) != name]:
-        notes.append(f"Classes that differ from another only in letter case: {listed(twins)}.")
+    if twins := [name for name in classes if first.setdefault(_folded(name), name) != name]:
+        pairs = [name for twin in twins for name in (first[_folded(twin)], twin)]
+        notes.append(f"These are separate classes, though they look alike: {listed(pairs)}.")
     return classes
 
 
@@ -65,7 +67,11 @@ def value_type(kind: pa.DataType) -> pa.DataType:
 def _text(label: Any) -> str:
     if label is None:
         return ""
-    return label.strip() if isinstance(label, str) else json.dumps(label)
+    return normalize("NFC", label.strip()) if isinstance(label, str) else json.dumps(label)
+
+
+def _folded(name: str) -> str:
+    return normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _labels(table: Table, column: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ PNG, JPEG = image_bytes(8, 6), image_bytes(5, 7, "JPEG")
 
 def test_real_captions_through_the_command(real_data, tmp_path):
     path = real_data / "parquet" / "captions_1000.parquet"
-    done = cli("convert", path, tmp_path, "--format=table", "--text-column=TEXT", "--index=URL")
+    done = cli("convert", path, tmp_path, "--text-column=TEXT", "--index=URL")
     assert done.returncode == 0, done.stderr
     dataset, table = shards.Dataset(tmp_path), pq.read_table(path)
     texts = table["TEXT"].to_pylist()
@@ -46,7 +47,7 @@ def test_a_hugging_face_repository_needs_no_flag(tmp_path):
     for name in [*parts, "test_easy-00000-of-00001", "test_hard-00000-of-00001"]:
         saved(tmp_path / "src" / "data" / f"{name}.parquet", table)
     saved(tmp_path / "src" / "README.md", "A card")
-    done = shards.convert(tmp_path / "src", tmp_path / "dst", format="table", workers=1)
+    done = shards.convert(tmp_path / "src", tmp_path / "dst", workers=1)
     counts = {url.rpartition("/")[2]: count for url, count in done.datasets.items()}
     assert counts == {"test_easy": 2, "test_hard": 2, "train": 4}
     train = shards.Dataset(tmp_path / "dst" / "train")
@@ -202,3 +203,11 @@ def test_from_a_bucket_to_a_bucket(tmp_path, bucket, s3_server):
     dataset = shards.Dataset(f"{bucket}/dst")
     assert (dataset[0]["png"], dataset[0]["cls"]) == (PNG, b"0")
     assert_same(restored(dataset), pq.read_table(table))
+
+
+def test_a_table_and_its_images_in_a_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "src.zip", "w") as archive:
+        archive.writestr("set/rows.csv", "f\nimg/a.png\n")
+        archive.writestr("set/img/a.png", PNG)
+    dataset, done = converted(tmp_path / "src.zip", tmp_path, format=None, image_column="f")
+    assert (done.format, dataset[0]["png"]) == ("table", PNG)

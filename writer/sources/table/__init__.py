@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shards.errors import SourceError
-from shards.format import images, rows
+from shards.format import rows
 from shards.storage import Storage
 from shards.writer.sources import splits
 from shards.writer.sources.base import Options, Source, Split
@@ -39,17 +39,12 @@ _MAP_CACHE = re.compile(r"(?:.*/)?cache-[0-9a-f]+(?:_\d+_of_\d+)?\.arrow")  # Hu
 
 
 def recognise(files: Files, options: Options) -> bool:
-    """Whether there are table files, other than ones that only lie beside images."""
-    names = [entry.name for entry in files.unpacked.entries]
-    asked = options.image_column or options.field
-    pictures = any(name.rpartition(".")[2].lower() in images.EXTENSIONS for name in names)
-    found = _matching(names, _SURVEYS)
-    return bool(found) and (bool(asked) or not pictures or typed.survey in found.values())
+    """Whether any file is named like a table."""
+    return bool(_matching([entry.name for entry in files.entries], _SURVEYS))
 
 
 def read(files: Files, options: Options) -> Source:
     """Understand the tables. All splits get one schema and one list of classes."""
-    files = files.unpacked
     survey, names = _tables(files)
     groups, notes = _splits(names)
     table = survey(files.storage, [name for group in groups.values() for name in group], options)

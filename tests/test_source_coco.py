@@ -120,7 +120,7 @@ def test_files_as_people_save_them(convert, coco):
     samples = convert({"labels.json": coco})
     assert pixels_of(samples) == PHOTOS
     assert [objects(sample) for sample in samples.values()] == [CLEAN["annotations"], []]
-    assert b'"category_id":3,' in samples["a"]["json"]
+    assert b'"category_id":3,"bbox":[1,2,3,4]' in samples["a"]["json"]
     assert samples["a"]["json"].startswith(b'{"image_id":1,')
 
 
@@ -241,6 +241,8 @@ def test_annotations_line_up_after_exif_orientation(tmp_path, orientation):
     [
         (json.dumps(CLEAN, indent=1)[:-150], ", after the id 5: the file is cut short"),
         (json.dumps(CLEAN).replace("12", "NaN"), "line 1, after the id 5: JSON is malformed"),
+        ("// Exported\n" + json.dumps(CLEAN), "line 1: JSON is malformed"),
+        ("", "the file is cut short"),
         (changed(images={"id": ...}), "`$.images[0]`"),
         (changed(images={"id": 2}), "images[1] has the id 2, as images[0] has"),
         (changed(images={"file_name": ...}), "images[0] has no file_name"),

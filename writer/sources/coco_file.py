@@ -55,9 +55,10 @@ def looks_right(storage: Storage, name: str) -> bool:
     if _NAME.search(name):
         return True
     head = storage.read(name, 0, _HEAD_BYTES).replace(b"\0", b"")  # So that UTF-16 is not missed.
-    return bool(head.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"{")) and bool(
-        _LIST.search(head) and _MEMBER.search(head)
-    )
+    head = head.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
+    if not head:  # A failed export must not pass for images without annotations.
+        return True
+    return not head.startswith(b"[") and bool(_LIST.search(head) and _MEMBER.search(head))
 
 
 def load(storage: Storage, name: str, encoding: str | None) -> Contents:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from PIL import Image
@@ -81,12 +82,12 @@ def tidied(annotation: Annotation) -> Annotation:
 def _numbers(name: str, values: Any, group: int) -> list[Any]:
     try:
         if type(values) is list and len(values) % group == 0:
-            if _NUMBERS.issuperset(map(type, values)):
-                return values
-            numbers = [value if type(value) in _NUMBERS else float(value) for value in values]
-            if all(map(math.isfinite, numbers)):
+            numbers = values
+            if not _NUMBERS.issuperset(map(type, values)):
+                numbers = [v if type(v) in _NUMBERS else identifier(float(v)) for v in values]
+            if math.isfinite(sum(numbers)):
                 return numbers
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     amount = "a number" if group == 1 else f"a list of numbers, {group} at a time"
     raise SourceError(f"{name} must be {amount}, got {values!r:.80}")
@@ -170,4 +171,5 @@ def record(
 ) -> Record:
     """The sample and the columns for an image and its aligned annotations."""
     described = {"image_id": image_id, "annotations": annotations, "captions": captions}
-    return {"__key__": key, "image": image, "json": described}, {"num_objects": len(annotations)}
+    text = msgspec.json.encode(described)  # The usual encoder is slow on polygons.
+    return {"__key__": key, "image": image, "json": text}, {"num_objects": len(annotations)}

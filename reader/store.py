@@ -47,7 +47,7 @@ class Store:
         """Fetch a block, check it, and return its samples."""
         block = Block(*self.blocks[number].item())
         shard = self.manifest.shards[block.shard]
-        data = self._shard_storage()
+        data = self.shard_storage
         stored = data.read(shard.path, block.offset, block.size)
         try:
             raw = blocks.expand(stored, block, shard.compression)
@@ -59,7 +59,8 @@ class Store:
                 f"{error}. Copy this shard again."
             ) from None
 
-    def _shard_storage(self) -> Storage:
+    @property
+    def shard_storage(self) -> Storage:
         if self._data is None and manifest.ELSEWHERE in self.manifest.requires:
             raise OptionError(
                 f"{self.storage.url()} holds only an index. Say where its tars are with data=..."

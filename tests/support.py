@@ -50,3 +50,23 @@ def files_of(folder):
     """The bytes of every file under a folder."""
     paths = [path for path in Path(folder).rglob("*") if path.is_file()]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def keys(batches):
+    """The keys in some dict batches, without those that only pad."""
+    return [key for batch in batches if not batch["__pad__"] for key in batch["__key__"]]
+
+
+def all_keys(dataset):
+    return sorted(dataset.index("key")["key"].to_pylist())
+
+
+def torchrun(ranks, script, *args):
+    """Run a script of this folder on real gloo ranks."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += ["-m", f"tests.{script}", *map(str, args)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | loopback, timeout=240
+    )

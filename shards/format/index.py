@@ -43,23 +43,29 @@ def block_table(blocks: np.ndarray) -> pa.Table:
 
 def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
     """The whole block table, as rows of BLOCK_ROW."""
-    pieces = [np.empty(0, BLOCK_ROW)]
+    # Filled in place: for the largest datasets, a second copy would take hundreds of megabytes.
+    blocks = np.empty(0, BLOCK_ROW)
+    schema = block_table(blocks).schema
     for part in manifest.parts:
-        table = _read_file(storage, part.blocks, BLOCK_ROW.names)
-        rows = np.zeros(len(table), BLOCK_ROW)
-        if table.schema.equals(block_table(pieces[0]).schema):
-            for name in table.column_names:
-                rows[name] = table[name].fill_null(0).to_numpy()
-        least = [rows[name].min(initial=1) for name in ("size", "raw_size", "samples")]
-        if (
-            min(least) < 1
-            or rows["samples"].sum() != part.samples
-            or min(rows["offset"].min(initial=0), rows["shard"].min(initial=0)) < 0
-            or rows["shard"].max(initial=0) >= len(manifest.shards)
-        ):
+        table = _read_file(storage, part.blocks, schema.names)
+        if not table.schema.equals(schema):
+            raise _damaged(storage, part.blocks, "is not a block table")
+        start = len(blocks)
+        blocks.resize(start + len(table), refcheck=False)
+        for name in schema.names:
+            blocks[name][start:] = table[name].fill_null(0).to_numpy()
+        if not _plausible(blocks[start:], part.samples, manifest):
             raise _damaged(storage, part.blocks, "does not agree with the manifest")
-        pieces.append(rows)
-    return np.concatenate(pieces)
+    return blocks
+
+
+def _plausible(rows: np.ndarray, samples: int, manifest: Manifest) -> bool:
+    return bool(
+        rows["samples"].sum() == samples
+        and all((rows[name] > 0).all() for name in ("size", "raw_size", "samples"))
+        and all((rows[name] >= 0).all() for name in ("shard", "offset"))
+        and (rows["shard"] < len(manifest.shards)).all()
+    )
 
 
 def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:

@@ -28,6 +28,8 @@ class Storage(ABC):
     Every failure is a StorageError.
     """
 
+    concurrency = 16  # How many reads at once keep it busy.
+
     @abstractmethod
     def url(self, name: str = "") -> str:
         """Where a file is, for messages: without passwords or signatures."""

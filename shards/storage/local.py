@@ -13,6 +13,8 @@ from shards.storage.base import Entry, Storage
 
 
 class LocalStorage(Storage):
+    concurrency = 2
+
     def __init__(self, path: str) -> None:
         self._root = os.path.abspath(os.path.expanduser(path))
 

@@ -1,0 +1,73 @@
+"""The index columns that buckets need, read and checked."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shards.errors import OptionError
+from shards.format import manifest
+from shards.reader.plan.arrays import narrow
+from shards.reader.plan.options import AspectBuckets, Buckets, edges_by_column
+from shards.reader.plan.packing import AspectPacker, BudgetPacker, Packer, volume
+from shards.reader.view import View
+
+_log = logging.getLogger("shards")
+
+
+def without_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> View:
+    """Deal with the samples that are over the budget by themselves, as the buckets ask."""
+    if not isinstance(buckets, Buckets) or buckets.oversize == "alone":
+        return view
+    over = volume([_sizes(view, name) for name in buckets.by]) > buckets.budget
+    if not over.any():
+        return view
+    found = (
+        f"{over.sum():,} samples are over the budget of {buckets.budget:,} by themselves, "
+        f"such as {_key(view, int(over.argmax()))!r}."
+    )
+    if buckets.oversize == "raise":
+        raise OptionError(f"{found} Raise the budget, or set oversize to 'alone' or 'drop'.")
+    _log.warning("%s They are left out.", found)
+    return view.take(np.flatnonzero(~over))
+
+
+def packer_for(view: View, buckets: Buckets | AspectBuckets) -> tuple[Packer, str]:
+    """A packer, and a digest of all that its batches depend on apart from the layout."""
+    if isinstance(buckets, AspectBuckets):
+        aspects = AspectPacker(buckets, _sizes(view, "height"), _sizes(view, "width"))
+        return aspects, _digest(repr(aspects.shapes), [aspects.buckets])
+    edges = edges_by_column(buckets)
+    columns = {name: _sizes(view, name) for name in dict.fromkeys([*buckets.by, *edges])}
+    return BudgetPacker(buckets, columns), _digest(repr((buckets.by, edges)), [*columns.values()])
+
+
+def _sizes(view: View, name: str) -> np.ndarray:
+    column = view.columns([name])[name]
+    if not len(column):
+        return np.zeros(0, np.uint8)
+    if column.null_count:
+        raise OptionError(
+            f"Buckets need {name!r}, which {column.null_count:,} samples lack, such as "
+            f"{_key(view, pc.index(column.is_null(), True).as_py())!r}. "
+            f"Leave them out with filter(pyarrow.compute.field({name!r}).is_valid())."
+        )
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        raise OptionError(f"Buckets need numbers, but column {name!r} is {column.type}.")
+    values = column.to_numpy()
+    if (wrong := ~np.isfinite(values) | (values < 0)).any():
+        raise OptionError(
+            f"Buckets need sizes, but {name!r} is {values[wrong][0]} for "
+            f"{_key(view, int(wrong.argmax()))!r}. Leave such samples out with filter()."
+        )
+    return narrow(values)
+
+
+def _key(view: View, position: int) -> str:
+    return view.take(np.array([position])).columns(["key"])["key"][0].as_py()
+
+
+def _digest(settings: str, columns: list[np.ndarray]) -> str:
+    digests = [manifest.digest(column.tobytes()) for column in columns]
+    return manifest.combine([settings, *digests])

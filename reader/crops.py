@@ -1,0 +1,142 @@
+"""Decoders that go from image bytes to a uint8 [3, height, width] tensor in one step."""
+
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from shards.checks import whole
+from shards.errors import OptionError
+from shards.format import images
+from shards.format.blocks import Sample
+from shards.reader import pixels
+from shards.reader.pixels import Box, Size
+
+
+class Crop(ABC):
+    """Give one to `Stream.decode`. It also works as a handler in webdataset's own `decode`."""
+
+    draws = False
+
+    def __call__(self, field: str, data: bytes) -> torch.Tensor | None:
+        return self.apply(data, {}, random.getrandbits(64)) if images.is_image(field) else None
+
+    def apply(self, data: bytes, sample: Sample, seed: int) -> torch.Tensor:
+        """Decode one image of a sample. Equal seeds crop images of equal size alike."""
+        return pixels.framed(data, partial(self._frame, sample, seed))
+
+    @abstractmethod
+    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        """The part of an image to take, and the size to bring it to."""
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """A random part, with a share of the area in `scale` and width / height in `ratio`."""
+
+    size: int | Sequence[int]
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    draws = True
+
+    def __post_init__(self) -> None:
+        _pair(self.size)
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
+                raise OptionError(f"{name} must be (least, most), above zero; got {bounds!r}.")
+
+    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        chance = random.Random(seed)
+        for _ in range(10):
+            area = height * width * chance.uniform(*self.scale)
+            ratio = math.exp(chance.uniform(*map(math.log, self.ratio)))
+            across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < across <= width and 0 < down <= height:
+                left, top = chance.randint(0, width - across), chance.randint(0, height - down)
+                return (left, top, left + across, top + down), _pair(self.size)
+        ratio = min(max(width / height, self.ratio[0]), self.ratio[1])
+        largest = min(height, width / ratio), min(width, height * ratio)
+        return _centred(height, width, *largest), _pair(self.size)
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    """The middle `size` pixels, after scaling the shorter side to `resize`.
+
+    Without `resize`, the image is scaled so that it just covers `size`.
+    """
+
+    size: int | Sequence[int]
+    resize: int | None = None
+
+    def __post_init__(self) -> None:
+        size = _pair(self.size)
+        if self.resize is not None:
+            whole("resize", self.resize, max(size))
+
+    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        down, across = size = _pair(self.size)
+        scale = self.resize / min(height, width) if self.resize else _cover(height, width, size)
+        return _centred(height, width, down / scale, across / scale), size
+
+
+@dataclass(frozen=True)
+class Resize(Crop):
+    """The whole image: stretched to (height, width), or with its shorter side at a number."""
+
+    size: int | Sequence[int]
+
+    def __post_init__(self) -> None:
+        _pair(self.size)
+
+    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        size = _pair(self.size)
+        if np.ndim(self.size) == 0:
+            shorter = min(height, width)
+            size = size[0] * height // shorter, size[0] * width // shorter
+        return (0, 0, width, height), size
+
+
+@dataclass(frozen=True)
+class FitBucket(Crop):
+    """Scale to cover the sample's "__shape__" from AspectBuckets, and crop what sticks out.
+
+    It adds "original_size" (height, width) and "crop_offset" (top, left, in scaled pixels).
+    """
+
+    _: KW_ONLY
+    random_crop: bool = False
+    draws = True
+
+    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        if "__shape__" not in sample:
+            raise OptionError("FitBucket needs a Stream with buckets=shards.AspectBuckets(...).")
+        down, across = size = sample["__shape__"]
+        scale = _cover(height, width, size)
+        spare = round(height * scale) - down, round(width * scale) - across
+        chance = random.Random(seed)
+        top, left = (chance.randint(0, n) if self.random_crop else n // 2 for n in spare)
+        sample.setdefault("original_size", np.array([height, width]))
+        sample.setdefault("crop_offset", np.array([top, left]))
+        return (left / scale, top / scale, (left + across) / scale, (top + down) / scale), size
+
+
+def _pair(size: int | Sequence[int]) -> Size:
+    sides = size if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2:
+        raise OptionError(f"size must be a number or (height, width), got {size!r}.")
+    return whole("size", sides[0]), whole("size", sides[1])
+
+
+def _cover(height: int, width: int, size: Size) -> float:
+    return max(size[0] / height, size[1] / width)
+
+
+def _centred(height: int, width: int, down: float, across: float) -> Box:
+    left, top = max(width - across, 0) / 2, max(height - down, 0) / 2
+    return left, top, left + across, top + down

@@ -1,0 +1,158 @@
+"""`Loader`: a DataLoader that knows where it is."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from shards.checks import whole
+from shards.errors import OptionError
+from shards.reader.mailbox import Mailbox
+from shards.reader.plan.records import Layout, Position
+from shards.reader.stream import Stream, log_skipped
+from shards.reader.working import Seat, Step, Work
+
+_STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
+
+
+class _Steps(IterableDataset[Step]):
+    """What the workers run: the steps from wherever the Loader last said."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self.orders: Mailbox[Any] = Mailbox(tuple[Position, Layout, int] | None, None)
+
+    def __iter__(self) -> Iterator[Step]:
+        position, layout, rank = self.orders.get()
+        info = get_worker_info()
+        return self._work.steps(position, Seat(layout, rank, info.id if info else 0))
+
+
+def _as_it_is(step: Any) -> Any:
+    return step
+
+
+class Loader(DataLoader[Any]):
+    """Runs a Stream in worker processes, and keeps the position. It takes DataLoader's options.
+
+    Each `iter()` starts the next epoch, unless `set_epoch`, `load_state_dict` or `skip` said
+    where to start.
+    """
+
+    _start: Position
+    _taken: int  # Steps since `_start`.
+    _begun: bool  # Whether an iteration has taken a step from there.
+    _moved: bool  # Whether a running iteration is now at the wrong place.
+
+    def __init__(self, stream: Stream, num_workers: int = 0, **options: Any) -> None:
+        if not isinstance(stream, Stream):
+            raise OptionError(f"Loader takes a shards.Stream, got {stream!r}.")
+        for name in _STREAMS_BUSINESS:
+            if options.pop(name, None):
+                raise OptionError(f"Loader takes no {name}: the Stream batches and shuffles.")
+        if not options.get("in_order", True):
+            raise OptionError("in_order=False would make the position unknowable.")
+        # Without a generator of its own, a DataLoader draws from the trainer's.
+        options["generator"] = options.get("generator") or torch.Generator()
+        options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
+        self._stream, self._planner = stream, stream._work.planner
+        self._steps = _Steps(stream._work)
+        try:
+            super().__init__(stream, **options)
+            self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"Loader: {error}") from None
+        self.is_pad = False  # Whether the last batch only repeats a sample, to stay in step.
+        self.skipped = 0  # Samples that on_error="skip" left out on this rank.
+        self.repeated = 0  # Samples that this rank repeated to fill a batch.
+        self._iteration: object = None
+        self._move(self._planner.origin())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running, or that starts next."""
+        return self._start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start this epoch next. A position that was restored within it is kept."""
+        if whole("epoch", epoch, 0) != self.epoch or self._begun:
+            self._move(self._planner.at_epoch(self._position(), self._seat().layout, int(epoch)))
+
+    def skip(self, steps: int) -> None:
+        """Jump over steps without reading them, also from inside the loop. Do so on every rank."""
+        steps = whole("steps", steps, 0)
+        layout, position = self._seat().layout, self._position()
+        while steps > (left := self._planner.remaining(position, layout)):
+            position = self._planner.at_epoch(position, layout, position.epoch + 1)
+            steps = steps - left if self._planner.remaining(position, layout) else 0
+        self._move(self._planner.advanced(position, layout, steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches that the trainer has taken. It is equal on all ranks."""
+        return self._stream._planning.state_of(self._position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, which other ranks, workers or batch sizes may have stored."""
+        self._move(self._stream._planning.position_of(state))
+
+    def __len__(self) -> int:
+        seat = self._seat()
+        if self._start.leg is not None:
+            self._start = self._planner.settled(self._start, seat.layout)
+        return self._stream._length(self._start, seat)
+
+    def __repr__(self) -> str:
+        step = self._start.step + self._taken
+        return f"<Loader at epoch {self.epoch}, step {step} of {self._stream!r}>"
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._begun:
+            self.set_epoch(self.epoch + 1)
+        self._iteration = iteration = object()
+        return self._batches(iteration, self._launch())
+
+    def _seat(self) -> Seat:
+        return self._stream._seat(max(self.num_workers, 1))
+
+    def _move(self, position: Position) -> None:
+        self._start, self._taken = position, 0
+        self._begun, self._moved = False, True
+
+    def _position(self) -> Position:
+        if not self._taken:
+            return self._start
+        return self._planner.advanced(self._start, self._running_layout, self._taken)
+
+    def _launch(self) -> Iterator[Step]:
+        """Set the workers going from the present position."""
+        layout, rank, _ = self._seat()
+        self._start, self._running_layout = self._planner.settled(self._start, layout), layout
+        self._moved = False
+        if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
+            return self._stream._work.steps(self._start, Seat(layout, rank, 0))
+        self._steps.orders.put((self._start, layout, rank))
+        return iter(self._inner)
+
+    def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:
+        epoch = self.epoch
+        while True:
+            if self._iteration is not iteration:
+                raise OptionError("A newer iter(loader) has replaced this one. Use one at a time.")
+            if self.epoch != epoch:
+                return
+            if self._moved:
+                del steps
+                steps = self._launch()
+            step = next(steps, None)
+            if step is None:
+                self.set_epoch(epoch + 1)
+                return
+            self._taken += 1
+            self._begun = True
+            self.skipped += len(step.skipped)
+            log_skipped(step.skipped)
+            if step.present:
+                self.is_pad = step.is_pad
+                self.repeated += step.repeated
+                yield step.batch

@@ -1,0 +1,40 @@
+"""`mix`: several datasets drawn from in set shares."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shards.errors import OptionError
+from shards.reader.dataset import Dataset, views_of
+from shards.reader.view import View
+from shards.storage import Location
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """What `mix` returns, for a Stream to read."""
+
+    views: tuple[View, ...]
+    weights: tuple[float, ...]
+
+    def __repr__(self) -> str:
+        pairs = zip(self.views, self.weights, strict=True)
+        return f"<Mix of {', '.join(f'{w:.0%} from {len(v):,} samples' for v, w in pairs)}>"
+
+
+def mix(datasets: Iterable[Dataset | Location], weights: Sequence[float] | None = None) -> Mix:
+    """Draw samples from datasets in the shares of `weights`, by default those of their sizes.
+
+    An epoch has as many samples as all of them together. A sample's "__source__" is the number
+    of its dataset, and each dataset runs through all its samples before it repeats one.
+    """
+    views = views_of(datasets)
+    try:
+        shares = [float(w) for w in (map(len, views) if weights is None else weights)]
+    except (TypeError, ValueError):
+        shares = []
+    if len(shares) != len(views) or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise OptionError(
+            f"mix needs {len(views)} weights, none negative and not all zero; got {weights!r}."
+        )
+    return Mix(tuple(views), tuple(share / math.fsum(shares) for share in shares))

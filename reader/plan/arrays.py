@@ -1,0 +1,88 @@
+"""Randomness, sorting and dividing that give the same result on every machine."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+class Purpose(IntEnum):
+    BLOCK_ORDER = 1
+    WINDOW = 2
+    BUCKETING = 3
+    BATCH_ORDER = 4
+    STEP_ORDER = 5
+    TRANSFORM = 6
+
+
+def generator(seed: int, purpose: Purpose, *coordinates: int) -> np.random.RandomState:
+    """Random numbers for named coordinates.
+
+    A RandomState, because NumPy keeps its streams for ever and may change a Generator's.
+    """
+    sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *map(int, coordinates)))
+    return np.random.RandomState(np.random.PCG64(sequence))
+
+
+def scramble(values: np.ndarray, key: int) -> NDArray[np.uint64]:
+    """Hash each whole number to 64 bits, with the SplitMix64 finaliser."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def narrow(values: np.ndarray) -> np.ndarray:
+    """Whole numbers that are not negative in their smallest type; other values as they are."""
+    if values.dtype.kind not in "iu" or not len(values) or values.min() < 0:
+        return values
+    return values.astype(np.min_scalar_type(values.max()), copy=False)
+
+
+def order_by(*keys: np.ndarray) -> Ints:
+    """Sort by the first key, then the next. Stable, since other sorts vary by processor."""
+    order = narrow(keys[-1]).argsort(kind="stable")  # A radix sort, for up to 16 bits.
+    for key in keys[-2::-1]:
+        order = order[narrow(key)[order].argsort(kind="stable")]
+    return order
+
+
+def edges_of(sizes: np.ndarray) -> Ints:
+    """Where each of some consecutive runs starts, and then where the last ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    return edges
+
+
+def run_edges(values: np.ndarray) -> Ints:
+    """Where each run of equal values starts, and then where the last ends."""
+    if not len(values):
+        return np.zeros(1, np.int64)
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
+
+
+def slices(edges: np.ndarray) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(edges.tolist())]
+
+
+def counting(sizes: np.ndarray) -> Ints:
+    """0, 1, 2, ... within each of some consecutive runs."""
+    edges = edges_of(sizes)
+    return np.arange(edges[-1]) - np.repeat(edges[:-1], sizes)
+
+
+def interleave(slots: Ints, quotas: Sequence[int]) -> list[Ints]:
+    """How many of the first `slots` go to each source, when all are dealt evenly to `quotas`."""
+    total = sum(quotas)
+    counts = []
+    for quota in quotas:
+        # slots * quota // total. The product may overflow, but the estimate's error does not.
+        count = (slots * (quota / max(total, 1))).astype(np.int64)
+        count += (slots * quota - count * total) // max(total, 1)
+        counts.append(count)
+        slots, total = slots - count, total - quota
+    return counts

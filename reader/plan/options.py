@@ -1,0 +1,96 @@
+"""How a user asks for batches of similar samples."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
+from typing import Any
+
+from shards.checks import choice, whole
+from shards.errors import OptionError
+
+Edges = float | Sequence[float]  # A step, or the boundaries themselves.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buckets:
+    """Batches of similar sizes, in which count times the largest of each `by` column fits `budget`.
+
+    `edges` keeps samples on different sides of a boundary apart. It has a step or a list of
+    boundaries for each column of `by`, or is a dict of those, which may name more columns.
+    `oversize` says what becomes of a sample over the budget: "alone", "drop" or "raise".
+    """
+
+    by: str | Sequence[str] = ("height", "width")
+    budget: float
+    max_batch_size: int | None = None
+    edges: Edges | Sequence[Edges] | Mapping[str, Edges] | None = None
+    oversize: str = "alone"
+
+    def __post_init__(self) -> None:
+        by = (self.by,) if isinstance(self.by, str) else tuple(self.by)
+        if not 1 <= len(by) <= 3 or not all(isinstance(name, str) for name in by):
+            raise OptionError(f"by must name one, two or three index columns, got {self.by!r}.")
+        object.__setattr__(self, "by", by)
+        _positive("budget", self.budget)
+        if self.max_batch_size is not None:
+            whole("max_batch_size", self.max_batch_size)
+        choice("oversize", self.oversize, ("alone", "drop", "raise"))
+        edges_by_column(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AspectBuckets:
+    """Batches of one shape: sides that are multiples of `step`, with at most `area` pixels.
+
+    A sample gets the "__shape__" whose aspect ratio is closest to its own. See FitBucket.
+    """
+
+    area: int = 1024**2
+    step: int = 64
+    max_ratio: float = 4.0
+
+    def __post_init__(self) -> None:
+        whole("area", self.area, whole("step", self.step) ** 2)
+        if _positive("max_ratio", self.max_ratio) < 1:
+            raise OptionError(f"max_ratio must be at least 1, got {self.max_ratio}.")
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Each bucket's (height, width), from the tallest to the widest."""
+        cells = self.area // self.step**2
+        side = math.isqrt(cells)
+        sides = {(short, cells // short) for short in range(1, side + 1)}
+        sides = {(a, b) for a, b in sides if b <= a * self.max_ratio} | {(side, side)}
+        both = sides | {(b, a) for a, b in sides}
+        return sorted(((h * self.step, w * self.step) for h, w in both), key=lambda s: s[1] / s[0])
+
+
+def edges_by_column(buckets: Buckets) -> dict[str, float | list[float]]:
+    """The step or the boundaries of each column that has any."""
+    edges: Any = buckets.edges
+    if edges is None:
+        return {}
+    if not isinstance(edges, Mapping):
+        listed = [edges] * len(buckets.by) if isinstance(edges, Real) else list(edges)
+        if len(buckets.by) == 1 and len(listed) > 1:
+            listed = [listed]
+        if len(listed) != len(buckets.by):
+            raise OptionError("edges needs a step or a list of boundaries for each column of by.")
+        edges = dict(zip(buckets.by, listed, strict=True))
+    return {name: _edges(each) for name, each in edges.items() if each is not None}
+
+
+def _edges(edges: Any) -> float | list[float]:
+    if isinstance(edges, str) or not hasattr(edges, "__len__"):
+        return _positive("A step in edges", edges)
+    if not all(isinstance(e, Real) for e in edges) or any(a >= b for a, b in pairwise(edges)):
+        raise OptionError(f"The boundaries in edges must be rising numbers, got {edges!r}.")
+    return [float(edge) for edge in edges]
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise OptionError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)

@@ -1,0 +1,188 @@
+"""Putting samples of similar size into batches."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from shards.reader.plan.arrays import (
+    Ints,
+    counting,
+    edges_of,
+    narrow,
+    order_by,
+    run_edges,
+    slices,
+)
+from shards.reader.plan.options import AspectBuckets, Buckets, edges_by_column
+from shards.reader.plan.records import Layout
+
+_BATCH = 1 << 20  # The load of a full batch.
+_CHUNK = 1 << 15  # Samples sorted at once: few enough for the processor's cache.
+_CARRY_WINDOWS = 8  # With edges there can be any number of buckets, so carrying needs a bound.
+
+
+class Packer(Protocol):
+    """Each method takes positions of the view."""
+
+    def loads(self, positions: Ints, layout: Layout) -> Ints:
+        """What share of a batch each sample takes, in any unit."""
+
+    def pack(
+        self, positions: Ints, windows: Ints, layout: Layout, phase: float
+    ) -> tuple[Ints, Ints]:
+        """An order for samples that come sorted by window, and the sizes of the batches in it."""
+
+    def costs(self, positions: Ints, sizes: Ints) -> np.ndarray:
+        """What each batch costs to train on."""
+
+
+class AspectPacker:
+    def __init__(self, buckets: AspectBuckets, heights: np.ndarray, widths: np.ndarray) -> None:
+        self.shapes = buckets.shapes
+        ratios = np.array([width / height for height, width in self.shapes])
+        between = np.sqrt(ratios[:-1] * ratios[1:])
+        self.buckets = narrow(between.searchsorted(widths / np.maximum(heights, 1)))
+
+    def loads(self, positions: Ints, layout: Layout) -> Ints:
+        return np.ones(len(positions), np.int64)
+
+    def pack(
+        self, positions: Ints, windows: Ints, layout: Layout, phase: float
+    ) -> tuple[Ints, Ints]:
+        buckets = self.buckets[positions]
+        order = order_by(buckets)
+        counts = np.diff(run_edges(buckets[order]))
+        return order, _fill(counts, np.full(len(counts), layout.batch_size))
+
+    def costs(self, positions: Ints, sizes: Ints) -> np.ndarray:
+        return sizes
+
+
+class BudgetPacker:
+    def __init__(self, buckets: Buckets, columns: Mapping[str, np.ndarray]) -> None:
+        spreads = {name: _spread(columns[name]) for name in buckets.by}
+        tightest_first = sorted(buckets.by, key=spreads.__getitem__)
+        self._columns = [columns[name] for name in tightest_first]
+        self._spreads = [spreads[name] for name in tightest_first]
+        self._cells = [_cells(columns[name], e) for name, e in edges_by_column(buckets).items()]
+
+    def loads(self, positions: Ints, layout: Layout) -> Ints:
+        return _BATCH // _capacity([column[positions] for column in self._columns], layout)
+
+    def pack(
+        self, positions: Ints, windows: Ints, layout: Layout, phase: float
+    ) -> tuple[Ints, Ints]:
+        if self._cells:
+            return self._pack_cells(positions, windows, layout)
+        orders, sizes = [], []
+        edges = run_edges(windows)
+        for chunk in slices(np.append(edges[run_edges(edges[:-1] // _CHUNK)[:-1]], len(windows))):
+            values = [column[positions[chunk]] for column in self._columns]
+            order = self._by_strips(values, windows[chunk], layout, phase)
+            orders.append(order + chunk.start)
+            sizes.append(_greedy([value[order] for value in values], windows[chunk], layout))
+        return np.concatenate(orders), np.concatenate(sizes)
+
+    def costs(self, positions: Ints, sizes: Ints) -> np.ndarray:
+        return sizes * volume(self._largest(positions, sizes))
+
+    def _largest(self, positions: Ints, sizes: Ints) -> list[np.ndarray]:
+        starts = edges_of(sizes)[:-1]
+        return [np.maximum.reduceat(column[positions], starts) for column in self._columns]
+
+    def _pack_cells(self, positions: Ints, windows: Ints, layout: Layout) -> tuple[Ints, Ints]:
+        keys = [windows // _CARRY_WINDOWS, *(cells[positions] for cells in self._cells)]
+        order = order_by(*keys)
+        counts = np.diff(np.unique(np.concatenate([run_edges(key[order]) for key in keys])))
+        return order, _fill(counts, _capacity(self._largest(positions[order], counts), layout))
+
+    def _by_strips(
+        self, values: list[np.ndarray], windows: Ints, layout: Layout, phase: float
+    ) -> Ints:
+        """Sort each window along its tightest column, cut it into strips, and so on in each."""
+        loads = _BATCH // _capacity(values, layout)
+        order = np.arange(len(windows))
+        edges = run_edges(windows)
+        for level, value in enumerate(values):
+            counts = np.diff(edges)
+            groups = np.repeat(np.arange(len(counts)), counts)
+            # Every other strip runs backwards, so that a batch can go round the corner.
+            key = value[order]
+            order = order[order_by(groups, np.where(groups & 1, key, key.max() - key))]
+            spreads = self._spreads[level:]
+            if len(spreads) > 1:
+                before = edges_of(loads[order])
+                totals = np.diff(before[edges])
+                # As many strips as make a batch about equally tight in every column.
+                strips = spreads[0] * (totals / _BATCH / np.prod(spreads)) ** (1 / len(spreads))
+                strips = np.floor(strips + 0.500001).clip(1, np.maximum(totals // _BATCH, 1))
+                along = before[:-1] - np.repeat(before[edges[:-1]], counts)
+                shift = np.repeat(np.where(strips > 1, phase, 0), counts)
+                strip = (along * np.repeat(strips / totals, counts) + shift).astype(np.int64)
+                edges = np.union1d(edges, run_edges(strip))
+        return order
+
+
+def volume(values: list[np.ndarray]) -> np.ndarray:
+    """The product of some columns."""
+    product = values[0].astype(np.float64)
+    for value in values[1:]:
+        product *= value
+    return product
+
+
+def _capacity(values: list[np.ndarray], layout: Layout) -> Ints:
+    """How many samples of each size fit in a batch."""
+    most = min(layout.batch_size or _BATCH, _BATCH)
+    size = np.maximum(volume(values), layout.budget / (2 * _BATCH))
+    return (layout.budget / size).astype(np.int64).clip(1, most)
+
+
+def _greedy(values: list[np.ndarray], windows: Ints, layout: Layout) -> Ints:
+    """Cut samples, in their order, into the longest batches that fit and stay within a window."""
+    count = len(windows)
+    at = np.arange(count)
+    edges = run_edges(windows)
+    limits = np.minimum(_capacity(values, layout), np.repeat(edges[1:], np.diff(edges)) - at)
+    # tables[k][c][i] is the largest value of column c among the 2**k samples from i on.
+    tables = [values]
+    while 2 ** len(tables) < limits.max():
+        half = 2 ** (len(tables) - 1)
+        tables.append([np.append(np.maximum(t[:-half], t[half:]), t[-half:]) for t in tables[-1]])
+    # The longest batch that starts at each sample, by a binary search for all of them at once.
+    lengths, largest = np.ones(count, np.int64), values
+    for power, table in reversed(list(enumerate(tables))):
+        ends, longer = at + lengths, lengths + 2**power
+        grown = [
+            np.maximum(a, t.take(ends, mode="clip")) for a, t in zip(largest, table, strict=True)
+        ]
+        fits = (longer <= limits) & (volume(grown) * longer <= layout.budget)
+        lengths += fits * 2**power
+        largest = [np.maximum(a, g * fits) for a, g in zip(largest, grown, strict=True)]
+    sizes, start, length_at = [], 0, lengths.data
+    while start < count:
+        sizes.append(size := length_at[start])
+        start += size
+    return np.array(sizes)
+
+
+def _fill(counts: Ints, capacities: Ints) -> Ints:
+    """The sizes of the batches that consecutive groups fill. The last of each may be short."""
+    batches = -(-counts // capacities)
+    capacity = np.repeat(capacities, batches)
+    return np.minimum(capacity, np.repeat(counts, batches) - counting(batches) * capacity)
+
+
+def _cells(values: np.ndarray, edges: float | list[float]) -> np.ndarray:
+    """The bucket of each value. One that lies on a boundary belongs to the bucket below it."""
+    if isinstance(edges, list):
+        return narrow(np.searchsorted(edges, values))
+    return narrow(np.ceil(values / edges).astype(np.int64))
+
+
+def _spread(values: np.ndarray) -> float:
+    """How much a column varies, relative to its size."""
+    some = np.sort(values[:: max(len(values) // 10_000, 1)]).tolist() or [0]
+    low, high = some[len(some) // 10], some[len(some) * 9 // 10]
+    return max((high - low) / (high + low or 1), 0.001)

@@ -1,0 +1,204 @@
+"""The order in which a source's samples come up, pass after pass, and what is left of it.
+
+A position numbers a sample of the view, through all its sources. An id is a sample in one pass:
+pass * positions + position. A block here is the run of positions that one stored block holds.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shards.reader.plan.arrays import Ints, Purpose, counting, edges_of, generator, scramble
+
+ARRANGEMENTS = 8  # Of a pass. A bucketed epoch takes the first in which its batches fit.
+
+_STRIDES = (2147483647, 2147483629, 2147483587, 2147483579, 2147483563, 2147483549, 2147483543)
+_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    """All that planning needs to know of the blocks."""
+
+    starts: Ints  # The first position of each block, and then the number of positions.
+    sample_bytes: np.ndarray  # The mean uncompressed size of a sample in each block.
+    sources: Sequence[range]  # The blocks of each source.
+
+    @property
+    def positions(self) -> int:
+        return int(self.starts[-1])
+
+    def span(self, source: int) -> range:
+        """A source's positions."""
+        blocks = self.sources[source]
+        return range(self.starts[blocks.start], self.starts[blocks.stop])
+
+    def blocks_of(self, ids: Ints) -> Ints:
+        return self.starts.searchsorted(ids % self.positions, "right") - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One run through a source, block by block. `left` marks the samples that are still due."""
+
+    catalog: Catalog
+    source: int
+    number: int
+    seed: int | None  # None keeps the stored order.
+    arrangement: int
+    left: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.catalog.span(self.source)) if self.left is None else int(self.edges[-1])
+
+    @cached_property
+    def _drawn(self) -> tuple[np.ndarray, int, int]:
+        blocks = self.catalog.sources[self.source]
+        order = np.arange(blocks.start, blocks.stop, dtype=np.int32)
+        if self.seed is None:
+            return order, 1, 0
+        chance = generator(self.seed, Purpose.BLOCK_ORDER, self.source, self.arrangement)
+        chance.shuffle(order)
+        return order, _STRIDES[chance.randint(len(_STRIDES))], int(chance.randint(1 << 31))
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """The source's blocks in this pass's order."""
+        return self._drawn[0]
+
+    @cached_property
+    def edges(self) -> Ints:
+        """How many due samples come before each of `blocks`, and then how many there are."""
+        own = self.catalog.sources[self.source]
+        starts = self.catalog.starts[own.start : own.stop + 1]
+        counts = np.diff(starts).astype(np.int32)
+        if self.left is not None:
+            for low in range(0, len(own), 1024):  # In pieces, since reduceat widens its input.
+                piece = starts[low : low + 1025] - starts[0]
+                marks = self.left[piece[0] : piece[-1]]
+                counts[low : low + 1024] = np.add.reduceat(marks, piece[:-1] - piece[0], dtype=int)
+        return edges_of(counts[self.blocks - own.start])
+
+    def ids(self, low: int, high: int) -> Ints:
+        """The due samples from the `low`th to before the `high`th."""
+        _, stride, key = self._drawn
+        first = self.edges.searchsorted(low, "right") - 1
+        blocks = self.blocks[first : self.edges.searchsorted(high)]
+        starts = self.catalog.starts[blocks]
+        sizes = self.catalog.starts[blocks + 1] - starts
+        inside = counting(sizes)
+        if self.seed is not None:
+            # Walk each block with a prime stride from a random start, so that where ranks or
+            # workers share a block, each gets another scattering of it in every pass.
+            turns = (scramble(blocks, key) >> np.uint64(33)).astype(np.int64)
+            inside = (inside * stride + np.repeat(turns, sizes)) % np.repeat(sizes, sizes)
+        positions = inside + np.repeat(starts, sizes)
+        if self.left is not None:
+            positions = positions[self.left[positions - self.catalog.span(self.source).start]]
+        skip = low - self.edges[first]
+        return positions[skip : skip + high - low] + self.number * self.catalog.positions
+
+
+class Stretch(NamedTuple):
+    """Consecutive due samples of a pass."""
+
+    of: Pass
+    low: int
+    high: int
+
+    @property
+    def size(self) -> int:
+        return self.high - self.low
+
+    def ids(self) -> Ints:
+        return self.of.ids(self.low, self.high)
+
+    def chunks(self) -> Iterator[Ints]:
+        """`ids` in pieces, for a stretch of any length."""
+        for low in range(self.low, self.high, _CHUNK):
+            yield self.of.ids(low, min(low + _CHUNK, self.high))
+
+    def by_block(self) -> tuple[Ints, np.ndarray]:
+        """How many samples each of its blocks gives, and their size."""
+        edges = self.of.edges
+        first, stop = edges.searchsorted(self.low, "right") - 1, edges.searchsorted(self.high)
+        counts = np.diff(edges[first : stop + 1].clip(self.low, self.high))
+        return counts, self.of.catalog.sample_bytes[self.of.blocks[first:stop]].astype(np.int64)
+
+
+Draw = list[Stretch]  # Samples of one source, in order.
+
+
+def size_of(draw: Draw) -> int:
+    return sum(stretch.size for stretch in draw)
+
+
+def portion(draw: Draw, low: int, high: int) -> Draw:
+    """A draw's samples from the `low`th to before the `high`th."""
+    found = []
+    for stretch in draw:
+        start, stop = max(low, 0), min(high, stretch.size)
+        if start < stop:
+            found.append(Stretch(stretch.of, stretch.low + start, stretch.low + stop))
+        low, high = low - stretch.size, high - stretch.size
+    return found
+
+
+class Backlog:
+    """The endless order of a source, without the samples that have been delivered."""
+
+    def __init__(self, catalog: Catalog, source: int, seed: int | None, delivered: int) -> None:
+        self._catalog, self._source, self._seed = catalog, source, seed
+        self._span = catalog.span(source)
+        self.delivered = delivered
+        self._prefix = delivered  # All before this are delivered, and some of those after it.
+        self._left: dict[int, np.ndarray] = {}
+
+    def draw(self, count: int, arrangement: int | None = None) -> Draw:
+        """The next `count` samples."""
+        found = []
+        number, low = divmod(self._prefix, max(len(self._span), 1))
+        while count:
+            current = self._pass(number, arrangement)
+            low = low if current.left is None else 0
+            high = min(len(current), low + count)
+            if low < high:
+                found.append(Stretch(current, low, high))
+            count, number, low = count - (high - low), number + 1, 0
+        return found
+
+    def deliver(self, ids: Ints) -> None:
+        """Strike off some samples of this source."""
+        numbers, positions = np.divmod(ids, self._catalog.positions)
+        for number in range(numbers.min(), numbers.max() + 1) if len(ids) else ():
+            self._marks(number)[positions[numbers == number] - self._span.start] = False
+        self.delivered += len(ids)
+
+    def deliver_until(self, delivered: int) -> None:
+        """Strike off the next samples, until that many are gone in all."""
+        for stretch in self.draw(delivered - self.delivered):
+            if stretch.high == len(stretch.of):
+                self._left.pop(stretch.of.number, None)
+                self._prefix = (stretch.of.number + 1) * len(self._span)
+                self.delivered += stretch.size
+            else:
+                for ids in stretch.chunks():
+                    self.deliver(ids)
+
+    def _pass(self, number: int, arrangement: int | None = None) -> Pass:
+        left = self._left.get(number)
+        arrangement = number * ARRANGEMENTS if arrangement is None else arrangement
+        frozen = None if left is None else left.copy()
+        return Pass(self._catalog, self._source, number, self._seed, arrangement, frozen)
+
+    def _marks(self, number: int) -> np.ndarray:
+        if number not in self._left:
+            marks = np.ones(len(self._span), bool)
+            gone = max(self._prefix - number * len(self._span), 0)
+            for ids in Stretch(self._pass(number), 0, gone).chunks():
+                marks[ids % self._catalog.positions - self._span.start] = False
+            self._left[number] = marks
+        return self._left[number]

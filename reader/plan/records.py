@@ -1,0 +1,79 @@
+"""The values that pass between the planner, the workers and a checkpoint."""
+
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple, Protocol
+
+from msgspec import Meta, Struct
+
+from shards.reader.plan.arrays import Ints
+
+# Any change to the order that a plan gives needs a new version, and the old one kept for
+# the states that were stored with it.
+PLANNER_VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+Few = Annotated[int, Meta(ge=1, le=2**20)]
+
+
+class Layout(Struct, frozen=True, array_like=True):
+    """What may differ between a run and the one that resumes it."""
+
+    ranks: Few
+    workers: Few
+    batch_size: Count  # With a budget this is the most, or 0 for no limit.
+    budget: float
+    window: Annotated[int, Meta(ge=1)]
+    drop_last: bool
+
+
+class Leg(Struct, frozen=True, array_like=True):
+    """A round, or the rest of one, as planned for one layout."""
+
+    layout: Layout
+    starts: tuple[Count, ...]  # How many samples each source had given before it.
+    stops: tuple[Count, ...]  # And will have given after it.
+    arrangement: Count
+    length: Count  # In steps.
+    taken: Count = 0
+
+
+class Position(Struct, frozen=True, kw_only=True):
+    """A place in training. A round is a pass over a dataset, or as many samples of a mix."""
+
+    epoch: Count = 0
+    step: Count = 0  # Within the epoch.
+    round: Count = 0
+    starts: tuple[Count, ...]  # How many samples each source had given before this round.
+    weights: tuple[float, ...]
+    past: tuple[Leg, ...] = ()  # Legs that were left unfinished. Replaying them gives the rest.
+    leg: Leg | None = None  # None until the round is planned.
+
+
+class Window(NamedTuple):
+    """Read the samples `load`, then hand on the samples `emit`. Others wait for a later window."""
+
+    load: Ints
+    emit: Ints
+
+
+class Share(NamedTuple):
+    """What one worker does for some steps."""
+
+    lanes: list[Iterator[Window]]
+    picks: Iterator[int] | None  # The lane of each sample, where there are several.
+    sizes: Iterator[int]  # Of each batch. 0 where the rank has run out of samples.
+
+
+class Plan(Protocol):
+    """Which samples form each batch of a leg. Step s belongs to worker s % workers."""
+
+    length: int
+
+    def filled(self, rank: int) -> int:
+        """How many steps have samples. The empty ones come last."""
+
+    def share(self, rank: int, steps: range) -> Share:
+        """The work of one worker, for consecutive steps of its own."""
+
+    def delivered(self, steps: int) -> Iterator[tuple[int, Ints]]:
+        """The sources and ids of what all ranks deliver in the first steps, in pieces."""

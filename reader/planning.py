@@ -1,0 +1,144 @@
+"""From a source and a stream's options to a planner, and from its positions to stored states."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from shards.checks import choice, whole
+from shards.errors import OptionError, StateError
+from shards.format import manifest
+from shards.reader import bucketing
+from shards.reader.dataset import Dataset
+from shards.reader.mixing import Mix, mix
+from shards.reader.plan.options import AspectBuckets, Buckets
+from shards.reader.plan.packing import AspectPacker
+from shards.reader.plan.planner import Planner
+from shards.reader.plan.records import PLANNER_VERSION, Layout, Position
+from shards.reader.supply import Supply
+from shards.storage import Location
+
+_MISMATCHES = {
+    "planner": "planner version. Use the release of shardstream that stored it",
+    "data": "dataset or view. Resume with the same one",
+    "seed": "seed or shuffle setting. Resume with the same one",
+    "buckets": "kind of buckets, or other values in their columns. Resume with the same ones",
+}
+
+
+class Planning:
+    """Reads what planning needs of the index, once and in the main process."""
+
+    def __init__(
+        self,
+        source: Dataset | Mix | Location,
+        *,
+        batch_size: int | None,
+        buckets: Buckets | AspectBuckets | None,
+        shuffle: bool,
+        seed: int,
+        window: int,
+        drop_last: bool,
+        steps_per_epoch: int | None,
+        fields: Sequence[str] | None = None,
+    ) -> None:
+        self.layout = _layout(batch_size, buckets, window, drop_last)  # Of one rank and worker.
+        seed = whole("seed", seed, 0)
+        choice("shuffle", shuffle, (True, False))
+        if steps_per_epoch is not None:
+            steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
+        mixed = source if isinstance(source, Mix) else mix([source], [1])
+        views = [bucketing.without_oversize(view, buckets) for view in mixed.views]
+        for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
+            if weight and not len(view) and len(views) > 1:
+                raise OptionError(f"Source {number} of the mix has a weight but no samples.")
+        self.supply = Supply(views, fields, isinstance(source, Mix))
+        packer, self._buckets_digest = None, ""
+        if buckets is not None:
+            packer, self._buckets_digest = bucketing.packer_for(self.supply.view, buckets)
+        if isinstance(packer, AspectPacker):
+            self.supply.aspects = packer
+        self.planner = Planner(
+            catalog=self.supply.catalog,
+            seed=seed if shuffle else None,
+            weights=mixed.weights,
+            packer=packer,
+            steps_per_epoch=steps_per_epoch,
+        )
+        batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
+        order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
+        self._summary = ", ".join([f"{len(self.supply.view):,} samples", *batching, order])
+
+    def __str__(self) -> str:
+        return self._summary
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """What a state must share with this stream."""
+        catalog = self.supply.catalog
+        sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
+        return {
+            "planner": PLANNER_VERSION,
+            "data": manifest.combine([self.supply.view.fingerprint(), repr(sizes)]),
+            "seed": -1 if self.planner.seed is None else self.planner.seed,
+            "buckets": self._buckets_digest,
+        }
+
+    def state_of(self, position: Position) -> dict[str, Any]:
+        """A flat dict with the same keys every time, as distributed checkpoints need."""
+        rest = msgspec.to_builtins(position)
+        shown = {name: rest.pop(name) for name in ("epoch", "step")}
+        return self._identity | shown | {"position": msgspec.json.encode(rest).decode()}
+
+    def position_of(self, state: Mapping[str, Any]) -> Position:
+        """The inverse of `state_of`. It refuses a state of another stream."""
+        try:
+            for name, value in self._identity.items():
+                if state[name] != value:
+                    raise StateError(f"The state comes from another {_MISMATCHES[name]}.")
+            shown = {name: state[name] for name in ("epoch", "step")}
+            position = msgspec.convert(msgspec.json.decode(state["position"]) | shown, Position)
+        except (KeyError, TypeError, msgspec.MsgspecError) as error:
+            raise _malformed(repr(error)) from None
+        if not self._consistent(position):
+            raise _malformed("its counts disagree")
+        return position
+
+    def _consistent(self, position: Position) -> bool:
+        count, size = len(self.planner.weights), self.supply.catalog.positions
+        legs = position.past + ((position.leg,) if position.leg else ())
+        marks = [leg.starts for leg in legs] + ([] if position.leg else [position.starts])
+        return (
+            len(position.starts) == count
+            and all(len(leg.starts) == len(leg.stops) == count for leg in legs)
+            and all(
+                leg.taken <= leg.length and (leg.layout.batch_size or leg.layout.budget)
+                for leg in legs
+            )
+            and all(a <= b for leg in legs for a, b in zip(leg.starts, leg.stops, strict=True))
+            and all(count > 1 or leg.stops[0] - leg.starts[0] <= size for leg in legs)
+            and marks == sorted(marks)
+        )
+
+
+def _layout(
+    batch_size: int | None, buckets: Buckets | AspectBuckets | None, window: int, drop_last: bool
+) -> Layout:
+    size, budget = 1 if batch_size is None else whole("batch_size", batch_size), 0.0
+    if isinstance(buckets, Buckets):
+        if batch_size is not None:
+            raise OptionError("Buckets choose each batch's size. Use their max_batch_size instead.")
+        if drop_last:
+            raise OptionError("drop_last cannot go with Buckets, whose batches have no full size.")
+        size, budget = int(buckets.max_batch_size or 0), float(buckets.budget)
+    elif isinstance(buckets, AspectBuckets):
+        if batch_size is None:
+            raise OptionError("AspectBuckets need a batch_size.")
+    elif buckets is not None:
+        raise OptionError(f"buckets must be Buckets or AspectBuckets, got {buckets!r}.")
+    return Layout(1, 1, size, budget, window, bool(drop_last))
+
+
+def _malformed(reason: str) -> StateError:
+    return StateError(f"This is not a Loader's state ({reason}). Pass what state_dict returned.")

@@ -1,0 +1,40 @@
+"""Which rank this process is. The one place that looks at the process group and the environment."""
+
+import os
+
+import torch.distributed
+
+from shards.errors import OptionError
+
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def look_up() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    found = dict(os.environ)
+    # A batch script sees the job's task count, but only srun starts that many processes.
+    if "SLURM_JOB_ID" in found and not found.keys() & {"SLURM_STEP_ID", "SLURM_STEPID"}:
+        found.pop("SLURM_PROCID", None)
+    for rank, size in _VARIABLES:
+        if rank in found and size in found:
+            if (
+                found[rank].isdigit()
+                and found[size].isdigit()
+                and int(found[rank]) < int(found[size])
+            ):
+                return int(found[rank]), int(found[size])
+            raise OptionError(f"{rank}={found[rank]} is no rank among {size}={found[size]}.")
+    if found.get("WORLD_SIZE", "1") != "1":
+        raise OptionError(
+            f"WORLD_SIZE is {found['WORLD_SIZE']} but RANK is not set. Start the process group "
+            "before the stream is used, or give it rank and world_size."
+        )
+    return 0, 1

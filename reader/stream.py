@@ -1,0 +1,209 @@
+"""`Stream`: a dataset as planned steps, run through a webdataset pipeline."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import msgspec
+from torch.utils.data import IterableDataset, get_worker_info
+from webdataset import filters, reraise_exception
+
+from shards.checks import byte_size, choice, whole
+from shards.errors import OptionError
+from shards.reader import ranks
+from shards.reader.collate import collate as default_collate
+from shards.reader.dataset import Dataset
+from shards.reader.decoding import Decoder, Handler
+from shards.reader.mailbox import Mailbox
+from shards.reader.mixing import Mix
+from shards.reader.plan.options import AspectBuckets, Buckets
+from shards.reader.plan.records import Layout, Position
+from shards.reader.planning import Planning
+from shards.reader.stages import Pipeline, Stage
+from shards.reader.working import Seat, Work
+from shards.storage import Location
+
+ErrorHandler = Callable[[Exception], bool]
+
+_log = logging.getLogger("shards")
+
+
+class Stream(IterableDataset[Any]):
+    """This rank's share of a dataset, a URL or a mix. docs/streaming.md explains each keyword.
+
+    Give it to a Loader. Iterated by itself or by a plain DataLoader with `batch_size=None`,
+    it gives the epoch that `set_epoch` chose.
+    """
+
+    def __init__(
+        self,
+        source: Dataset | Mix | Location,
+        *,
+        batch_size: int | None = None,
+        buckets: Buckets | AspectBuckets | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        window: int | str = "256MiB",
+        drop_last: bool = False,
+        pad: bool = True,
+        steps_per_epoch: int | None = None,
+        fields: Sequence[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        on_error: str = "raise",
+    ) -> None:
+        batched = batch_size is not None or buckets is not None
+        if collate is not None and not (batched and callable(collate)):
+            raise OptionError("collate must be a function, and needs batch_size or buckets.")
+        if (rank is None) != (world_size is None):
+            raise OptionError("Give both rank and world_size, or neither.")
+        self._given_rank = None
+        if rank is not None:
+            self._given_rank = whole("rank", rank, 0), whole("world_size", world_size, rank + 1)
+        self._parents_rank: tuple[int, int] | None = None
+        self._unpickled_by = 0
+        skip = choice("on_error", on_error, ("raise", "skip")) == "skip"
+        self._planning = planning = Planning(
+            source,
+            batch_size=batch_size,
+            buckets=buckets,
+            shuffle=shuffle,
+            seed=seed,
+            window=byte_size("window", window),
+            drop_last=drop_last,
+            steps_per_epoch=steps_per_epoch,
+            fields=fields,
+        )
+        self._work = Work(
+            supply=planning.supply,
+            planner=planning.planner,
+            pipeline=Pipeline(skip=skip),
+            seed=int(seed),
+            collate=(collate or default_collate) if batched else None,
+            pad=bool(pad),
+        )
+        self._epoch: Mailbox[int] = Mailbox(int, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that iterating gives, also in persistent workers."""
+        self._epoch.put(whole("epoch", epoch, 0))
+
+    def __len__(self) -> int:
+        seat = self._seat(1)
+        if self._work.pad:  # The same in every epoch.
+            return self._length(self._work.planner.origin(), seat)
+        return self._length(self._start(seat.layout), seat)
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        seat = self._seat(info.num_workers, info.id) if info else self._seat(1)
+        work, position = self._work, self._start(seat.layout)
+        if work.pipeline.stages or work.collate or work.pads(seat.layout.ranks):
+            return self._batches(position, seat)
+        return work.samples(position, seat)
+
+    def __repr__(self) -> str:
+        return f"<Stream of {self._planning}, {len(self._work.pipeline.stages)} stages>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        state = dict(vars(self))
+        with suppress(OptionError):
+            state["_parents_rank"] = self._rank()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _unpickled_by=os.getpid())
+
+    def decode(
+        self,
+        *handlers: Handler | str,
+        pre: Sequence[Handler] | None = None,
+        post: Sequence[Handler] | None = None,
+        only: str | Collection[str] | None = None,
+        partial: bool = True,
+        handler: ErrorHandler = reraise_exception,
+        allow_pickle: bool = False,
+    ) -> Self:
+        """Decode fields by their extension. Values that are not bytes always pass through."""
+        columns = self._work.supply.columns.column_names
+        decoder = Decoder(
+            handlers, pre=pre, post=post, only=only, columns=columns, allow_pickle=allow_pickle
+        )
+        return self._then(filters.map(decoder, handler=handler), draws=decoder.draws)
+
+    def map(self, f: Callable[[Any], Any], handler: ErrorHandler = reraise_exception) -> Self:
+        """Replace each sample by f(sample), or leave it out if that is None."""
+        return self._then(filters.map(f, handler=handler))
+
+    def map_dict(self, handler: ErrorHandler = reraise_exception, **functions: Any) -> Self:
+        """Apply a function to each named field."""
+        return self._then(filters.map_dict(handler=handler, **functions))
+
+    def select(self, predicate: Callable[[Any], Any]) -> Self:
+        """Keep the samples that meet a predicate. `Dataset.filter` does so without reading them."""
+        return self._then(filters.select(predicate))
+
+    def rename(self, **names: Any) -> Self:
+        """Rename fields: new="old", or new="jpg;png" for the first that is there."""
+        return self._then(filters.rename(**names), draws=False)
+
+    def to_tuple(self, *names: str, **options: Any) -> Self:
+        """Turn each sample into a tuple of these fields."""
+        return self._then(filters.to_tuple(*names, **options), draws=False)
+
+    def map_tuple(self, *functions: Any, handler: ErrorHandler = reraise_exception) -> Self:
+        """Apply one function to each place of a tuple. None leaves a place as it is."""
+        return self._then(filters.map_tuple(*functions, handler=handler))
+
+    def compose(self, *stages: Stage) -> Self:
+        """Add stages: functions from one iterator of samples to another, run once a batch."""
+        stream = self
+        for stage in stages:
+            stream = stream._then(stage)
+        return stream
+
+    def _then(self, stage: Stage, *, draws: bool = True) -> Self:
+        stream = copy.copy(self)
+        stream._work = replace(self._work, pipeline=self._work.pipeline.then(stage, draws=draws))
+        stream._epoch = Mailbox(int, self._epoch.get())
+        return stream
+
+    def _rank(self) -> tuple[int, int]:
+        spawned = get_worker_info() is not None and self._unpickled_by == os.getpid()
+        return self._given_rank or (self._parents_rank if spawned else None) or ranks.look_up()
+
+    def _seat(self, workers: int, worker: int = 0) -> Seat:
+        rank, count = self._rank()
+        layout = msgspec.structs.replace(self._planning.layout, ranks=count, workers=workers)
+        return Seat(layout, rank, worker)
+
+    def _start(self, layout: Layout) -> Position:
+        planner = self._work.planner
+        return planner.at_epoch(planner.origin(), layout, self._epoch.get())
+
+    def _length(self, position: Position, seat: Seat) -> int:
+        """The steps taken in an epoch, and those that remain."""
+        planner = self._work.planner
+        if self._work.pad:
+            return position.step + planner.remaining(position, seat.layout)
+        return position.step + sum(
+            len(range(steps.start, min(steps.stop, plan.filled(seat.rank))))
+            for plan, steps in planner.segments(position, seat.layout)
+        )
+
+    def _batches(self, position: Position, seat: Seat) -> Iterator[Any]:
+        for step in self._work.steps(position, seat):
+            log_skipped(step.skipped)
+            if step.present:
+                yield step.batch
+
+
+def log_skipped(messages: Sequence[str]) -> None:
+    for message in messages:
+        _log.warning("Skipped. %s", message)

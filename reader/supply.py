@@ -1,0 +1,95 @@
+"""From the planner's ids to samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shards.errors import OptionError
+from shards.format import images
+from shards.format.blocks import Sample
+from shards.reader.plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
+from shards.reader.plan.packing import AspectPacker
+from shards.reader.plan.passes import Catalog
+from shards.reader.view import View, chain
+
+SEED = "__seed__"  # Carries a sample's seed as far as the stages.
+
+
+class Supply:
+    """The sources of a stream as one view in stored order, and the fields that it delivers."""
+
+    def __init__(self, sources: Sequence[View], fields: Sequence[str] | None, mixed: bool) -> None:
+        self.view = view = chain([source.in_stored_order() for source in sources])
+        self.aspects: AspectPacker | None = None
+        self.concurrency = max(store.shard_storage.concurrency for store in view.stores)
+        self._mixed = mixed
+        self._blocks: Ints | None = None  # The stored block behind each of the catalog's.
+        starts = self._first_rows = view.block_starts
+        tables = [store.blocks for store in view.stores]
+        sizes = np.concatenate([(t["raw_size"] / t["samples"]).astype(np.float32) for t in tables])
+        if view.rows is not None:
+            holding = view.block_starts.searchsorted(view.rows, "right") - 1
+            starts = run_edges(holding)
+            self._blocks = holding[starts[:-1]]
+            self._first_rows, sizes = view.block_starts[self._blocks], sizes[self._blocks]
+        firsts = starts.searchsorted(edges_of(np.array([len(s) for s in sources]))).tolist()
+        self.catalog = Catalog(starts, sizes, list(map(range, firsts, firsts[1:])))
+        self._fields, names = _resolve(view, fields)
+        self.columns = view.columns(names)
+
+    def load(self, block: int, ids: Ints, seed: int | None) -> list[Sample]:
+        """Read the samples `ids`, which ascend and lie in one block and one pass."""
+        number = int(ids[0]) // self.catalog.positions
+        positions = ids - number * self.catalog.positions
+        rows = self.view.rows_at(positions)
+        samples = self.view.read(block if self._blocks is None else int(self._blocks[block]))
+        places = rows - self._first_rows[block]
+        if not np.array_equal(places, np.arange(len(samples))):
+            samples = [dict(samples[place]) for place in places.tolist()]  # A row may come twice.
+        if self._fields is not None:
+            samples = [_selected(sample, self._fields) for sample in samples]
+        extras = {}
+        if self.columns.num_columns:
+            span = self.columns.slice(positions[0], positions[-1] - positions[0] + 1)
+            extras = span.take(positions - positions[0]).to_pydict()
+        if self._mixed:
+            source = next(n for n, own in enumerate(self.catalog.sources) if block in own)
+            extras["__source__"] = [source] * len(ids)
+        if self.aspects is not None:
+            extras["__shape__"] = [self.aspects.shapes[n] for n in self.aspects.buckets[positions]]
+        if seed is not None:
+            key = int(generator(seed, Purpose.TRANSFORM, number).randint(1 << 62, dtype=np.int64))
+            extras[SEED] = scramble(rows, key).tolist()
+        for name, values in extras.items():
+            for sample, value in zip(samples, values, strict=True):
+                sample[name] = value
+        return samples
+
+
+def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None, list[str]]:
+    """Tell the stored fields from the index columns. A name that is both means the field."""
+    if fields is None:
+        return None, []
+    stored = view.field_names
+    if images.main_field(stored) and images.MAIN not in stored:
+        stored.append(images.MAIN)
+    names = [fields] if isinstance(fields, str) else dict.fromkeys(fields)
+    names = [name for name in names if name not in ("__key__", "__source__", "__shape__")]
+    for name in names:
+        if name not in stored and name not in view.column_names and view.stored_rows:
+            raise OptionError(
+                f"There is no field or column {name!r}. The fields are {', '.join(stored)}, "
+                f"and the columns are {', '.join(view.column_names)}."
+            )
+    columns = [name for name in names if name not in stored and name in view.column_names]
+    return [name for name in names if name in stored], columns
+
+
+def _selected(sample: Sample, fields: list[str]) -> Sample:
+    selected = {"__key__": sample["__key__"]}
+    for name in fields:
+        if name in sample:
+            selected[name] = sample[name]
+        elif name == images.MAIN and (main := images.main_field(sample)):
+            selected[name] = sample[main]
+    return selected

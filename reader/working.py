@@ -1,0 +1,154 @@
+"""What one worker does in an epoch: fetch, run the stages, pad and collate."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, cycle, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shards.errors import SampleError
+from shards.format.blocks import Sample
+from shards.reader.fetching import Fetcher
+from shards.reader.plan.planner import Planner
+from shards.reader.plan.records import Layout, Plan, Position, Share
+from shards.reader.stages import Pipeline
+from shards.reader.supply import Supply
+
+
+class Step(NamedTuple):
+    """A worker's answer for one planned step. It gives one for each, to keep its turn."""
+
+    batch: Any
+    present: bool = True  # False if there is nothing to deliver.
+    is_pad: bool = False
+    repeated: int = 0
+    skipped: Sequence[str] = ()
+
+
+class Seat(NamedTuple):
+    """Who is reading."""
+
+    layout: Layout
+    rank: int
+    worker: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """Everything that a stream's workers need."""
+
+    supply: Supply
+    planner: Planner
+    pipeline: Pipeline
+    seed: int
+    collate: Callable[[list[Any]], Any] | None  # None gives single samples.
+    pad: bool
+
+    def pads(self, ranks: int) -> bool:
+        """Single samples on a single rank have no batch to fill and nobody to keep up with."""
+        return self.pad and (ranks > 1 or self.collate is not None)
+
+    def samples(self, position: Position, seat: Seat) -> Generator[Sample, None, None]:
+        """The worker's samples as they are read, for a stream that does nothing more to them."""
+        for plan, steps in self._segments(position, seat):
+            with self._reading(plan.share(seat.rank, steps), seat.layout) as samples:
+                yield from samples
+
+    def steps(self, position: Position, seat: Seat) -> Generator[Step, None, None]:
+        """The worker's steps in the rest of the epoch."""
+        for plan, steps in self._segments(position, seat):
+            share = plan.share(seat.rank, steps)
+            spare = _Spare(self, plan, seat, steps.start % seat.layout.workers)
+            with self._reading(share, seat.layout) as samples:
+                for step, size in zip(steps, share.sizes, strict=True):
+                    batch = list(islice(samples, size))
+                    if batch and step < seat.layout.workers:
+                        spare.first = dict(batch[0])
+                    yield self._step(batch, spare, seat.layout)
+
+    def load(self, block: int, ids: np.ndarray) -> list[Sample]:
+        return self.supply.load(block, ids, self.seed if self.pipeline.draws else None)
+
+    def _segments(self, position: Position, seat: Seat) -> Iterator[tuple[Plan, range]]:
+        # A DataLoader always asks worker 0 first, so the workers' roles turn with the position.
+        turn, workers = seat.worker, seat.layout.workers
+        for plan, steps in self.planner.segments(position, seat.layout):
+            if own := steps[turn::workers]:
+                yield plan, own
+            turn = (turn - len(steps)) % workers
+
+    @contextmanager
+    def _reading(self, share: Share, layout: Layout) -> Iterator[Iterator[Sample]]:
+        threads = ThreadPoolExecutor(self.supply.concurrency, "shards-fetch")
+        ahead = layout.window // len(share.lanes)
+        fetcher = partial(Fetcher, catalog=self.supply.catalog, load=self.load, threads=threads)
+        lanes = [iter(fetcher(windows, ahead=ahead)) for windows in share.lanes]
+        try:
+            yield lanes[0] if share.picks is None else (next(lanes[n]) for n in share.picks)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _step(self, samples: list[Any], spare: "_Spare", layout: Layout) -> Step:
+        skipped: list[str] = []
+        if self.pipeline.stages:
+            samples = self.pipeline.run(samples, skipped)
+        kept, pads = len(samples), self.pads(layout.ranks)
+        if not kept:
+            if not pads:
+                return Step(None, present=False, skipped=skipped)
+            samples = [spare.get()]
+        if layout.drop_last:
+            repeats = islice(cycle(samples), layout.batch_size - len(samples))
+            samples = samples + [copy.deepcopy(sample) for sample in repeats]
+        batch = samples[0] if self.collate is None else self.collate(samples)
+        if isinstance(batch, dict) and (pads or self.collate is not None):
+            batch["__pad__"] = not kept
+        return Step(batch, True, not kept, len(samples) - kept, skipped)
+
+
+class _Spare:
+    """The sample that fills an empty batch: the worker's first, or the next that passes.
+
+    It does not depend on what was read before, so that a resumed run repeats the same one.
+    """
+
+    def __init__(self, work: Work, plan: Plan, seat: Seat, worker: int) -> None:
+        self._work, self._plan, self._seat, self._worker = work, plan, seat, worker
+        self.first: Sample | None = None  # Saves a fetch, if the worker has seen it.
+        self._found: list[Any] = []
+
+    def get(self) -> Any:
+        candidates = self._candidates()
+        while not self._found:
+            sample = next(candidates, None)
+            if sample is None:
+                raise SampleError(
+                    "No sample of the dataset passes the stages, so an empty batch cannot be "
+                    "filled. Check them with on_error='raise', or set pad=False."
+                )
+            self._found = self._work.pipeline.run([sample], [])
+        return copy.deepcopy(self._found[0])
+
+    def _candidates(self) -> Iterator[Sample]:
+        if self.first is not None:
+            yield dict(self.first)
+        catalog = self._work.supply.catalog
+        first = self._first_id()
+        offset = first - first % catalog.positions
+        block = int(catalog.blocks_of(np.array(first)))
+        yield from self._work.load(block, np.array([first]))
+        for each in chain(range(block, len(catalog.starts) - 1), range(block)):
+            yield from self._work.load(each, np.arange(*catalog.starts[each : each + 2]) + offset)
+
+    def _first_id(self) -> int:
+        ranks = chain([self._seat.rank], range(self._seat.layout.ranks))
+        rank = next(rank for rank in ranks if self._plan.filled(rank))
+        step = self._worker if self._worker < self._plan.filled(rank) else 0
+        share = self._plan.share(rank, range(step, step + 1, self._seat.layout.workers))
+        lane = share.lanes[0 if share.picks is None else next(share.picks)]
+        return int(next(lane).emit[0])

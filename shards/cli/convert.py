@@ -23,6 +23,12 @@ def convert(
     shard_size: Annotated[str, _option("Uncompressed bytes in a shard.")] = "64MiB",
     block_size: Annotated[str, _option("Uncompressed bytes in a block.")] = "1MiB",
     workers: Annotated[int | None, _option("Processes. All cores by default.")] = None,
+    max_side: Annotated[
+        int | None, _option("Shrink larger images, and their annotations.", metavar="PIXELS")
+    ] = None,
+    quality: Annotated[
+        int | None, _option("Store every image as JPEG of this quality.", metavar="1-100")
+    ] = None,
     shuffle: Annotated[bool, _option("Write an image folder in random order.")] = True,
     seed: Annotated[int, _option("The seed of that order.")] = 0,
     images: Annotated[str | None, _option("Where the images are that the source names.")] = None,

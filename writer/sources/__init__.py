@@ -19,24 +19,49 @@ from shards.writer.sources import names, splits
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files, open_files
 
-FORMATS = ("coco", "images", "table")  # Annotations come before the images that they claim.
+# Annotations come before the images and tables that they claim.
+FORMATS = (
+    "mnist",
+    "cifar",
+    "svhn",
+    "stl10",
+    "lsun",
+    "tfrecord",
+    "pubtabnet",
+    "scitsr",
+    "lrc",
+    "coco",
+    "voc",
+    "yolo",
+    "webdataset",
+    "images",
+    "table",
+)
 
-_FOR_ALL = ("format", "split", "encoding", "storage_options")
+_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality")
 _IMPLYING_TABLE = ("image_column", "label_column", "text_column", "key_column", "field", "index")
 
 
 @contextmanager
 def read(src: Any, options: Options) -> Iterator[Source]:
-    """Understand a source."""
+    """Understand a source: files, or a Dataset."""
     _check_encoding(options.encoding)
     if options.format is not None:
         _check_options(choice("format", options.format, FORMATS), options)
+    if hasattr(src, "index") and hasattr(src, "metadata"):  # The writer cannot import Dataset.
+        choice("The format of a Dataset", options.format or "webdataset", ["webdataset"])
+        _check_options("webdataset", options)
+        yield _as_asked(_module("webdataset").read_view(src, options), options)
+        return
     with open_files(src, options) as files:
         name, files = _recognise(files, options)
         _check_options(name, options)
-        source = _module(name).read(files, options)
-        chosen = splits.select([split.name for split in source.splits], options.split)
-        yield dataclasses.replace(source, splits=[s for s in source.splits if s.name in chosen])
+        yield _as_asked(_module(name).read(files, options), options)
+
+
+def _as_asked(source: Source, options: Options) -> Source:
+    chosen = splits.select([split.name for split in source.splits], options.split)
+    return dataclasses.replace(source, splits=[s for s in source.splits if s.name in chosen])
 
 
 def _module(name: str) -> ModuleType:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from shards.checks import whole
+from shards.errors import OptionError
 from shards.format import images
 from shards.writer.encoding import Picture
 from shards.writer.tasks import Item, Make
@@ -32,12 +33,18 @@ class Options:
     decimal: str | None = None
     header: int | None = None
     encoding: str | None = None
+    max_side: int | None = None
+    quality: int | None = None
     storage_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)
         if self.header is not None:
             whole("header", self.header, 0)
+        if self.max_side is not None:
+            whole("max_side", self.max_side)
+        if self.quality is not None and whole("quality", self.quality) > 100:
+            raise OptionError(f"quality must be from 1 to 100, got {self.quality}.")
 
 
 @dataclass(frozen=True, kw_only=True)

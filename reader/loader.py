@@ -1,6 +1,8 @@
 """`Loader`: a DataLoader that knows where it is."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,17 +18,38 @@ from shards.reader.working import Seat, Step, Work
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
 
-class _Steps(IterableDataset[Step]):
-    """What the workers run: the steps from wherever the Loader last said."""
+class _Steps(IterableDataset[list[Step]]):
+    """What the workers run: the steps from wherever the Loader last said, some at a time."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, work: Work, count: int) -> None:
+        self._work, self._count = work, count
         self.orders: Mailbox[Any] = Mailbox(tuple[Position, Layout, int] | None, None)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[list[Step]]:
         position, layout, rank = self.orders.get()
         info = get_worker_info()
-        return self._work.steps(position, Seat(layout, rank, info.id if info else 0))
+        steps = self._work.steps(position, Seat(layout, rank, info.id if info else 0))
+        while parcel := list(islice(steps, self._count)):
+            yield parcel
+
+
+def _in_turn(parcels: Iterator[list[Step]], workers: int) -> Iterator[Step]:
+    """The steps in their planned order: one from each worker's parcel, round after round."""
+    held: deque[deque[Step]] = deque()
+    for parcel in parcels:
+        held.append(deque(parcel))
+        del parcel
+        yield held[-1].popleft()
+        if len(held) == workers:
+            yield from _dealt(held)
+    yield from _dealt(held)
+
+
+def _dealt(held: deque[deque[Step]]) -> Iterator[Step]:
+    while held:
+        if parcel := held.popleft():
+            held.append(parcel)
+            yield parcel.popleft()
 
 
 def _as_it_is(step: Any) -> Any:
@@ -37,7 +60,8 @@ class Loader(DataLoader[Any]):
     """Runs a Stream in worker processes, and keeps the position. It takes DataLoader's options.
 
     Each `iter()` starts the next epoch, unless `set_epoch`, `load_state_dict` or `skip` said
-    where to start.
+    where to start. With `batch_multiplier`, a worker hands over that many batches at once, which
+    saves time on small ones and changes nothing else.
     """
 
     _start: Position
@@ -45,7 +69,9 @@ class Loader(DataLoader[Any]):
     _begun: bool  # Whether an iteration has taken a step from there.
     _moved: bool  # Whether a running iteration is now at the wrong place.
 
-    def __init__(self, stream: Stream, num_workers: int = 0, **options: Any) -> None:
+    def __init__(
+        self, stream: Stream, num_workers: int = 0, *, batch_multiplier: int = 1, **options: Any
+    ) -> None:
         if not isinstance(stream, Stream):
             raise OptionError(f"Loader takes a shards.Stream, got {stream!r}.")
         for name in _STREAMS_BUSINESS:
@@ -57,7 +83,7 @@ class Loader(DataLoader[Any]):
         options["generator"] = options.get("generator") or torch.Generator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
         self._stream, self._planner = stream, stream._work.planner
-        self._steps = _Steps(stream._work)
+        self._steps = _Steps(stream._work, whole("batch_multiplier", batch_multiplier))
         try:
             super().__init__(stream, **options)
             self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
@@ -132,7 +158,7 @@ class Loader(DataLoader[Any]):
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
             return self._stream._work.steps(self._start, Seat(layout, rank, 0))
         self._steps.orders.put((self._start, layout, rank))
-        return iter(self._inner)
+        return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:
         epoch = self.epoch

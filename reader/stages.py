@@ -48,13 +48,14 @@ class Pipeline:
     skip: bool = False
 
     def then(self, stage: Stage, *, draws: bool) -> "Pipeline":
-        if not callable(stage):
-            raise OptionError(f"A stage must be callable, got {stage!r}.")
         inner = getattr(stage, "f", stage)
         inner = inner if hasattr(inner, "__name__") else type(inner)
         name = inner.__name__.strip("_").lower()
         if name in _BUFFERING and inner.__module__.startswith("webdataset"):
             raise OptionError(f"The stage {name} buffers samples. {_ADVICE}")
+        stage = getattr(stage, "run", stage)  # A PipelineStage of webdataset's.
+        if not callable(stage):
+            raise OptionError(f"A stage must be callable, got {stage!r}.")
         return Pipeline((*self.stages, stage), self.draws or draws, self.skip)
 
     def run(self, samples: list[Sample], skipped: list[str]) -> list[Any]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rich import progress as bars
@@ -102,17 +103,14 @@ def _describe(publication: Publication, split: Split, metadata: Mapping[str, Any
 def _write(
     split: Split, job: tasks.Job, publication: Publication, workers: int, bar: bars.Progress
 ) -> list[tasks.Problem]:
-    def own(outcome: tasks.Outcome) -> None:
-        publication.own(outcome.written.shard.path)
-
     groups = tasks.cut(split.items, job.packing.shard_bytes)
     numbered = (tasks.Task(publication.claim(), items) for items in groups)
     row = bar.add_task(split.name or "samples", total=split.count)
     before = publication.samples
     skipped = []
-    with closing(engines.run_locally(job, numbered, workers, own)) as outcomes:
+    with closing(engines.in_order(partial(tasks.run, job), numbered, workers)) as outcomes:
         for outcome in outcomes:
-            own(outcome)
+            publication.own(outcome.written.shard.path)
             publication.keys.add_all(outcome.written.samples["key"].to_pylist())
             publication.add(outcome.written)
             skipped += outcome.skipped

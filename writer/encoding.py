@@ -6,12 +6,13 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+from msgspec import Struct
 
 from shards.errors import SampleError
-from shards.format import fields, images, index, keys, tar
+from shards.format import fields, images, index
+from shards.format.limits import KEY_BYTES, SAMPLE_BYTES
 
 _FIELD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,99}")
-_KEY_BYTES = 4096
 
 
 class Picture(NamedTuple):
@@ -21,22 +22,25 @@ class Picture(NamedTuple):
     header: images.Header
 
 
-class Encoded(NamedTuple):
-    key: str
-    fields: tuple[str, ...]
-    names: list[bytes]
-    contents: list[bytes]
-    columns: dict[str, Any]
-    size: int  # In a tar, not counting a PAX header.
-
-
-class _Shape(NamedTuple):
+class Shape(Struct, frozen=True, eq=False):
     """What follows from the names of a sample's fields."""
 
     fields: tuple[str, ...]
-    endings: list[tuple[str, bytes]]
+    # Each field, and the type that is stored in it without a look at its extension.
+    quick: list[tuple[str, type | None]]
     main: int | None
     cls: int | None
+
+
+class Encoded(Struct, gc=False):
+    """A Struct, which is made in a fifth of a named tuple's time."""
+
+    key: str
+    shape: Shape
+    contents: list[bytes]
+    cls: int | None
+    columns: dict[str, Any] | None  # The others.
+    size: int  # In a tar, not counting a PAX header.
 
 
 class Encoder:
@@ -44,53 +48,50 @@ class Encoder:
 
     def __init__(self, schema: pa.Schema = index.SAMPLE_SCHEMA) -> None:
         self._schema = schema
-        self._shapes: dict[tuple[str, ...], _Shape] = {}
+        self._shapes: dict[tuple[str, ...], Shape] = {}
         self._fitting: set[tuple[str, type]] = set()
 
-    def encode(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None) -> Encoded:
+    def encode(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None) -> Encoded:
+        """This runs for every sample, so the usual cases are spelled out rather than called."""
         try:
             key = sample["__key__"]
         except (KeyError, TypeError, IndexError):
             raise SampleError('A sample must be a dict with a "__key__" and its fields.') from None
         try:
-            return self._encode(key, sample, columns)
+            if type(key) is not str or not key.isascii() or not 0 < len(key) <= KEY_BYTES:
+                key = _checked_key(key)
+            header = None
+            if images.MAIN in sample and type(sample[images.MAIN]) is Picture:
+                sample, header = _under_its_extension(sample)
+            shape = self._shapes.get(tuple(sample)) or self._learn(tuple(sample))
+            contents, size = [], 0
+            for field, quick in shape.quick:
+                data = sample[field]
+                kind = type(data)
+                if kind is not bytes:
+                    if kind is quick is int:
+                        data = b"%d" % data
+                    elif kind is quick is str and data.isascii():
+                        data = data.encode()
+                    else:
+                        data = fields.encode(field, data)
+                contents.append(data)
+                size += len(data) + 1023 & -512  # A header, and the contents padded to a record.
+            if size > SAMPLE_BYTES:
+                raise SampleError(f"it is larger than the limit of {SAMPLE_BYTES >> 30} GiB")
+            cls = None
+            if shape.cls is not None:
+                cls = sample["cls"]
+                if type(cls) is not int or not -(2**63) <= cls < 2**63:
+                    cls = _class(contents[shape.cls])
+            encoded = Encoded(key, shape, contents, cls, None, size)
+            if given or shape.main is not None:
+                self._add_columns(encoded, header, given or {})
+            return encoded
         except SampleError as error:
             raise SampleError(f"Sample {key!r:.200}: {error}.") from error.__cause__
 
-    def _encode(
-        self, key: Any, sample: Mapping[str, Any], given: Mapping[str, Any] | None
-    ) -> Encoded:
-        stem = _stem(key)
-        header = None
-        if type(picture := sample.get(images.MAIN)) is Picture:
-            header = picture.header
-            if header.extension in sample:
-                raise SampleError(f"it has a main image and a field {header.extension!r} too")
-            sample = {name: value for name, value in sample.items() if name != images.MAIN}
-            sample[header.extension] = picture.data
-        shape = self._shapes.get(tuple(sample)) or self._learn(tuple(sample))
-        names, contents, size = [], [], 0
-        for field, ending in shape.endings:
-            data = sample[field]
-            if type(data) is not bytes:
-                data = fields.encode(field, data)
-            names.append(stem + ending)
-            contents.append(data)
-            size += tar.RECORD + tar.padded(len(data))
-        columns: dict[str, Any] = {}
-        if shape.cls is not None:
-            columns["cls"] = _class(contents[shape.cls])
-        if shape.main is not None:
-            # Stored images may be broken or of another kind: those have no size in the index.
-            if header is None or shape.fields[shape.main] != header.extension:
-                header = _header(contents[shape.main])
-            if header is not None:
-                columns["width"], columns["height"] = header.width, header.height
-        if given:
-            self._add_columns(columns, given)
-        return Encoded(key, shape.fields, names, contents, columns, size)
-
-    def _learn(self, names: tuple[str, ...]) -> _Shape:
+    def _learn(self, names: tuple[str, ...]) -> Shape:
         for name in names:
             if not isinstance(name, str) or not _FIELD_NAME.fullmatch(name):
                 raise SampleError(
@@ -103,9 +104,9 @@ class Encoder:
         if len({name.lower() for name in stored}) < len(stored):
             raise SampleError("two of its fields differ only in letter case")
         main = images.main_field(stored)
-        shape = _Shape(
+        shape = Shape(
             stored,
-            [(name, f".{name}".encode()) for name in stored],
+            [(name, fields.plain_type(name)) for name in stored],
             None if main is None else stored.index(main),
             stored.index("cls") if "cls" in stored else None,
         )
@@ -113,7 +114,16 @@ class Encoder:
             self._shapes[names] = shape
         return shape
 
-    def _add_columns(self, columns: dict[str, Any], given: Mapping[str, Any]) -> None:
+    def _add_columns(
+        self, sample: Encoded, header: images.Header | None, given: Mapping[str, Any]
+    ) -> None:
+        columns: dict[str, Any] = {} if sample.cls is None else {"cls": sample.cls}
+        if (main := sample.shape.main) is not None:
+            # Stored images may be broken or of another kind: those have no size in the index.
+            if header is None or sample.shape.fields[main] != header.extension:
+                header = _header(sample.contents[main])
+            if header is not None:
+                columns["width"], columns["height"] = header.width, header.height
         for name, value in given.items():
             if hasattr(value, "tolist"):
                 value = value.tolist()
@@ -125,6 +135,7 @@ class Encoder:
                 columns[name] = value
             elif value is not None and value != columns[name]:
                 raise SampleError(f"its {name} is {columns[name]}, but the column says {value}")
+        sample.cls, sample.columns = columns.pop("cls", None), columns
 
     def _unsigned(self, name: str) -> bool:
         return self._schema.field(name).type == pa.uint64()
@@ -135,7 +146,9 @@ class Encoder:
         if name in index.SAMPLE_SCHEMA.names and not (value is None or type(value) is int):
             raise SampleError(f"column {name!r} must be a whole number, got {value!r:.80}")
         try:
-            kind = pa.int64() if type(value) is int else pa.scalar(value).type
+            kind = pa.scalar(0 if type(value) is int else value).type
+            if type(value) is int and name in self._schema.names and self._unsigned(name):
+                kind = pa.uint64()
             self._schema = index.unify([self._schema, pa.schema({name: kind})])
         except (pa.ArrowException, SampleError, OverflowError) as error:
             raise SampleError(f"column {name!r} cannot hold {value!r:.80} ({error})") from None
@@ -143,17 +156,25 @@ class Encoder:
             self._fitting.add((name, type(value)))
 
 
-def _stem(key: Any) -> bytes:
+def _under_its_extension(sample: Mapping[str, Any]) -> tuple[dict[str, Any], images.Header]:
+    rest = dict(sample)
+    data, header = rest.pop(images.MAIN)
+    if header.extension in rest:
+        raise SampleError(f"it has a main image and a field {header.extension!r} too")
+    return rest | {header.extension: data}, header
+
+
+def _checked_key(key: Any) -> str:
     if not isinstance(key, str) or not key:
         hint = f", such as {str(key)!r}" if isinstance(key, Integral) else ""
         raise SampleError(f"a key must be text that is not empty{hint}")
     try:
-        stem = keys.escape(key).encode()
+        data = key.encode()
     except UnicodeEncodeError:
         raise SampleError("its key is not valid Unicode. Rename its file") from None
-    if len(stem) > _KEY_BYTES and len(key.encode()) > _KEY_BYTES:
-        raise SampleError(f"its key is longer than the limit of {_KEY_BYTES} bytes")
-    return stem
+    if len(data) > KEY_BYTES:
+        raise SampleError(f"its key is longer than the limit of {KEY_BYTES:,} bytes")
+    return data.decode()
 
 
 def _class(data: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Running tasks on this machine's cores."""
+"""Running a function over many items on this machine's cores."""
 
 import multiprocessing
 import os
@@ -10,11 +10,14 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
+from typing import Any, TypeVar
 
 from shards.errors import ShardsError
-from shards.writer.tasks import Job, Outcome, Task, run
 
-_job: Job  # Set once in each worker, so that it is not sent again with every task.
+T = TypeVar("T")
+R = TypeVar("R")
+
+_function: Callable[[Any], Any]  # Set once in each worker, not sent again with every item.
 
 
 def cores() -> int:
@@ -22,43 +25,38 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run_locally(
-    job: Job, tasks: Iterable[Task], workers: int, unclaimed: Callable[[Outcome], None]
-) -> Generator[Outcome, None, None]:
-    """Yield the tasks' outcomes in order. Those that a failure cuts off go to `unclaimed`."""
-    tasks = iter(tasks)
-    first = list(islice(tasks, workers))
+def in_order(
+    function: Callable[[T], R], items: Iterable[T], workers: int
+) -> Generator[R, None, None]:
+    """Yield function(item) for each item, computed by a pool of processes a few items ahead."""
+    items = iter(items)
+    first = list(islice(items, workers))
     if len(first) < 2 or multiprocessing.current_process().daemon:
-        yield from (run(job, task) for task in chain(first, tasks))
+        yield from map(function, chain(first, items))
         return
     # A fork starts at once, and does not run the caller's script a second time.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(len(first), context, initializer=_start, initargs=(job,))
-    running: deque[Future[Outcome]] = deque(pool.submit(_run, task) for task in first)
-    del first
+    pool = ProcessPoolExecutor(len(first), context, initializer=_start, initargs=(function,))
     try:
-        for task in tasks:
-            running.append(pool.submit(_run, task))
+        running: deque[Future[R]] = deque(pool.submit(_run, item) for item in first)
+        del first
+        for item in items:
+            running.append(pool.submit(_run, item))
             if len(running) > workers + workers // 4:
-                yield running[0].result()
-                running.popleft()
+                yield running.popleft().result()
         while running:
-            yield running[0].result()
-            running.popleft()
+            yield running.popleft().result()
     except BrokenProcessPool:
         raise ShardsError(
             "A worker process died, perhaps for lack of memory. Try fewer workers."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-        for future in running:
-            if not future.cancelled() and future.exception() is None:
-                unclaimed(future.result())
 
 
-def _start(job: Job) -> None:
-    global _job
-    _job = job
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
@@ -69,5 +67,5 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _run(task: Task) -> Outcome:
-    return run(_job, task)
+def _run(item: Any) -> Any:
+    return _function(item)

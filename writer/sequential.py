@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from shards.errors import OptionError, ShardsError
 from shards.storage import Location, open_storage
-from shards.writer.encoding import Encoded, Encoder
+from shards.writer.encoding import Encoder
 from shards.writer.publishing import Publication
 from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter
 
@@ -49,7 +49,10 @@ class Writer:
         encoded = self._encoder.encode(sample, columns)
         self._publication.keys.add(encoded.key)
         try:
-            self._shard_for(encoded).add(encoded)
+            shard = self._shard
+            if shard is None or shard.raw_size + encoded.size > self._packing.shard_bytes:
+                shard = self._next_shard()
+            shard.add(encoded)
         except BaseException:
             self._abandon()
             raise
@@ -84,13 +87,11 @@ class Writer:
             with suppress(ShardsError):
                 self._abandon()
 
-    def _shard_for(self, sample: Encoded) -> ShardWriter:
-        if self._shard and self._shard.raw_size + sample.size > self._packing.shard_bytes:
-            self._end_shard()
-        if self._shard is None:
-            path = self._packing.shard_name(self._publication.claim())
-            file = self._file.enter_context(self._publication.storage.create(path))
-            self._shard = ShardWriter(file, path, self._packing)
+    def _next_shard(self) -> ShardWriter:
+        self._end_shard()
+        path = self._packing.shard_name(self._publication.claim())
+        file = self._file.enter_context(self._publication.storage.create(path))
+        self._shard = ShardWriter(file, path, self._packing)
         return self._shard
 
     def _end_shard(self) -> None:

@@ -1,8 +1,9 @@
 """One shard file, written block by block."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ import pyarrow as pa
 from shards.checks import byte_size, choice
 from shards.errors import SampleError
 from shards.format import blocks, index, manifest, tar
-from shards.writer.encoding import Encoded
+from shards.format.keys import escaped
+from shards.writer.encoding import Encoded, Shape
 
 SHARD_SIZE = "64MiB"
 BLOCK_SIZE = "1MiB"
+
+_COMPRESSING_BYTES = 8 << 20  # How far the writing may run ahead of the thread that compresses.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,24 +60,27 @@ class ShardWriter:
         self.raw_size = 0
         self._size = 0
         self._pending: list[Encoded] = []
-        self._pending_bytes = 0
+        self._block_end = packing.block_bytes  # The `raw_size` at which the block is full.
+        self._compressor = ThreadPoolExecutor(1, "shards-compress")
+        self._compressing: deque[tuple[Future[bytes], int, int]] = deque()
         self._blocks: list[blocks.Block] = []
         self._digests: list[str] = []
         self._keys: list[str] = []
         self._columns: dict[str, list[Any]] = {name: [] for name in schema.names if name != "key"}
-        self._fields: Counter[tuple[str, ...]] = Counter()
+        self._fields: Counter[str] = Counter()
 
     def add(self, sample: Encoded) -> None:
-        if self._pending and self._pending_bytes + sample.size > self._packing.block_bytes:
+        if self.raw_size + sample.size > self._block_end and self._pending:
             self._end_block()
         self._pending.append(sample)
-        self._pending_bytes += sample.size
         self.raw_size += sample.size
 
     def finish(self) -> Written:
         """End the tar. The caller closes the file."""
         if self._pending:
             self._end_block()
+        self._store(0)
+        self._compressor.shutdown()
         self._size += self._file.write(blocks.compress(tar.END_MARKER, self._packing.compression))
         shard = manifest.Shard(
             path=self._path,
@@ -83,33 +90,59 @@ class ShardWriter:
             samples=len(self._keys),
             digest=manifest.combine(self._digests),
         )
-        fields: Counter[str] = Counter()
-        for names, count in self._fields.items():
-            fields.update(dict.fromkeys(names, count))
-        return Written(shard, np.array(self._blocks, index.BLOCK_ROW), self._table(), dict(fields))
+        table = np.array(self._blocks, index.BLOCK_ROW)
+        return Written(shard, table, self._table(), dict(self._fields))
 
     def _end_block(self) -> None:
-        keys, fields, names, contents, columns, _ = zip(*self._pending, strict=True)
-        raw = tar.pack([n for group in names for n in group], [c for g in contents for c in g])
-        stored = blocks.compress(raw, self._packing.compression)
-        self._file.write(stored)
-        self._blocks.append(
-            blocks.Block(0, self._size, len(stored), len(raw), len(keys), blocks.checksum(stored))
-        )
+        samples, self._pending = self._pending, []
+        self._block_end = self.raw_size + self._packing.block_bytes
+        keys = [sample.key for sample in samples]
+        contents = [data for sample in samples for data in sample.contents]
+        raw = tar.pack(self._names(keys, [sample.shape for sample in samples]), contents)
+        stored = self._compressor.submit(blocks.compress, raw, self._packing.compression)
+        self._compressing.append((stored, len(raw), len(keys)))
         self._digests.append(manifest.digest(raw))
-        self._size += len(stored)
-        self._add_columns(columns)
+        self._add_columns(samples)
         self._keys += keys
-        self._fields.update(fields)
-        self._pending, self._pending_bytes = [], 0
+        self._store(_COMPRESSING_BYTES // len(raw))
 
-    def _add_columns(self, rows: Sequence[dict[str, Any]]) -> None:
-        present = dict.fromkeys(name for row in rows for name in row)
-        for name in present:
+    def _names(self, keys: list[str], shapes: list[Shape]) -> list[bytes]:
+        """The names of the samples' members, made a field at a time where all have the same."""
+        stems = escaped(keys)
+        fields = shapes[0].fields
+        if shapes.count(shapes[0]) < len(shapes):
+            self._fields.update(field for shape in shapes for field in shape.fields)
+            pairs = zip(stems, shapes, strict=True)
+            return [f"{stem}.{field}".encode() for stem, shape in pairs for field in shape.fields]
+        self._fields.update(dict.fromkeys(fields, len(keys)))
+        names = [b""] * (len(keys) * len(fields))
+        for place, field in enumerate(fields):
+            joined = f".{field}\0".join(stems) + f".{field}"
+            names[place :: len(fields)] = joined.encode().split(b"\0")
+        return names
+
+    def _store(self, keep: int) -> None:
+        """Write the blocks that are compressed, and wait for all but `keep` of them."""
+        while self._compressing and (
+            len(self._compressing) > keep or self._compressing[0][0].done()
+        ):
+            future, raw_size, count = self._compressing.popleft()
+            stored = future.result()
+            self._file.write(stored)
+            self._blocks.append(
+                blocks.Block(0, self._size, len(stored), raw_size, count, blocks.checksum(stored))
+            )
+            self._size += len(stored)
+
+    def _add_columns(self, samples: list[Encoded]) -> None:
+        added = {"cls": [sample.cls for sample in samples]}
+        rows = [sample.columns for sample in samples]
+        for name in dict.fromkeys(chain.from_iterable(filter(None, rows))):
+            added[name] = [row.get(name) if row else None for row in rows]
             if name not in self._columns:
                 self._columns[name] = [None] * len(self._keys)
         for name, values in self._columns.items():
-            values += [row.get(name) for row in rows] if name in present else [None] * len(rows)
+            values += added.get(name) or [None] * len(samples)
 
     def _table(self) -> pa.Table:
         arrays = {"key": pa.array(self._keys, pa.string())}

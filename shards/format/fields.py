@@ -34,6 +34,11 @@ def encode(field: str, value: Any) -> bytes:
         raise SampleError(f"field {field!r} cannot hold this {kind}: {error}") from error
 
 
+def plain_type(field: str) -> type | None:
+    """`str` for a field that stores text as UTF-8, and `int` for one that stores digits."""
+    return {_text: str, _integer: int}.get(_encoder(field))
+
+
 @lru_cache(maxsize=1024)
 def _encoder(field: str) -> Callable[[Any], bytes]:
     stem, _, extension = field.lower().rpartition(".")

@@ -1,10 +1,8 @@
 """The `classification` recipe: ImageNet-style training, as in Megatron-LM's vision transformer."""
 
-import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 import pyarrow.compute as pc
@@ -58,17 +56,12 @@ def classification(
     return stream.map(_Finish(augments, cast))
 
 
-def share(count: int, fraction: float) -> int:
-    """The floor of count * fraction, for the fraction as it was meant: 100 * 0.29 is 29."""
-    return math.floor(count * Fraction(fraction).limit_denominator(10**9))
-
-
 def _choose_samples(job: Job, classes_fraction: float, per_class_fraction: float) -> None:
     """Labels are never renumbered, so that they mean the same in every split."""
     labels = _labels(job.dataset)
     names = job.dataset.metadata.get("classes")
     classes = np.arange(len(names)) if names else np.unique(labels[labels >= 0])
-    classes = classes[: share(len(classes), classes_fraction)]
+    classes = classes[: common.share(len(classes), classes_fraction)]
     job.attributes["num_classes"] = int(classes[-1]) + 1 if len(classes) else 0
     if job.training:
         job.keep(labels >= 0, "no label")
@@ -94,7 +87,7 @@ def _first_of_each(labels: np.ndarray, order: np.ndarray, fraction: float) -> np
     _, starts, counts = np.unique(labels[order], return_index=True, return_counts=True)
     kept = np.zeros(len(labels), bool)
     for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
-        kept[order[start : start + share(count, fraction)]] = True
+        kept[order[start : start + common.share(count, fraction)]] = True
     return kept
 
 

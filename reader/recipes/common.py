@@ -1,11 +1,13 @@
 """Small things that several recipes need."""
 
 import math
+from fractions import Fraction
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from shards.errors import OptionError, SampleError
@@ -23,6 +25,23 @@ def normalised(image: torch.Tensor) -> torch.Tensor:
     """RGB [3, H, W] from 0 to 255 as float32, less ImageNet's mean and over its deviation."""
     floats = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return floats.mul_(_GAIN).add_(_OFFSET)
+
+
+def resized(pixels: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
+    """uint8 [H, W, 3] stretched to `size` with antialiasing, as uint8 [3, height, width]."""
+    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+    image = torch.nn.functional.interpolate(image, size, mode="bilinear", antialias=True)
+    return image[0].contiguous()
+
+
+def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:
+    """Corners (x1, y1, x2, y2) on the image with left and right swapped."""
+    return boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
+
+
+def share(count: int, fraction: float) -> int:
+    """The floor of count * fraction, for the fraction as it was meant: 100 * 0.29 is 29."""
+    return math.floor(count * Fraction(fraction).limit_denominator(10**9))
 
 
 def vision(module: str) -> ModuleType:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shards.cli import convert, info
+from shards.cli import convert, demo, export, index, info, plan
 from shards.errors import ShardsError
 
 app = typer.Typer(
@@ -15,7 +15,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(convert.convert)
+app.command()(index.index)
+app.command()(export.export)
 app.command()(info.info)
+app.command()(plan.plan)
+app.command()(demo.demo)
 
 
 def main() -> None:

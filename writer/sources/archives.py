@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import zstandard
 
@@ -47,6 +47,7 @@ _DAMAGE = (
 )
 _CHUNK_BYTES = 1 << 20
 _INFLATED_WHOLE_BYTES = 4 << 20  # A larger member is read in pieces, unless it is an image.
+_EXTENSION_BYTES = 16 << 20
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 
@@ -64,6 +65,22 @@ class Member(NamedTuple):
     start: int  # Of the contents; in a zip file, of the header before them.
     size: int
     zipped: Zipped | None = None
+
+
+class TarEntry(NamedTuple):
+    name: bytes  # As it is stored.
+    begin: int  # Of its first header.
+    start: int  # Of its contents.
+    size: int
+    target: str | None  # Of a link.
+
+
+class Forwards(Protocol):
+    """A file that is only ever read further on."""
+
+    def seek(self, offset: int, /) -> int: ...
+
+    def read(self, size: int, /) -> bytes: ...
 
 
 class Scratch:
@@ -98,19 +115,31 @@ class Scratch:
             ) from None
 
 
+def is_tar(name: str) -> bool:
+    """Whether a file is named as a tar, plain or compressed."""
+    return bool(SUFFIX.search(name)) and not name.lower().endswith(".zip")
+
+
+@contextmanager
+def reading(url: str) -> Iterator[None]:
+    """Turn whatever a damaged archive raises into an error that names it."""
+    try:
+        yield
+    except _DAMAGE as error:
+        raise SourceError(
+            f"{url} is cut short, damaged or not an archive: {error}. Copy it again."
+        ) from None
+
+
 def members(
     storage: Storage, name: str, scratch: Scratch, encoding: str | None
 ) -> dict[str, Member]:
     """The files in an archive by their relative paths. Of two with one path, the later counts."""
-    try:
+    with reading(storage.url(name)):
         if name.lower().endswith(".zip"):
             found = dict(_zip_members(storage, name, scratch, encoding))
         else:
             found = _tar_members(storage, name, scratch)
-    except _DAMAGE as error:
-        raise SourceError(
-            f"{storage.url(name)} is cut short, damaged or not an archive: {error}. Copy it again."
-        ) from None
     for path in found:
         if path.partition("/")[0] == "..":
             raise SourceError(
@@ -168,11 +197,8 @@ def _zip_name(info: zipfile.ZipInfo, url: str, encoding: str | None) -> str:
 def _tar_members(storage: Storage, name: str, scratch: Scratch) -> dict[str, Member]:
     whole = Member(storage, name, 0, storage.size(name))
     with storage.open(name) as file:
-        head = file.read(tar.RECORD)
-        file.seek(0)
-        for magic, decompress in _DECOMPRESSORS.items():
-            if head.startswith(magic) and not _is_header(head):
-                whole = scratch.keep(decompress(file))
+        if (plain := decompressed(file)) is not file:
+            whole = scratch.keep(plain)
     found: dict[str, Member] = {}
     links = {}
     with whole.storage.open(whole.file) as file:
@@ -192,44 +218,67 @@ def _tar_members(storage: Storage, name: str, scratch: Scratch) -> dict[str, Mem
     return found
 
 
+def decompressed(file: IO[bytes]) -> IO[bytes]:
+    """A tar's plain bytes, to be read forwards. It is `file` itself if that is not compressed."""
+    head = file.read(tar.RECORD)
+    file.seek(0)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if head.startswith(magic) and not _is_header(head):
+            return decompress(file)
+    return file
+
+
 def walk_tar(file: IO[bytes], length: int) -> Iterator[tuple[str, int, int, str | None]]:
     """The path, start and size of each file in a plain tar, and for a link its target's path."""
-    at = 0
-    extended: dict[bytes, bytes] = {}
-    last = "its start"
-    while True:
-        file.seek(at)
-        header = file.read(tar.RECORD)
-        if header == bytes(tar.RECORD):
-            if file.read(tar.RECORD).strip(b"\0"):
-                raise CorruptError(f"the tar header at byte {at:,}, after {last}, is blank")
-            return
-        if len(header) < tar.RECORD:
-            raise CorruptError(f"it ends without tar's end marker, after {last}")
-        if not _is_header(header):
-            raise CorruptError(f"there is no tar header at byte {at:,}, after {last}")
-        raw, size, kind = tar.parse_header(header, extended)
-        path, start = _relative(os.fsdecode(raw)), at + tar.RECORD
+    for name, _, start, size, target in tar_entries(file):
+        path = _relative(os.fsdecode(name))
         if start + size > length:
             raise CorruptError(f"it ends within {path}")
+        yield path, start, size, target
+
+
+def tar_entries(file: Forwards) -> Iterator[TarEntry]:
+    """The files and links in a plain tar, each given before its contents are passed over."""
+    at = begin = 0
+    extended: dict[bytes, bytes] = {}
+    name = b""
+    while True:
+        whole = file.seek(at) == at
+        header = file.read(tar.RECORD)
+        if not _is_header(header):
+            last = os.fsdecode(name) or "its start"
+            if not whole:
+                raise CorruptError(f"it ends within {last}")
+            if len(header) < tar.RECORD:
+                raise CorruptError(f"it ends without tar's end marker, after {last}")
+            if any(header):
+                raise CorruptError(f"there is no tar header at byte {at:,}, after {last}")
+            if extended or any(file.read(tar.RECORD)):
+                raise CorruptError(f"the tar header at byte {at:,}, after {last}, is blank")
+            return
+        raw, size, kind = tar.parse_header(header, extended)
+        start = at + tar.RECORD
         at = start + tar.padded(size)
-        if kind == b"K":
-            extended[b"linkpath"] = file.read(size).rstrip(b"\0")
-        elif kind in b"xL":
-            extended |= tar.parse_extension(kind, file.read(size))
-        else:
-            if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
-                raise CorruptError(f"{path} was packed with --sparse, which cannot be read")
-            if kind in b"12":
-                target = os.fsdecode(extended.get(b"linkpath", header[157:257].partition(b"\0")[0]))
-                folder = posixpath.dirname(path) if kind == b"2" else ""
-                yield path, start, 0, names.cleaned(posixpath.join(folder, target))
-            elif kind in b"0\x007" and not raw.endswith(b"/"):
-                yield path, start, size, None
-            extended, last = {}, path
+        if kind in b"xLK":
+            if size > _EXTENSION_BYTES:
+                raise CorruptError(f"an extended header at byte {start:,} has {size:,} bytes")
+            body = file.read(size)
+            link = {b"linkpath": body.rstrip(b"\0")}
+            extended |= link if kind == b"K" else tar.parse_extension(kind, body)
+            continue
+        name = raw
+        if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
+            raise CorruptError(f"{os.fsdecode(name)} was packed with --sparse, and cannot be read")
+        if kind in b"12":
+            target = os.fsdecode(extended.get(b"linkpath", header[157:257].partition(b"\0")[0]))
+            folder = posixpath.dirname(_relative(os.fsdecode(name))) if kind == b"2" else ""
+            yield TarEntry(name, begin, start, 0, names.cleaned(posixpath.join(folder, target)))
+        elif kind in b"0\x007" and not name.endswith(b"/"):
+            yield TarEntry(name, begin, start, size, None)
+        extended, begin = {}, at
 
 
 def _is_header(record: bytes) -> bool:
     """Whether a record holds its own checksum, which counts itself as eight spaces."""
-    total = sum(record[:148]) + 8 * ord(" ") + sum(record[156:])
-    return record[148:156].strip(b"\0 ").lstrip(b"0") == b"%o" % total
+    total = sum(record[:148]) + 8 * ord(" ") + sum(record[156:].rstrip(b"\0"))
+    return len(record) == tar.RECORD and record[148:156].strip(b"\0 ").lstrip(b"0") == b"%o" % total

@@ -107,6 +107,11 @@ def visible(storage: Storage) -> list[Entry]:
     return sorted(entry for entry in storage.list() if not is_hidden(entry.name))
 
 
+def natural(name: str) -> str:
+    """What to sort names by, so that part-2 comes before part-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
 def _is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 

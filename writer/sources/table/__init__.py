@@ -7,7 +7,7 @@ from typing import Any
 from shards.errors import SourceError
 from shards.format import rows
 from shards.storage import Storage
-from shards.writer.sources import splits
+from shards.writer.sources import listing, splits
 from shards.writer.sources.base import Options, Source, Split
 from shards.writer.sources.files import Files
 from shards.writer.sources.table import delimited, jsonl, roles, typed
@@ -118,8 +118,7 @@ def _tables(files: Files) -> tuple[_Survey, list[str]]:
             f"{files.storage.url()} holds tables of different kinds, such as "
             f"{listed(list(examples.values()))}. Name those to convert, as in '*.parquet'."
         )
-    ordered = sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-    return next(iter(examples)), ordered
+    return next(iter(examples)), sorted(found, key=listing.natural)
 
 
 def _splits(names: list[str]) -> tuple[dict[str, list[str]], list[str]]:

@@ -56,14 +56,18 @@ def choose(
 
 
 def values(array: pa.Array, entry: Indexed) -> list[Any]:
-    """A column's values as the Writer takes them."""
+    """What a column of the table puts in the index."""
     array = plain(array)
     if entry.length:
         return pc.utf8_length(array).to_pylist()
-    array = array.cast(entry.type, safe=not types.is_floating(entry.type))
+    return for_writer(array.cast(entry.type, safe=not types.is_floating(entry.type)))
+
+
+def for_writer(array: pa.Array) -> list[Any]:
+    """A column's values as the Writer takes them."""
     # Python's own values would lose nanoseconds, far years or the lack of a sign.
-    if types.is_temporal(entry.type) or types.is_nested(entry.type) or entry.type == pa.uint64():
-        return list(array)
+    if types.is_temporal(array.type) or types.is_nested(array.type) or array.type == pa.uint64():
+        return [value if value.is_valid else None for value in array]
     return array.to_pylist()
 
 

@@ -15,7 +15,7 @@ from shards.writer.sources.table.linked import Linked
 from shards.writer.sources.table.roles import Roles
 from shards.writer.tasks import Item, Problem
 
-_ITEM_BYTES = 128 << 10  # A shard misses its size by at most this, or by one row.
+ITEM_BYTES = 128 << 10  # A shard misses its size by at most this, or by one row.
 _PROBES = 8  # Of each batch's linked files, since asking for all their sizes would be slow.
 
 
@@ -42,9 +42,9 @@ def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> I
             ends = np.cumsum(_sizes(batch.rows, name, roles, linked), dtype=np.int64)
             start = before = 0
             while start < len(ends):
-                stop = max(int(ends.searchsorted(before + _ITEM_BYTES, "right")), start + 1)
+                stop = max(int(ends.searchsorted(before + ITEM_BYTES, "right")), start + 1)
                 places = batch.places[start:stop]
-                piece = Piece(_packed(batch.rows[start:stop]), name, number, batch.unit, places)
+                piece = Piece(packed(batch.rows[start:stop]), name, number, batch.unit, places)
                 where = f"{url}, {batch.unit}s {places[0]} to {places[-1]}"
                 yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
                 number += stop - start
@@ -62,11 +62,17 @@ def _batches(table: Table, name: str) -> Iterator[Batch | Problem]:
             yield Batch(part, batch.unit, batch.places[at : at + BATCH_ROWS])
 
 
-def _packed(batch: pa.RecordBatch) -> bytes:
+def packed(batch: pa.RecordBatch) -> bytes:
+    """Some rows for another process, without the rest of the batch that they were cut from."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)
     return bytes(sink.getvalue())
+
+
+def unpacked(data: bytes) -> pa.RecordBatch:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_stream(data, options=options).read_next_batch()
 
 
 def _sizes(batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked) -> np.ndarray:

@@ -13,7 +13,7 @@ from shards.errors import SampleError, SourceError
 from shards.format import images, rows
 from shards.writer.sources.base import picture
 from shards.writer.sources.table import indexing, labels
-from shards.writer.sources.table.items import Piece
+from shards.writer.sources.table.items import Piece, unpacked
 from shards.writer.sources.table.linked import Linked
 from shards.writer.sources.table.roles import Filled, Roles
 from shards.writer.tasks import Problem, Record
@@ -28,8 +28,7 @@ class Maker:
         if isinstance(piece, Problem):
             yield piece
             return
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        batch = pa.ipc.open_stream(piece.data, options=options).read_next_batch()
+        batch = unpacked(piece.data)
         index = {n: indexing.values(batch[e.column], e) for n, e in self.roles.index.items()}
         for at, row in enumerate(rows.spell(self._kept(batch))):
             try:

@@ -1,0 +1,197 @@
+"""`shards export`: a dataset as one Parquet file, or as a folder with a file for each field."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shards.errors import ConflictError, OptionError, StorageError
+from shards.format import index, manifest, rows
+from shards.format.blocks import Sample
+from shards.reader.dataset import Dataset
+from shards.reader.filenames import FileNames
+from shards.storage import Location, open_storage
+
+_GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1 << 15
+
+
+class Export(NamedTuple):
+    """What was exported."""
+
+    out: str
+    format: str  # "parquet" or "files".
+    samples: int
+    notes: list[str]
+
+
+def export(
+    url: Location,
+    out: Location,
+    *,
+    data: Location | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Export:
+    """Write every sample, in order, to Parquet if `out` ends in .parquet and else to files."""
+    if not os.fspath(out) or "://" in os.fspath(out):
+        raise OptionError(f"OUT must be a path on this machine, got {out!r}. Upload it afterwards.")
+    path = os.path.abspath(os.path.expanduser(out))
+    dataset = Dataset(url, data=data, storage_options=storage_options)
+    found = manifest.read(open_storage(url, storage_options))
+    if data is None and manifest.ELSEWHERE in found.requires:
+        raise OptionError(f"{dataset!r} is only an index. Say where its tars are with --data.")
+    if not os.fspath(out).lower().endswith(".parquet"):
+        return Export(path, "files", len(dataset), _to_folder(dataset, path, overwrite))
+    if rows.METADATA in found.metadata:
+        tables = _restored(dataset, found.metadata[rows.METADATA])
+    else:
+        tables = _as_stored(dataset, found.fields.get("cls", 0))
+    _to_parquet(tables, path, overwrite)
+    return Export(path, "parquet", len(dataset), [])
+
+
+def _groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
+    """The samples of each row group, and the row at which it starts. There is at least one."""
+    group: list[Sample] = []
+    start = size = 0
+    for sample in dataset:
+        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+            yield start, group
+            start, group, size = start + len(group), [], 0
+        group.append(sample)
+        size += sum(map(len, sample.values()))
+    yield start, group
+
+
+def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.Table]:
+    """The table that a dataset came from, and then any columns that were joined to it since."""
+    derived = {*index.SAMPLE_SCHEMA.names, *description.get("index", ())}
+    joined = [name for name in dataset.columns if name not in derived]
+    columns = {name: dataset.index(name)[name] for name in joined}
+    for start, group in _groups(dataset):
+        table = rows.restore(group, description)
+        for name, column in columns.items():
+            free = _free(name, "index_", table.column_names)
+            table = table.append_column(free, column.slice(start, len(group)))
+        yield table
+
+
+def _as_stored(dataset: Dataset, labelled: int) -> Iterator[pa.Table]:
+    """The key, each field's bytes, and the index's columns."""
+    columns = dataset.index()
+    fields = dataset.fields
+    if labelled <= len(columns) - columns["cls"].null_count:  # The index has them all, as numbers.
+        fields = [field for field in fields if field != "cls"]
+    names: list[str] = []
+    for field in fields:
+        names.append(_free(field, "field_", [*columns.column_names, *names]))
+    for start, group in _groups(dataset):
+        table = columns.slice(start, len(group))
+        for place, (field, name) in enumerate(zip(fields, names, strict=True), 1):
+            values = pa.array([sample.get(field) for sample in group], pa.binary())
+            table = table.add_column(place, name, values)
+        yield table
+
+
+def _free(name: str, prefix: str, taken: list[str]) -> str:
+    while name in taken:
+        name = prefix + name
+    return name
+
+
+def _to_parquet(tables: Iterator[pa.Table], path: str, overwrite: bool) -> None:
+    def check_free() -> None:
+        if os.path.lexists(path) and not overwrite:
+            raise ConflictError(f"{path} exists. Choose another name, or give --overwrite.")
+
+    check_free()
+    draft = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
+    try:
+        with _writing(path):
+            table = next(tables)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with pq.ParquetWriter(draft, table.schema, compression="zstd") as writer:
+                writer.write_table(table)
+                for table in tables:
+                    writer.write_table(table)
+            check_free()
+            os.replace(draft, path)
+    except pa.ArrowException as error:
+        raise OptionError(
+            f"Parquet cannot hold this dataset's columns ({error}). Export it to a folder."
+        ) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def _to_folder(dataset: Dataset, path: str, overwrite: bool) -> list[str]:
+    names = FileNames()
+    renamed, example = 0, ""
+    with ExitStack() as stack:
+        with _writing(path):
+            os.makedirs(path, exist_ok=True)
+            root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, root)
+            # No hidden file is ever written, so those are not in the way.
+            if not overwrite and any(not name.startswith(".") for name in os.listdir(root)):
+                raise ConflictError(
+                    f"{path} is not empty. Choose another folder, or give --overwrite to replace "
+                    "the files in it that have a sample's name."
+                )
+        for sample in dataset:
+            key = sample.pop("__key__")
+            folders, files = names.of(key, list(sample))
+            paths = ["/".join([*folders, file]) for file in files]
+            with _writing(os.path.join(path, paths[0])), _entered(root, folders, path) as folder:
+                for file, data in zip(files, sample.values(), strict=True):
+                    _write(folder, file, data, overwrite)
+            if paths != [f"{key}.{field}" for field in sample]:
+                renamed += 1
+                example = example or f"{key!r:.80} is in {paths[0]!r:.120}"
+    note = f"Renamed {renamed:,} whose key is repeated, too long or no safe path: {example}."
+    return [note] if renamed else []
+
+
+@contextmanager
+def _entered(root: int, folders: list[str], path: str) -> Iterator[int]:
+    """Make and open a folder below `root`, a step at a time and never through a link."""
+    with ExitStack() as stack:
+        folder = root
+        for name in folders:
+            path = os.path.join(path, name)
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=folder)
+            try:
+                folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+            except NotADirectoryError:
+                raise ConflictError(
+                    f"{path} is a link or a file, where a folder is needed. Move it away."
+                ) from None
+            stack.callback(os.close, folder)
+        yield folder
+
+
+def _write(folder: int, name: str, data: bytes, overwrite: bool) -> None:
+    if overwrite:  # Removed rather than written through, in case it is a link.
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=folder)
+    with open(name, "xb", opener=partial(os.open, mode=0o666, dir_fd=folder)) as file:
+        file.write(data)
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror or error}. "
+            "Check the path, its permissions and the free space."
+        ) from None

@@ -1,0 +1,32 @@
+"""`shards export`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shards.cli.common import DatasetArgument, JsonFlag, StorageOptions, say, storage_options
+
+
+def export(
+    dataset: DatasetArgument,
+    out: Annotated[str, typer.Argument(help="A .parquet file, or else a folder, on this machine.")],
+    data: Annotated[
+        str | None, typer.Option(help="Where the tars are, for an index that is kept apart.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace files that are in OUT.")
+    ] = False,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a dataset's samples to a Parquet file, or to a folder of files."""
+    from shards.reader import exporting
+
+    options = storage_options(storage_option)
+    done = exporting.export(dataset, out, data=data, overwrite=overwrite, storage_options=options)
+    for note in done.notes:
+        say(note)
+    say(f"Exported {done.samples:,} samples to {done.out}.")
+    if as_json:
+        print(json.dumps(done._asdict(), indent=2))

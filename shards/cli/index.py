@@ -1,0 +1,34 @@
+"""`shards index`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shards.cli.common import JsonFlag, StorageOptions, say, storage_options
+
+
+def index(
+    src: Annotated[str, typer.Argument(help="A folder, URL, glob or brace pattern of plain tars.")],
+    dst: Annotated[
+        str | None, typer.Argument(help="Where to keep the index, if not beside the tars.")
+    ] = None,
+    mode: Annotated[str, typer.Option(help="create, or overwrite an index.")] = "create",
+    block_size: Annotated[str, typer.Option(help="Bytes in a block.")] = "1MiB",
+    workers: Annotated[int | None, typer.Option(help="Processes. All cores by default.")] = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make another writer's WebDataset tars a dataset, without copying them."""
+    from shards.writer.indexing import index_tars
+
+    options = storage_options(storage_option)
+    done = index_tars(
+        src, dst, mode=mode, block_size=block_size, workers=workers, storage_options=options
+    )
+    for note in done.notes:
+        say(note)
+    data = "" if done.data is None else f", data={done.data!r}"
+    say(f"Indexed {done.samples:,} samples. Open them with shards.Dataset({done.dataset!r}{data}).")
+    if as_json:
+        print(json.dumps(done._asdict(), indent=2))

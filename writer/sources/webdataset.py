@@ -1,0 +1,110 @@
+"""The `webdataset` format: other writers' tars of adjacent `key.field` members, or our datasets."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from shards.errors import SourceError
+from shards.format import blocks, manifest
+from shards.storage import Storage
+from shards.writer.sources import archives, foreign, listing, names, repacking, sniffing, splits
+from shards.writer.sources.base import Options, Source, Split
+from shards.writer.sources.files import Files
+from shards.writer.sources.table.items import ITEM_BYTES
+from shards.writer.sources.unique import UniqueKeys
+from shards.writer.tasks import Item, Record
+
+OPTIONS = ()
+
+
+def recognise(files: Files, options: Options) -> bool:
+    """Whether there is a dataset of ours, or tars that start like shards."""
+    if _datasets(files):
+        return True
+    tars = _tars(files)
+    return bool(tars) and (options.format is not None or sniffing.are_shards(files.storage, tars))
+
+
+def claimed(files: Files, options: Options) -> set[str]:
+    """All that lies in a dataset, or the tars and what is named after one, as img2dataset's is."""
+    paths = [entry.name for entry in files.entries]
+    if folders := tuple(_datasets(files)):
+        return {path for path in paths if path.startswith(folders)}
+    stems = {archives.SUFFIX.sub("", name) for name in _tars(files)}
+    beside = {path for path in paths if names.stem(path).removesuffix("_stats") in stems}
+    return beside | set(_tars(files))
+
+
+def read(files: Files, options: Options) -> Source:
+    """Every sample as it is stored."""
+    notes: list[str] = []
+    if folders := _datasets(files):
+        found = [
+            repacking.of_dataset(files.storage, folder, folder.rstrip("/"), options, notes)
+            for folder in folders
+        ]
+        return Source(format="webdataset", splits=found, notes=notes)
+    tars = _tars(files)
+    paths = [entry.name for entry in files.entries]
+    if not tars:
+        raise SourceError(
+            f"{files.storage.url()} has no tar and no dataset among {names.some(paths)}. "
+            "Check the path."
+        )
+    groups: dict[str, list[str]] = {}
+    for name in tars:
+        groups.setdefault(splits.of_path(name) or "", []).append(name)
+    if len(groups) > 1 and "" in groups:
+        notes += names.passed_over(groups.pop(""), "without a split in the name")
+    notes += names.passed_over(sorted(set(paths) - set(tars)), "beside the tars")
+    if options.format is None and len(tars) > 1:
+        notes.append("Read the tars as shards. If each is a class, give --format images.")
+    found = [
+        Split(name=split, items=_items(files.storage, groups[split], notes), make=_make)
+        for split in sorted(groups)
+    ]
+    return Source(format="webdataset", splits=found, notes=notes)
+
+
+def read_view(dataset: Any, options: Options) -> Source:
+    """The samples of a `shards.Dataset`, in its order and with all its columns."""
+    notes: list[str] = []
+    split = repacking.of_view(dataset, options, notes)
+    return Source(format="webdataset", splits=[split], notes=notes)
+
+
+def _tars(files: Files) -> list[str]:
+    paths = (entry.name for entry in files.entries)
+    return sorted(filter(archives.is_tar, paths), key=listing.natural)
+
+
+def _datasets(files: Files) -> list[str]:
+    """The source itself if it is a dataset, and else the folders in it that are."""
+    folders = [
+        entry.name.removesuffix(manifest.NAME)
+        for entry in files.entries
+        if posixpath.basename(entry.name) == manifest.NAME
+        and b'"shardstream"' in files.storage.read(entry.name, 0, 256)
+    ]
+    return [""] if "" in folders else folders
+
+
+def _items(storage: Storage, tars: list[str], notes: list[str]) -> Iterator[Item]:
+    """Runs of samples as tar bytes. A compressed tar cannot be entered in the middle, and a key
+    can be told to repeat only by one who has seen all before it, so workers do not open the tars.
+    """
+    unique, left = UniqueKeys(), foreign.Leftovers()
+    for name in tars:
+        url, prefix = storage.url(name), archives.SUFFIX.sub("", name)
+        with storage.open(name) as file:
+            for run in foreign.runs(archives.decompressed(file), url, ITEM_BYTES, left):
+                value = run.raw, unique.of(run.keys, prefix)
+                yield Item(url, len(run.raw), value, len(run.keys))
+    notes += left.notes() + unique.notes()
+
+
+def _make(run: tuple[bytes, list[str]]) -> Iterator[Record]:
+    raw, keys = run
+    for sample, key in zip(blocks.samples(raw, len(keys), foreign=True), keys, strict=True):
+        sample["__key__"] = key
+        yield sample, None

@@ -21,7 +21,6 @@ class Supply:
     def __init__(self, sources: Sequence[View], fields: Sequence[str] | None, mixed: bool) -> None:
         self.view = view = chain([source.in_stored_order() for source in sources])
         self.aspects: AspectPacker | None = None
-        self.concurrency = max(store.shard_storage.concurrency for store in view.stores)
         self._mixed = mixed
         self._blocks: Ints | None = None  # The stored block behind each of the catalog's.
         starts = self._first_rows = view.block_starts
@@ -36,6 +35,14 @@ class Supply:
         self.catalog = Catalog(starts, sizes, list(map(range, firsts, firsts[1:])))
         self._fields, names = _resolve(view, fields)
         self.columns = view.columns(names)
+
+    @property
+    def concurrency(self) -> int:
+        return max(store.shard_storage.concurrency for store in self.view.stores)
+
+    def stored_blocks(self, blocks: Ints) -> Ints:
+        """The view's number of each of the catalog's blocks."""
+        return blocks if self._blocks is None else self._blocks[blocks]
 
     def load(self, block: int, ids: Ints, seed: int | None) -> list[Sample]:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""

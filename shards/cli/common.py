@@ -19,6 +19,11 @@ StorageOptions = Annotated[
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+def option(text: str, *names: str, **more: Any) -> Any:
+    """A flag with its help."""
+    return typer.Option(*names, help=text, **more)
+
+
 def storage_options(pairs: list[str] | None) -> dict[str, Any]:
     """Read NAME=VALUE pairs. A value that is valid JSON is taken as that, except a credential."""
     options: dict[str, Any] = {}

@@ -1,0 +1,94 @@
+"""`shards plan`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from shards.checks import byte_size, whole
+from shards.cli.common import (
+    DatasetArgument,
+    JsonFlag,
+    StorageOptions,
+    amount,
+    option,
+    report,
+    storage_options,
+)
+from shards.errors import OptionError
+
+if TYPE_CHECKING:
+    from shards.reader.forecast import Forecast
+
+
+def plan(
+    dataset: DatasetArgument,
+    ranks: Annotated[int, option("Data-parallel ranks.")] = 1,
+    workers: Annotated[int, option("Loader workers on each rank.")] = 0,
+    batch_size: Annotated[int | None, option("Samples in a rank's batch.")] = None,
+    budget: Annotated[float | None, option("Use Buckets with this budget.")] = None,
+    by: Annotated[str, option("The columns along which batches are padded.")] = "height,width",
+    max_batch_size: Annotated[int | None, option("The most samples in a bucketed batch.")] = None,
+    edges: Annotated[float | None, option("The step between the buckets' edges.")] = None,
+    oversize: Annotated[str | None, option("alone, drop or raise.")] = None,
+    aspect_area: Annotated[int | None, option("Use AspectBuckets with this area.")] = None,
+    aspect_step: Annotated[int, option("The step of their sides.")] = 64,
+    shuffle: Annotated[bool, option("Plan a shuffled epoch.")] = True,
+    seed: Annotated[int, option("The stream's seed.")] = 0,
+    epoch: Annotated[int, option("The epoch to plan.")] = 0,
+    window: Annotated[str, option("The stream's window.")] = "256MiB",
+    drop_last: Annotated[bool, option("Give only full batches.", "--drop-last")] = False,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what an epoch will be like on some ranks, from the index alone."""
+    import msgspec
+
+    from shards import AspectBuckets, Buckets, Dataset
+    from shards.reader.forecast import forecast
+    from shards.reader.planning import Planning
+
+    columns = [name.strip() for name in by.split(",")]
+    given = {"max_batch_size": max_batch_size, "edges": edges, "oversize": oversize}
+    extras: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    buckets: Buckets | AspectBuckets | None = None
+    if (budget is None) == (batch_size is None) or None not in (budget, aspect_area):
+        raise OptionError("Give --batch-size, with or without --aspect-area, or else --budget.")
+    if budget is not None:
+        buckets = Buckets(by=columns, budget=budget, **extras)
+    elif extras:
+        raise OptionError("--max-batch-size, --edges and --oversize go with --budget.")
+    elif aspect_area is not None:
+        buckets, columns = AspectBuckets(area=aspect_area, step=aspect_step), []
+    planning = Planning(
+        Dataset(dataset, storage_options=storage_options(storage_option)),
+        batch_size=batch_size,
+        buckets=buckets,
+        shuffle=shuffle,
+        seed=seed,
+        window=byte_size("window", window),
+        drop_last=drop_last,
+        steps_per_epoch=None,
+    )
+    layout = msgspec.structs.replace(
+        planning.layout, ranks=whole("ranks", ranks), workers=whole("workers", workers, 0) or 1
+    )
+    found = forecast(planning, layout, whole("epoch", epoch, 0), columns)
+    report(vars(found), _rows(found, columns), as_json)
+
+
+def _rows(found: "Forecast", columns: list[str]) -> dict[str, str]:
+    fetched = found.bytes_by_rank
+    rows = {
+        "steps": f"{found.steps:,} on each rank",
+        "samples": f"{found.samples:,}, and {found.repeated:,} repeated to keep ranks in step",
+        "batch size": "{mean:.1f} on average, from {least} to {most}".format(**found.batch_size),
+        "balance": f"{found.balance:.3f} (a step's mean cost over its largest)",
+        "fetched": f"{amount(min(fetched))} to {amount(max(fetched))} by a rank; in all "
+        f"{sum(fetched) / (found.stored_bytes or 1):.2f} x the dataset",
+    }
+    if found.padding is not None:
+        rows["padding"] = f"{found.padding:.1%} of {' x '.join(columns)}"
+    if found.classes_per_batch is not None:
+        rows["classes"] = (
+            f"{found.classes_per_batch:.1f} in a batch, where a full shuffle gives "
+            f"{found.classes_per_shuffled_batch:.1f}"
+        )
+    return rows

@@ -2,7 +2,8 @@
 
 A format's module has `recognise(files, options) -> bool`, `read(files, options) -> Source`, and
 `OPTIONS`, the names of the options that it takes besides those that all do. It may have
-`claimed(files, options)`, the names of the files that then say nothing for a later format.
+`claimed(files, options)`, the names of the files that then say nothing for a later format, and
+`scaled(described, x_factor, y_factor, size)`, a sample's `json` for its image at another size.
 """
 
 import codecs
@@ -15,8 +16,8 @@ from typing import Any
 
 from shards.checks import choice
 from shards.errors import OptionError, SourceError
-from shards.writer.sources import names, splits
-from shards.writer.sources.base import Options, Source
+from shards.writer.sources import names, scaling, splits
+from shards.writer.sources.base import COLUMN_OPTIONS, Options, Source, Split
 from shards.writer.sources.files import Files, open_files
 
 # Annotations come before the images and tables that they claim.
@@ -39,7 +40,6 @@ FORMATS = (
 )
 
 _FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality")
-_IMPLYING_TABLE = ("image_column", "label_column", "text_column", "key_column", "field", "index")
 
 
 @contextmanager
@@ -61,7 +61,19 @@ def read(src: Any, options: Options) -> Iterator[Source]:
 
 def _as_asked(source: Source, options: Options) -> Source:
     chosen = splits.select([split.name for split in source.splits], options.split)
-    return dataclasses.replace(source, splits=[s for s in source.splits if s.name in chosen])
+    kept = [split for split in source.splits if split.name in chosen]
+    scaled = [scaling.applied(split, options, _scales(source.format, split)) for split in kept]
+    return dataclasses.replace(source, splits=scaled)
+
+
+def _scales(name: str, split: Split) -> dict[str, scaling.Scale]:
+    """What scales `json`, by the member that marks its layout. A repacked dataset keeps its own."""
+    makers = {"annotations": name, "cells": name}
+    if name == "webdataset":
+        makers = {"cells": "pubtabnet"}
+        makers |= {"annotations": "coco"} if "categories" in split.metadata else {}
+    modules = {marker: _module(maker) for marker, maker in makers.items()}
+    return {marker: m.scaled for marker, m in modules.items() if hasattr(m, "scaled")}
 
 
 def _module(name: str) -> ModuleType:
@@ -70,7 +82,10 @@ def _module(name: str) -> ModuleType:
 
 def _recognise(files: Files, options: Options) -> tuple[str, Files]:
     """The format, and the files as it reads them: archives are opened only if nothing else fits."""
-    implied = "table" if set(_given(options)) & set(_IMPLYING_TABLE) else None
+    implied = None
+    if not options.format and set(_given(options)) & set(COLUMN_OPTIONS):
+        implied = _with_columns(files.sealed, options) or _with_columns(files.unpacked, options)
+        implied = implied or "table"
     if name := options.format or implied:
         return name, files if _module(name).recognise(files.sealed, options) else files.unpacked
     found = _candidates(files.sealed, options)
@@ -91,6 +106,10 @@ def _recognise(files: Files, options: Options) -> tuple[str, Files]:
             f"Choose with {flags}.{hint}"
         )
     return found[0], files
+
+
+def _with_columns(files: Files, options: Options) -> str | None:
+    return next((n for n in ("table", "tfrecord") if _module(n).recognise(files, options)), None)
 
 
 def _candidates(files: Files, options: Options) -> list[str]:

@@ -13,6 +13,9 @@ from shards.format import images
 from shards.writer.encoding import Picture
 from shards.writer.tasks import Item, Make
 
+# The options that say what a table's columns are for.
+COLUMN_OPTIONS = ("image_column", "label_column", "text_column", "key_column", "field", "index")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:

@@ -20,6 +20,8 @@ from shards.writer.tasks import Item, Problem, Record
 
 OPTIONS = ("images",)
 
+scaled = detection.scaled
+
 _MOST_FILES_IN_FOLDER = 64  # More JSON files than this each describe one thing, not a dataset.
 
 

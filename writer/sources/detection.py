@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle
 from typing import Any
 
 import msgspec
@@ -20,6 +21,7 @@ Annotation = dict[str, Any]
 Id = int | float | str
 
 SCHEMA = index.SAMPLE_SCHEMA.append(pa.field("num_objects", pa.int64()))
+PARTS = "parts"  # Of an annotation, such as VOC's head and hands, each with its own geometry.
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0)?")
 _NUMBERS = {int, float}
@@ -32,6 +34,29 @@ def identifier(value: Id) -> Id:
         whole = _WHOLE.fullmatch(value)
         return int(whole[1]) if whole else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def pixels(value: float) -> float:
+    """A computed position or area, to COCO's two decimals."""
+    rounded = round(float(value), 2)
+    return int(rounded) if rounded.is_integer() else rounded
+
+
+def in_pixels(fractions: Sequence[float], size: tuple[int, int]) -> list[float]:
+    """Positions that are x and y in turn, from fractions of an image's width and height."""
+    for value in fractions:
+        if not -0.5 <= value <= 1.5:
+            raise SourceError(f"expected fractions of the image, from 0 to 1, but got {value:g}")
+    return _stretched(fractions, *size)
+
+
+def box_between(left: float, top: float, right: float, bottom: float) -> list[float]:
+    """COCO's `bbox` from its edges."""
+    if right < left or bottom < top:
+        raise SourceError(
+            f"its box ends at ({right:g}, {bottom:g}), before it starts at ({left:g}, {top:g})"
+        )
+    return list(map(pixels, (left, top, right - left, bottom - top)))
 
 
 def categories(lists: Iterable[tuple[str, list[dict[str, Any]]]]) -> list[dict[str, Any]]:
@@ -159,7 +184,45 @@ def _turned(annotation: Annotation, header: images.Header) -> Annotation:
         mask = images.upright(Image.fromarray(masks.decode(shape)), header.orientation)
         packed = isinstance(shape["counts"], str)
         done["segmentation"] = masks.encode(np.asarray(mask), packed=packed)
-    return done
+    return done | _parts(done, lambda part: _turned(part, header))
+
+
+def scaled(
+    described: dict[str, Any], x_factor: float, y_factor: float, size: tuple[int, int]
+) -> dict[str, Any]:
+    """A sample's `json` for its image at a new width and height."""
+
+    def moved(annotation: Annotation) -> Annotation:
+        done = dict(annotation)
+        if box := done.get("bbox"):
+            done["bbox"] = _stretched(box, x_factor, y_factor)
+        if keypoints := done.get("keypoints"):
+            done["keypoints"] = _stretched(keypoints, x_factor, y_factor, 1)
+        if done.get("area"):
+            done["area"] = pixels(done["area"] * x_factor * y_factor)
+        if isinstance(shape := done.get("segmentation"), list):
+            done["segmentation"] = [_stretched(polygon, x_factor, y_factor) for polygon in shape]
+        elif shape:
+            before = [round(size[1] / y_factor), round(size[0] / x_factor)]
+            if list(map(int, shape["size"])) != before:
+                raise SourceError(f"a mask has the size {shape['size']}, but its image {before}")
+            mask = Image.fromarray(masks.decode(shape)).resize(size, Image.Resampling.NEAREST)
+            packed = isinstance(shape["counts"], str)
+            done["segmentation"] = masks.encode(np.asarray(mask), packed=packed)
+        return done | _parts(done, moved)
+
+    return described | {"annotations": list(map(moved, described["annotations"]))}
+
+
+def _stretched(values: Sequence[float], *factors: float) -> list[float]:
+    return [pixels(value * factor) for value, factor in zip(values, cycle(factors))]
+
+
+def _parts(annotation: Annotation, move: Callable[[Annotation], Annotation]) -> Annotation:
+    parts = annotation.get(PARTS)
+    if not isinstance(parts, list):
+        return {}
+    return {PARTS: [move(part) if isinstance(part, dict) else part for part in parts]}
 
 
 def record(

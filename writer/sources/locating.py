@@ -25,9 +25,9 @@ class Gallery:
         self.storage = found.storage
         self.on_web = found.place is not None and found.place.on_web and not _has_images(found)
         self.sizes = {e.name: e.size for e in found.entries if names.is_image(e.name)}
-        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        self._by_ending: dict[str, list[str]] = defaultdict(list)  # Without the extension.
         for name in self.sizes:
-            for ending in _endings(name):
+            for ending in endings(names.stem(name)):
                 self._by_ending[ending].append(name)
 
     def _look(self, files: Files) -> Files:
@@ -45,11 +45,13 @@ class Gallery:
         entries = [] if place.on_web else listing.visible(storage)
         return replace(files, storage=storage, entries=entries, place=place)
 
-    def find(self, wanted: Sequence[str], source: str, split: str) -> list[Entry | None]:
+    def find(
+        self, wanted: Sequence[str], source: str, split: str, *, stems: bool = False
+    ) -> list[Entry | None]:
         """The file for each path that the annotation file `source` gives, or None.
 
         A path may start with folders of another machine. All are looked up in one folder, so that a
-        missing image is not mistaken for its namesake in another.
+        missing image is not mistaken for its namesake in another. With `stems`, any extension fits.
         """
         home = posixpath.dirname(posixpath.join(self._annotations_in, source))
         if posixpath.basename(home).lower().startswith(_ANNOTATION_FOLDERS):
@@ -58,7 +60,7 @@ class Gallery:
         wanted = [names.cleaned(path) for path in wanted]
         if self.on_web:
             return self._probe(wanted, home, split)
-        choices = [self._choices(path, splits.kind(split)) for path in wanted]
+        choices = [self._choices(path, splits.kind(split), stems) for path in wanted]
         if all(len(found) < 2 for found in choices):
             paths = [next(iter(found.values()), None) for found in choices]
         else:
@@ -66,11 +68,13 @@ class Gallery:
             paths = [found.get(folder) for found in choices]
         return [None if path is None else Entry(path, self.sizes[path], "") for path in paths]
 
-    def _choices(self, path: str, kind: str | None) -> dict[str, str]:
+    def _choices(self, path: str, kind: str | None, stems: bool) -> dict[str, str]:
         """The files that share the longest ending with a path, by the folder before that."""
-        for ending in _endings(path):
+        for ending in endings(names.stem(path)):
             found: dict[str, str] = {}
             for name in self._by_ending.get(ending, ()):
+                if not stems and names.extension(name) != names.extension(path):
+                    continue
                 folder = "/".join(name.split("/")[: -ending.count("/") - 1])
                 exact = posixpath.basename(name) == posixpath.basename(path)
                 if not _of_another_split(folder, kind) and (exact or folder not in found):
@@ -121,7 +125,8 @@ def _has_images(files: Files) -> bool:
     return any(names.is_image(entry.name) for entry in files.entries)
 
 
-def _endings(path: str) -> list[str]:
+def endings(path: str) -> list[str]:
+    """A folded path, and what is left as its folders are dropped one by one."""
     parts = names.folded(path).split("/")
     return ["/".join(parts[at:]) for at in range(len(parts))]
 

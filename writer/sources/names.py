@@ -3,9 +3,10 @@
 import posixpath
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from shards.format import images
+from shards.storage import Entry
 
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
 
@@ -18,6 +19,11 @@ def is_hidden(name: str) -> bool:
 def extension(name: str) -> str:
     """A name's last extension, in lower case and without the dot."""
     return posixpath.splitext(name)[1][1:].lower()
+
+
+def ending_in(entries: Iterable[Entry], *extensions: str) -> list[str]:
+    """The names of the files that have one of these extensions."""
+    return [entry.name for entry in entries if extension(entry.name) in extensions]
 
 
 def stem(name: str) -> str:

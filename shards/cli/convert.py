@@ -27,7 +27,7 @@ def convert(
         int | None, _option("Shrink larger images, and their annotations.", metavar="PIXELS")
     ] = None,
     quality: Annotated[
-        int | None, _option("Store every image as JPEG of this quality.", metavar="1-100")
+        int | None, _option("Re-encode images as JPEG of this quality.", metavar="1-100")
     ] = None,
     shuffle: Annotated[bool, _option("Write an image folder in random order.")] = True,
     seed: Annotated[int, _option("The seed of that order.")] = 0,

@@ -137,7 +137,7 @@ def _check_options(name: str, options: Options) -> None:
             flag = "no-shuffle" if option == "shuffle" else option.replace("_", "-")
             takers = [other for other in FORMATS if option in _module(other).OPTIONS]
             raise OptionError(
-                f"--{flag} is an option of {' and '.join(takers)}, but the source is read as "
+                f"--{flag} is an option of {', '.join(takers)}, but the source is read as "
                 f"{name}. Leave it out, or check the source and --format."
             )
 

@@ -76,7 +76,7 @@ def _closest(image: Entry, rivals: list[str]) -> list[str]:
     """Of the files that claim one image, that whose path is most like the image's."""
     if len(rivals) == 1:
         return rivals
-    parts = set(names.folded(names.stem(image.name)).split("/"))
+    parts = set(names.folded(names.stem(image.name)).split("/")) | {"labels", "annotations"}
     shared = [len(parts & set(names.folded(names.stem(name)).split("/"))) for name in rivals]
     best = [name for name, count in zip(rivals, shared, strict=True) if count == max(shared)]
     if len(best) > 1:

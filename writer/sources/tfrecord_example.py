@@ -51,8 +51,8 @@ def parse(payload: bytes) -> Example:
         for _, features in _messages(memoryview(payload), 1):
             for _, entry in _messages(features, 1):
                 parts = list(_messages(entry, 2))
-                name = [b"", *(part for field, part in parts if field == 1)][-1]
-                example[str(name, "utf-8")] = _feature([p for field, p in parts if field == 2])
+                name = [b"", *(bytes(part) for field, part in parts if field == 1)][-1]
+                example[name.decode()] = _feature([p for field, p in parts if field == 2])
     except (IndexError, ValueError) as error:
         reason = "it ends inside a number" if isinstance(error, IndexError) else error
         raise SourceError(f"it is not a tf.Example ({reason})") from None

@@ -155,7 +155,7 @@ def _classes(example: Example) -> list[tuple[int | None, str | None]]:
     texts = [_text(value) or None for value in _values(example, f"{_OBJECT}class/text")]
     if labels and len(labels) != len(texts):
         return [(label, None) for label in labels]
-    return list(zip(labels or [None] * len(texts), texts, strict=True))
+    return list(zip(labels, texts, strict=True)) if labels else [(None, text) for text in texts]
 
 
 def _values(example: Example, name: str) -> list[Any]:

@@ -35,7 +35,8 @@ def claimed(files: Files, options: Options) -> set[str]:
     """The XML files, the images, and the CSV copy of the boxes that many tutorials make."""
     tables = paired.probes(names.ending_in(files.entries, "csv"))
     copies = {name for name in tables if b"xmin" in files.storage.read(name, 0, 256).lower()}
-    return {*names.ending_in(files.entries, "xml"), *copies, *images.claimed(files, options)}
+    taken = {*names.ending_in(files.entries, "xml"), *copies, *images.claimed(files, options)}
+    return taken.difference(names.ending_in(files.entries, "txt"))  # They may be YOLO's labels.
 
 
 def read(files: Files, options: Options) -> Source:
@@ -126,12 +127,12 @@ def _listed(files: Files, described: list[str], notes: list[str]) -> _Groups:
         for name in lists:
             split = names.stem(posixpath.basename(name)).lower()
             lines = text_of(files.storage, name, files.options.encoding).splitlines()
-            members, absent = {}, []
+            members, absent = set(), []
             for number, line in enumerate(map(str.strip, lines), 1):
                 if not line:
                     continue
                 if len(found := _meant(line, by_ending)) == 1:
-                    members[found[0]] = None
+                    members.add(found[0])
                 elif not found and splits.kind(split) == "test":  # Test labels are often withheld.
                     absent.append(line)
                 else:
@@ -139,7 +140,7 @@ def _listed(files: Files, described: list[str], notes: list[str]) -> _Groups:
                     where = f"{files.storage.url(name)}, line {number}"
                     groups[split].append(Problem(where, f"{line!r:.200} {what}"))
             if members:
-                groups[split] += members
+                groups[split] += sorted(members)
             notes += names.passed_over(absent, f"in {name} without XML")
     return dict(sorted(groups.items()))
 

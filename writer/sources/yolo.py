@@ -49,6 +49,8 @@ def read(files: Files, options: Options) -> Source:
         )
     texts = [name for name in names.ending_in(files.entries, "txt") if not _is_class_list(name)]
     found = paired.images_of(gallery, dict.fromkeys(texts, ""))
+    # Beside labels in their usual place, others are likely a model's predictions.
+    found = {name: i for name, i in found.items() if _in_usual_place(name, i.name)} or found
     labels = {image.name: name for name, image in found.items()}
     if not labels:
         raise SourceError(
@@ -69,7 +71,7 @@ def read(files: Files, options: Options) -> Source:
         groups = _by_folders(gallery, labels)
     used = {name for group in groups.values() for name in group if isinstance(name, str)}
     notes += names.passed_over(sorted(gallery.sizes.keys() - used), "in no split")
-    notes += names.passed_over([n for n in others if not lists[n]], "of text without an image")
+    notes += names.passed_over([n for n in others if not lists[n]], "of text, as no image's labels")
     if bare := sorted(used - labels.keys()):
         notes.append(f"Kept with no objects, for want of a label file: {names.some(bare)}.")
     if not config.names:
@@ -112,6 +114,12 @@ def _around(files: Files, path: str) -> Files:
         if entries := listing.visible(storage):
             return replace(files, storage=storage, entries=entries, place=place)
     return files
+
+
+def _in_usual_place(label: str, image: str) -> bool:
+    """Whether a label file is beside its image, or in `labels` where that is in `images`."""
+    here, there = (f"/{names.folded(posixpath.dirname(name))}/" for name in (label, image))
+    return here in (there, "/labels/".join(there.rsplit("/images/", 1)))
 
 
 def _declared(

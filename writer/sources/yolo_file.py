@@ -14,7 +14,6 @@ from shards.writer.sources.files import text_of
 
 _NAMES = re.compile(rb"^\W{0,4}(names|nc)[\"']? *:", re.MULTILINE)
 _SPLIT = re.compile(rb"^\W{0,4}(names|train|val)[\"']? *:", re.MULTILINE)
-_LABEL = re.compile(rb"\W{0,4}\d+(\.0*(e\+00)?)?([ \t,]+-?[01]([.,][-+e\d]*)?(?![\d.])){4}")
 _MOST_YAML_BYTES = 1 << 20
 _MOST_ALIASES = 16  # Each can double the work.
 _MOST_CLASSES = 100_000
@@ -38,7 +37,13 @@ def is_config(storage: Storage, name: str) -> bool:
 
 def is_label(storage: Storage, name: str) -> bool:
     """Whether a text file begins with a class and four fractions."""
-    return bool(_LABEL.match(storage.read(name, 0, 512).replace(b"\0", b"").strip()))
+    head = storage.read(name, 0, 512).decode("ascii", "ignore").replace("\0", "")
+    head = head.rstrip("eE+-")  # The last number may have been cut.
+    try:
+        label, *values = next(filter(None, map(_numbers, head.splitlines())), [-1.0])
+    except ValueError:
+        return False
+    return label.is_integer() and len(values) >= 4 and all(-0.5 <= v <= 1.5 for v in values[:4])
 
 
 def config(storage: Storage, name: str, encoding: str | None) -> Config:
@@ -132,17 +137,22 @@ def rows(
 ) -> Iterator[tuple[str, int, list[float]]]:
     """The place, the class and the other numbers of each line in a label file."""
     for number, line in enumerate(text_of(storage, name, encoding).splitlines(), 1):
-        text = line.partition("#")[0]
-        decimal_commas = "." not in text and len(text.split()) > 4 and ", " not in text
-        if words := text.replace(",", "." if decimal_commas else " ").split():
-            where = f"{storage.url(name)}, line {number}"
-            try:
-                label, *values = map(float, words)
-            except ValueError:
-                label = -1.0
-            if label < 0 or not label.is_integer():
-                raise SourceError(f"{where}: expected a class and numbers, got {line!r:.80}")
-            yield where, int(label), values
+        where = f"{storage.url(name)}, line {number}"
+        try:
+            values = _numbers(line)
+        except ValueError:
+            values = [-1.0]
+        if values and (values[0] < 0 or not values[0].is_integer()):
+            raise SourceError(f"{where}: expected a class and numbers, got {line!r:.80}")
+        if values:
+            yield where, int(values[0]), values[1:]
+
+
+def _numbers(line: str) -> list[float]:
+    """Commas are decimal marks where there is no point and spaces alone separate the numbers."""
+    text = line.partition("#")[0]
+    decimal_commas = "." not in text and len(text.split()) > 4 and ", " not in text
+    return list(map(float, text.replace(",", "." if decimal_commas else " ").split()))
 
 
 def objects(

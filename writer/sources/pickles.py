@@ -19,6 +19,7 @@ _REFUSED = (
     *(pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEXT_BUFFER, pickle.READONLY_BUFFER),
     *(pickle.EMPTY_SET, pickle.FROZENSET, pickle.ADDITEMS),
 )
+_MOST_ARGUMENTS = 5
 _MOST_DEPTH = 32
 _VALUES_PER_BYTE = 16  # A pickle can name one value many times, and so unfold without end.
 
@@ -94,7 +95,7 @@ class _Unpickler(pickle._Unpickler):
             "numpy.core.multiarray._reconstruct": lambda *ignored: np.empty(0, np.uint8),
             "numpy.core.multiarray.scalar": lambda kind, data: self._array(data, kind, ())[()],
             "numpy.core.numeric._frombuffer": self._array,
-            "numpy.dtype": lambda *arguments: _NumberType(*arguments),
+            "numpy.dtype": _NumberType,
             "_codecs.encode": lambda text, latin1: self._bytes(text),
             "__builtin__.bytes": lambda: b"",
             "collections.OrderedDict": lambda: {},
@@ -126,9 +127,16 @@ class _Unpickler(pickle._Unpickler):
         elif isinstance(target, np.ndarray) and target.base is None:
             shape, kind, fortran, data = state[-4:]
             array = self._array(data, kind, shape)  # Proves that the bytes fill the shape.
-            target.__setstate__((1, array.shape, array.dtype, bool(fortran), array.tobytes()))
+            checked: Any = (1, array.shape, array.dtype, bool(fortran), array.tobytes())
+            target.__setstate__(checked)
         else:
             raise _refusal("the state of an object")
+
+    def _reduce(self) -> None:
+        arguments = self.stack.pop()
+        if type(arguments) is not tuple or len(arguments) > _MOST_ARGUMENTS:
+            raise _refusal("a call with other arguments than NumPy's")
+        self.stack[-1] = self.stack[-1](*arguments)  # Only what `find_class` gives can be called.
 
     def _bytearray(self) -> None:
         self.stack.append(self.read(*struct.unpack("<Q", self.read(8))))
@@ -158,6 +166,7 @@ class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Any]] = {
         **pickle._Unpickler.dispatch,
         **dict.fromkeys(b"".join(_REFUSED), _refuse),
+        pickle.REDUCE[0]: _reduce,
         pickle.BUILD[0]: _build,
         pickle.BYTEARRAY8[0]: _bytearray,
         pickle.SETITEM[0]: _set_item,

@@ -30,10 +30,14 @@ def mask_of(annotation: Object, height: int, width: int) -> np.ndarray | None:
             return np.zeros((height, width), np.uint8)
         return coco.decode(coco.merge(coco.frPyObjects(polygons, height, width)))
     runs = {"size": [height, width], "counts": shape.counts}
-    listed = isinstance(shape.counts, list)
-    if shape.size != (height, width) or (listed and sum(shape.counts) != height * width):  # type: ignore[arg-type]
+    fits = shape.size == (height, width)
+    if fits and isinstance(shape.counts, list):
+        fits = sum(shape.counts) == height * width
+        runs = coco.frPyObjects(runs, height, width) if fits else runs
+    # Where packed runs end early, pycocotools leaves the pixels as they lay in memory.
+    if not fits or np.count_nonzero(mask := coco.decode(runs)) != coco.area(runs):
         raise SampleError(f"a mask does not cover its image of {width} x {height} pixels")
-    return coco.decode(coco.frPyObjects(runs, height, width) if listed else runs)
+    return mask
 
 
 def sampled(mask: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:

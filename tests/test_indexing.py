@@ -172,6 +172,7 @@ def test_what_cannot_be_indexed_leaves_nothing(tars, tmp_path):
     packed = pack(tmp_path / "a.tgz", dict(pairs([1])))
     for path in (packed, shutil.copy(packed, tmp_path / "misnamed.tar")):
         assert "Use shards convert" in failure(path, tmp_path / "index")
+    assert "a pattern in quotes" in failure(tars[0], tars[1])
     tars[2].write_bytes(tars[1].read_bytes()[:4096])
     assert f"{tars[2]} is cut short" in failure(tmp_path / "src", tmp_path / "index", workers=2)
     write_tar(tars[2], [("caf\xe9.txt", b"")], tarfile.GNU_FORMAT, encoding="latin-1")

@@ -40,6 +40,7 @@ VARIANTS = {
     "empty rows": f"\n{HEADER}\n,,,,,\n\n{BODY} \n,,,,,",
     "title": "Prices, March\n\n" + CLEAN,
     "padded title": "Prices;;;;;\n;;;;;\n" + GERMAN,
+    "merged cells": "Goods,,Figures,,,\n" + CLEAN,
     "comments": "# by me\n# a, b\n" + CLEAN,
     "empty columns": f"{HEADER},,\n{BODY.replace('-31', '-31,,')}",
     "joined": CLEAN.replace("100,", HEADER + "\n100,"),

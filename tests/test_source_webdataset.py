@@ -200,3 +200,18 @@ def test_a_view_may_repeat_rows_but_not_be_empty(tmp_path):
     whole = numbered(tmp_path / "a", 3)
     assert "no samples" in refused(whole.take([]), tmp_path / "b")
     assert list(converted(whole.take([1, 0, 1]), tmp_path / "b")) == ["00001", "00000", "00001#2"]
+
+
+def test_a_view_can_be_shrunk_and_is_not_resumed_from_other_contents(tmp_path):
+    for name, seed, last in (("a", 0, b"no image"), ("b", 1, PNG)):
+        with shards.Writer(tmp_path / name) as writer:
+            for key, data in enumerate([image_bytes(300, 200, seed=seed), last]):
+                writer.write({"__key__": str(key), "png": data})
+    options = {"max_side": 30, "shard_size": 1, "workers": 1}
+    with pytest.raises(shards.ShardsError, match="not a readable image"):
+        shards.convert(shards.Dataset(tmp_path / "a").take([0, 0, 0, 1]), tmp_path / "c", **options)
+    for name in "cd":
+        view = shards.Dataset(tmp_path / "b").take([0, 0, 0, 1])
+        shards.convert(view, tmp_path / name, **options)
+    assert list(shards.Dataset(tmp_path / "c")) == list(shards.Dataset(tmp_path / "d"))
+    assert shards.Dataset(tmp_path / "c").index("width")["width"].to_pylist() == [30, 30, 30, 8]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shards.checks import byte_size, choice, whole
-from shards.errors import SampleError, SourceError, StorageError
+from shards.errors import OptionError, SampleError, SourceError, StorageError
 from shards.format import blocks, images, index, manifest
 from shards.storage import Entry, Location, Storage, open_storage
 from shards.writer import engines
@@ -48,6 +48,11 @@ def index_tars(
     home = data if dst is None else open_storage(dst, storage_options)
     if dst is None:
         _check_writable(home)
+    elif archives.is_tar(home.url()):
+        raise OptionError(
+            f"DST is the folder for the index, but {home.url()} is named like a tar. "
+            "To index several tars, name their folder, or put a pattern in quotes."
+        )
     apart = home.url().rstrip("/") != data.url().rstrip("/")
     publication = Publication(home, mode)
     publication.requires = [manifest.FOREIGN] + [manifest.ELSEWHERE] * apart

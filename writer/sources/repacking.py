@@ -1,20 +1,18 @@
 """One of our datasets, or a view of some, as a source. The index's columns come along."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
 from shards.errors import CorruptError, SourceError
-from shards.format import blocks, images, index, manifest, tar
+from shards.format import blocks, index, manifest, tar
 from shards.format.blocks import Block, Sample
 from shards.storage import Storage
 from shards.writer.sources import archives
-from shards.writer.sources.base import Options, Split
+from shards.writer.sources.base import Split
 from shards.writer.sources.table import indexing
 from shards.writer.sources.table.items import ITEM_BYTES, packed, unpacked
 from shards.writer.sources.unique import UniqueKeys
@@ -30,9 +28,7 @@ class _Piece(NamedTuple):
     columns: bytes  # An Arrow stream.
 
 
-def of_dataset(
-    storage: Storage, folder: str, name: str, options: Options, notes: list[str]
-) -> Split:
+def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Split:
     """The dataset whose manifest lies in `folder`, which is empty or ends with a slash."""
     url = storage.url(folder + manifest.NAME)
     found = _moved(manifest.decode(storage.read(folder + manifest.NAME), url), folder)
@@ -62,7 +58,7 @@ def of_dataset(
     return Split(
         name=name,
         items=items(),
-        make=partial(_make, partial(_read_block, storage, foreign), options.max_side is not None),
+        make=partial(_make, partial(_read_block, storage, foreign)),
         count=found.samples,
         metadata=found.metadata,
         schema=schema,
@@ -70,16 +66,14 @@ def of_dataset(
     )
 
 
-def of_view(dataset: Any, options: Options, notes: list[str]) -> Split:
+def of_view(dataset: Any, notes: list[str]) -> Split:
     """A `shards.Dataset`, in its order. Each worker reads its own rows."""
     rows = dataset.index()
     schema = _schema([rows.schema])
+    size = _mean_tar_bytes(dataset) if len(rows) else 1
 
     def items() -> Iterator[Item]:
         unique = UniqueKeys()
-        probes = min(len(rows) // _ROWS_PER_PROBE + 1, _PROBES)
-        places = (np.arange(probes) + 0.5) * len(rows) // probes
-        size = int(fmean(_tar_bytes(dataset[int(place)]) for place in places))
         step = max(ITEM_BYTES // size, 1)
         for start in range(0, len(rows), step):
             own = rows.slice(start, step)
@@ -91,8 +85,8 @@ def of_view(dataset: Any, options: Options, notes: list[str]) -> Split:
 
     return Split(
         name="",
-        items=items() if len(rows) else (),
-        make=partial(_make, partial(map, dataset.__getitem__), options.max_side is not None),
+        items=items(),
+        make=partial(_make, partial(map, dataset.__getitem__)),
         count=len(rows),
         metadata=dataset.metadata,
         schema=schema,
@@ -128,8 +122,14 @@ def _columns(rows: pa.Table, schema: pa.Schema) -> bytes:
     return packed(pa.record_batch(arrays))
 
 
-def _tar_bytes(sample: Mapping[str, Any]) -> int:
-    return sum(tar.RECORD + tar.padded(len(v)) for name, v in sample.items() if name != "__key__")
+def _mean_tar_bytes(dataset: Any) -> int:
+    probes = min(len(dataset) // _ROWS_PER_PROBE + 1, _PROBES)
+    total = 0
+    for probe in range(probes):
+        sample = dataset[(2 * probe + 1) * len(dataset) // (2 * probes)]
+        del sample["__key__"]
+        total += sum(tar.RECORD + tar.padded(len(data)) for data in sample.values())
+    return total // probes
 
 
 def _read_block(
@@ -147,14 +147,9 @@ def _read_block(
         ) from None
 
 
-def _make(
-    read: Callable[[Any], Iterable[Sample]], resizing: bool, piece: _Piece
-) -> Iterator[Record]:
+def _make(read: Callable[[Any], Iterable[Sample]], piece: _Piece) -> Iterator[Record]:
     batch = unpacked(piece.columns)
     values = {name: indexing.for_writer(batch[name]) for name in batch.schema.names}
     for at, sample in enumerate(read(piece.place)):
         sample["__key__"] = piece.keys[at]
-        columns = {name: column[at] for name, column in values.items()}
-        if resizing and images.main_field(sample):
-            columns |= {"width": None, "height": None}  # They are measured again.
-        yield sample, columns
+        yield sample, {name: column[at] for name, column in values.items()}

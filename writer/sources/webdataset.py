@@ -1,5 +1,6 @@
 """The `webdataset` format: other writers' tars of adjacent `key.field` members, or our datasets."""
 
+import pickle
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,7 @@ def read(files: Files, options: Options) -> Source:
     notes: list[str] = []
     if folders := _datasets(files):
         found = [
-            repacking.of_dataset(files.storage, folder, folder.rstrip("/"), options, notes)
+            repacking.of_dataset(files.storage, folder, folder.rstrip("/"), notes)
             for folder in folders
         ]
         return Source(format="webdataset", splits=found, notes=notes)
@@ -69,8 +70,9 @@ def read(files: Files, options: Options) -> Source:
 def read_view(dataset: Any, options: Options) -> Source:
     """The samples of a `shards.Dataset`, in its order and with all its columns."""
     notes: list[str] = []
-    split = repacking.of_view(dataset, options, notes)
-    return Source(format="webdataset", splits=[split], notes=notes)
+    split = repacking.of_view(dataset, notes)
+    stamp = manifest.digest(pickle.dumps(dataset))  # It holds the content ids and the rows.
+    return Source(format="webdataset", splits=[split], notes=notes, stamp=stamp)
 
 
 def _tars(files: Files) -> list[str]:

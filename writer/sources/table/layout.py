@@ -139,6 +139,16 @@ def _header(rows: list[tuple[int, list[str]]]) -> int:
     for at, (line, cells) in enumerate(rows[:-1]):
         used = filled(cells)
         set_apart = rows[at + 1][0] > line + 1 or cells[0].startswith("#")
-        if not (used < width and (used == 1 or set_apart)):
+        title = used < width and (used == 1 or set_apart)
+        if not (title or _names_groups([cells[:width] for _, cells in rows[at : at + 3]])):
             return at
     return len(rows) - 1 if len(rows) > 2 else 0
+
+
+def _names_groups(rows: list[list[str]]) -> bool:
+    """Whether the first row is merged cells, above a row of words that is above numbers."""
+    if len(rows) < 3:
+        return False
+    merged, header, values = ([cell.strip() for cell in cells] for cells in rows)
+    words = all(cell[:1].isalpha() for cell in header)
+    return "" in merged[1:] and words and any(cell[:1].isdigit() for cell in values)

@@ -190,6 +190,10 @@ def test_a_missing_image_is_not_replaced_by_a_namesake(convert):
     assert "cat/1.xml: it has no image of its own" in convert(files, refused)
 
 
+def test_an_empty_export_does_not_pass_for_bare_images(convert):
+    assert "a.xml: line 1" in convert({"a.xml": "", "a.jpg": PHOTO}, refused)
+
+
 def test_a_listed_id_needs_its_file(convert):
     files = devkit() | {"VOC2007/ImageSets/Main/train.txt": "001\n007\n"}
     assert "train.txt, line 2: '007' has no XML file" in convert(files, refused)

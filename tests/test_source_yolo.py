@@ -64,6 +64,7 @@ def test_coco128_gives_back_its_lines(real_data, tmp_path, src):
         two_splits()
         | {"d.yaml": "train: one.txt\nval: two.txt\nnames: {1: dog, '0': cat}\nnc: 2"}
         | {"one.txt": "./images/train/a.png\n\n", "two.txt": "D:\\x\\images\\val\\a.png\r\n"},
+        two_splits() | {"d.yaml": f"nc: '2'\r{NAMES}"},
         two_splits() | {"classes.txt": "cat\r\ndog\r\n\r\n"},
         two_splits() | {"d.yaml": NAMES, "runs/args.yaml": "val: true\nname: x", "plot.png": PHOTO},
         two_splits("{}/a.png", "{}/a.txt")

@@ -26,7 +26,8 @@ class Contents(NamedTuple):
 
 def looks_right(storage: Storage, name: str) -> bool:
     """Whether an XML file is meant to be VOC, by its beginning."""
-    return bool(_ROOT.search(storage.read(name, 0, 4096).replace(b"\0", b"")))
+    head = storage.read(name, 0, 4096).replace(b"\0", b"")
+    return not head or bool(_ROOT.search(head))  # A failed export must not pass for bare images.
 
 
 def load(storage: Storage, name: str, encoding: str | None) -> Contents | None:

@@ -12,8 +12,7 @@ from shards.writer.sources import detection, splits
 from shards.writer.sources.detection import Annotation
 from shards.writer.sources.files import text_of
 
-_NAMES = re.compile(rb"^\W{0,4}(names|nc)[\"']? *:", re.MULTILINE)
-_SPLIT = re.compile(rb"^\W{0,4}(names|train|val)[\"']? *:", re.MULTILINE)
+_KEY = re.compile(rb"(?:\A|[\r\n])\W{0,4}(names|nc|train|val)[\"']? *:")
 _MOST_YAML_BYTES = 1 << 20
 _MOST_ALIASES = 16  # Each can double the work.
 _MOST_CLASSES = 100_000
@@ -32,7 +31,8 @@ class Config:
 def is_config(storage: Storage, name: str) -> bool:
     """Whether a YAML file describes a dataset, rather than a model or a run."""
     head = storage.read(name, 0, _MOST_YAML_BYTES).replace(b"\0", b"")
-    return bool(_NAMES.search(head) and _SPLIT.search(head))
+    keys = set(_KEY.findall(head))
+    return b"names" in keys or keys > {b"nc"}
 
 
 def is_label(storage: Storage, name: str) -> bool:
@@ -112,6 +112,7 @@ def _digits(number: Any) -> str:
 
 def _names(given: dict[Any, Any]) -> dict[int, str]:
     names, count = given.get("names"), given.get("nc")
+    count = int(count) if isinstance(count, str) and count.isdecimal() else count
     if count is not None and (type(count) is not int or not 0 < count <= _MOST_CLASSES):
         raise ValueError(f"nc must be a whole number from 1 to {_MOST_CLASSES:,}")
     if not names:

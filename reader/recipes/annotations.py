@@ -96,7 +96,7 @@ def coco_ground_truth(dataset: Source) -> Any:
         {"area": box[2] * box[3], "iscrowd": 0} | each | {"image_id": image["id"]}
         for image, own in zip(images, listed, strict=True)
         for each in own
-        if len(box := each.get("bbox") or ()) == 4
+        if len(box := each.get("bbox") or []) == 4
     ]
     # COCOeval takes the id 0 for "no match", and silently loses objects that share one.
     ids = {each["id"] for each in annotations if type(each.get("id")) is int and each["id"] > 0}

@@ -74,7 +74,7 @@ def _table(parent: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _source(config: dict[str, Any], key: str, folder: Path) -> Dataset:
     """Relative paths start at the file's folder, so that it works from anywhere."""
-    value = config.get(key)
+    value = config.get(key, [])
     urls = value if isinstance(value, list) else [value]
     if not urls or not all(isinstance(url, str) and url for url in urls):
         raise OptionError(f'set {key} to a path or URL, or a list of them: {key} = "data/{key}".')

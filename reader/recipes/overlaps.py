@@ -67,8 +67,7 @@ class Grid:
         overlap -= np.maximum(ends[:2], self._low)
         box_areas = areas(boxes)
         enough = overlap > self._least_overlap(overlap, box_areas, threshold)
-        rows, columns = enough.reshape(2, -1)
-        rows, columns = rows.nonzero()[0], columns.nonzero()[0]
+        rows, columns = enough[0].ravel().nonzero()[0], enough[1].ravel().nonzero()[0]
 
         # Pair each row that is left with the columns of the same box and plane.
         first, stop = columns.searchsorted(rows + self._to_bounds.take(rows % self._lines, axis=1))

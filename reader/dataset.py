@@ -3,6 +3,7 @@
 import copy
 import logging
 import operator
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shards.checks import byte_size
 from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
 from shards.format.blocks import Sample
 from shards.reader import joining
+from shards.reader.caching import Cache
 from shards.reader.store import Store
 from shards.reader.view import View, chain
 from shards.storage import Location, open_storage
@@ -27,7 +30,8 @@ _log = logging.getLogger("shards")
 class Dataset:
     """The dataset at a path or URL. Opening it reads only the manifest.
 
-    `data` says where the tars are, for an index that is kept apart from them.
+    `data` says where the tars are, for an index that is kept apart from them. `cache_dir` is a
+    local folder that keeps up to `cache_size` bytes of blocks, for any number of jobs.
     """
 
     def __init__(
@@ -36,9 +40,19 @@ class Dataset:
         *,
         data: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str | None = None,
     ) -> None:
+        cache = None
+        if cache_dir is not None:
+            if not isinstance(cache_dir, str | os.PathLike) or "://" in os.fspath(cache_dir):
+                raise OptionError("cache_dir must be a folder on this machine.")
+            limit = None if cache_size is None else byte_size("cache_size", cache_size)
+            cache = Cache(cache_dir, limit)
+        elif cache_size is not None:
+            raise OptionError("cache_size needs a cache_dir.")
         tars = None if data is None else open_storage(data, storage_options)
-        self._show(View((Store(open_storage(url, storage_options), tars),)))
+        self._show(View((Store(open_storage(url, storage_options), tars, cache),)))
 
     def _show(self, view: View) -> None:
         self._view = view

@@ -1,19 +1,17 @@
 """The `decode` stage: webdataset's handlers, with upright images and without pickles."""
 
-import io
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from webdataset import autodecode
 
 from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
-from shards.format import fields, images
+from shards.format import images, values
 from shards.format.blocks import Sample
 from shards.reader import pixels
 from shards.reader.crops import Crop
@@ -58,7 +56,9 @@ class Decoder:
     ) -> None:
         given = [_handler(each) for each in (*(pre or ()), *handlers, *(post or ()))]
         self.draws = any(getattr(h, "draws", not isinstance(h, _ImageHandler)) for h in given)
-        self._handlers = [autodecode.gzfilter] * (pre is None) + given + [_basic] * (post is None)
+        self._handlers = (
+            [autodecode.gzfilter] * (pre is None) + given + [values.decode] * (post is None)
+        )
         self._only = set(only.split()) if isinstance(only, str) else only
         self._columns, self._allow_pickle = frozenset(columns), allow_pickle
 
@@ -82,8 +82,8 @@ class Decoder:
         for handler in self._handlers:
             if isinstance(handler, Crop):
                 result = handler.apply(data, sample, seed) if images.is_image(name) else None
-            elif handler is _basic or handler is autodecode.basichandlers:
-                return _basic(name, data, self._allow_pickle)
+            elif handler is values.decode or handler is autodecode.basichandlers:
+                return values.decode(name, data, self._allow_pickle)
             else:
                 result = handler(name, data)
                 if result is None and name == ".image" and handler is not autodecode.gzfilter:
@@ -103,35 +103,3 @@ def _handler(handler: Handler | str) -> Handler:
     if isinstance(handler, type) or not callable(handler):
         raise OptionError(f"decode takes image specs, crops and handlers; got {handler!r}.")
     return handler
-
-
-def _basic(name: str, data: bytes, allow_pickle: bool = False) -> Any:
-    extension = name.rpartition(".")[2].lower()
-    if extension in fields.PICKLES and not allow_pickle:
-        raise _refused(name)
-    if extension in ("npy", "npz"):
-        try:
-            loaded = np.load(io.BytesIO(data), allow_pickle=allow_pickle)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except ValueError as error:
-            if "allow_pickle=False" in str(error):  # An array of objects.
-                raise _refused(name) from None
-            raise
-    decode = _DECODERS.get(extension)
-    return data if decode is None else decode(data)
-
-
-def _refused(name: str) -> OptionError:
-    return OptionError(
-        f"Field {name[1:]!r} holds a pickle, which can run any code when it is decoded. Leave it "
-        "out with fields= or only=, or pass allow_pickle=True to decode if you trust the dataset."
-    )
-
-
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **autodecode.decoders,
-    **dict.fromkeys(("class", "count"), int),
-    **dict.fromkeys(("mp", "msg", "msgpack"), msgspec.msgpack.decode),
-    "pt": autodecode.torch_loads,
-    "id": lambda data: int(data) if data.lstrip(b"-").isdigit() else data.decode(),
-}

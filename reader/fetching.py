@@ -1,19 +1,21 @@
 """Reading a worker's windows, with blocks fetched ahead in threads."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from shards.format.blocks import Sample
+from shards.reader.metering import Meter
 from shards.reader.plan.arrays import Ints, run_edges, slices
 from shards.reader.plan.passes import Catalog
 from shards.reader.plan.records import Window
 
-Load = Callable[[int, Ints], list[Sample]]
+Fetch = Callable[[int, Ints], Future[list[Sample]]]
 
 _MOST_AHEAD = 32 << 20  # Beyond the window that is being handed on.
 _STEP_BYTES = 1 << 20  # Each time this much has been handed on, more is fetched.
@@ -36,9 +38,9 @@ class Fetcher:
     """
 
     def __init__(
-        self, windows: Iterator[Window], catalog: Catalog, load: Load, threads: Executor, ahead: int
+        self, windows: Iterator[Window], catalog: Catalog, fetch: Fetch, meter: Meter, ahead: int
     ) -> None:
-        self._windows, self._catalog, self._load, self._threads = windows, catalog, load, threads
+        self._windows, self._catalog, self._fetch, self._meter = windows, catalog, fetch, meter
         self._ahead = min(ahead, _MOST_AHEAD)
         self._upcoming: deque[_Upcoming] = deque()
         self._held = 0.0  # Bytes that were asked for and not yet handed on.
@@ -56,10 +58,12 @@ class Fetcher:
             while window.waiting:
                 self._send(window)
             self._fetch_ahead(limit)
+            since = time.perf_counter()
             while window.sent:
                 ids, future = window.sent.popleft()
                 pool.update(zip(ids.tolist(), future.result(), strict=True))
                 del future  # It would keep its samples alive.
+            self._meter.fetch_seconds += time.perf_counter() - since
             sample_bytes = pooled_bytes / len(pool)
             count = max(int(_STEP_BYTES / sample_bytes), 1)
             for start in range(0, len(window.emit), count):
@@ -78,7 +82,7 @@ class Fetcher:
 
     def _send(self, window: _Upcoming) -> None:
         block, ids, size = window.waiting.popleft()
-        window.sent.append((ids, self._threads.submit(self._load, block, ids)))
+        window.sent.append((ids, self._fetch(block, ids)))
         self._held += size
 
     def _plan_next(self) -> bool:

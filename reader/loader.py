@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shards.checks import whole
 from shards.errors import OptionError
 from shards.reader.mailbox import Mailbox
+from shards.reader.metering import Stats, Tally
 from shards.reader.plan.records import Layout, Position
 from shards.reader.stream import Stream, log_skipped
 from shards.reader.working import Seat, Step, Work
@@ -92,6 +94,7 @@ class Loader(DataLoader[Any]):
         self.is_pad = False  # Whether the last batch only repeats a sample, to stay in step.
         self.skipped = 0  # Samples that on_error="skip" left out on this rank.
         self.repeated = 0  # Samples that this rank repeated to fill a batch.
+        self._tally = Tally()
         self._iteration: object = None
         self._move(self._planner.origin())
 
@@ -99,6 +102,11 @@ class Loader(DataLoader[Any]):
     def epoch(self) -> int:
         """The epoch that is running, or that starts next."""
         return self._start.epoch
+
+    @property
+    def stats(self) -> Stats:
+        """How fast this rank is fed, and what holds it up."""
+        return self._tally.stats()
 
     def set_epoch(self, epoch: int) -> None:
         """Start this epoch next. A position that was restored within it is kept."""
@@ -161,7 +169,7 @@ class Loader(DataLoader[Any]):
         return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:
-        epoch = self.epoch
+        epoch, tally, since = self.epoch, self._tally, perf_counter()
         while True:
             if self._iteration is not iteration:
                 raise OptionError("A newer iter(loader) has replaced this one. Use one at a time.")
@@ -174,6 +182,10 @@ class Loader(DataLoader[Any]):
             if step is None:
                 self.set_epoch(epoch + 1)
                 return
+            arrived = perf_counter()
+            tally.waiting_seconds += arrived - since
+            tally.samples += step.samples
+            tally.usage = tally.usage.plus(step.usage)
             self._taken += 1
             self._begun = True
             self.skipped += len(step.skipped)
@@ -182,3 +194,5 @@ class Loader(DataLoader[Any]):
                 self.is_pad = step.is_pad
                 self.repeated += step.repeated
                 yield step.batch
+            since = perf_counter()
+            tally.training_seconds += since - arrived

@@ -1,29 +1,47 @@
 """One stored dataset: its manifest, its block table and its blocks."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from shards.errors import CorruptError, OptionError
+from shards.errors import CorruptError, OptionError, StorageError
 from shards.format import blocks, index, manifest
 from shards.format.blocks import Block, Sample
-from shards.storage import Storage
+from shards.reader.caching import Cache
+from shards.reader.metering import Meter
+from shards.storage import Storage, retry
 
 
 class Store:
     """A published version of a dataset. Only the manifest is read until more is needed."""
 
-    def __init__(self, storage: Storage, data: Storage | None = None) -> None:
+    def __init__(
+        self, storage: Storage, data: Storage | None = None, cache: Cache | None = None
+    ) -> None:
         self.storage = storage
         self.manifest = manifest.read(storage)
-        self._data = data
+        self._data, self._cache = data, cache
 
     @cached_property
     def blocks(self) -> np.ndarray:
         """The block table."""
         return index.read_blocks(self.storage, self.manifest)
+
+    @cached_property
+    def whole_shards(self) -> Cache | None:
+        """Where shards are kept if their server sends only whole files. Ask before workers start."""
+        if not self.manifest.parts:
+            return None
+        probe = self.manifest.shards[0] if self._data else self.manifest.parts[0].blocks
+        return (
+            None
+            if self.shard_storage.reads_ranges(probe.path)
+            else self._cache or Cache.temporary()
+        )
 
     def columns(self, names: Sequence[str], rows: np.ndarray | None) -> pa.Table:
         """Columns of all rows, or of some in ascending order. Other parts are not read."""
@@ -43,21 +61,27 @@ class Store:
         known = dict(zip(index.SAMPLE_SCHEMA.names, index.SAMPLE_SCHEMA.types, strict=True))
         return pa.schema({name: known.get(name, pa.null()) for name in names}).empty_table()
 
-    def read(self, number: int) -> list[Sample]:
+    def read(self, number: int, meter: Meter | None = None) -> list[Sample]:
         """Fetch a block, check it, and return its samples."""
-        block = Block(*self.blocks[number].item())
-        shard = self.manifest.shards[block.shard]
-        data = self.shard_storage
-        stored = data.read(shard.path, block.offset, block.size)
-        try:
-            raw = blocks.expand(stored, block, shard.compression)
+        return self.parse(number, self.expanded(number, meter))
+
+    def expanded(self, number: int, meter: Meter | None = None) -> bytes:
+        """A block's checked tar bytes."""
+        block = self.block(number)
+        before = retry.in_this_thread.retries
+        stored, fetched = self._stored(block)
+        if meter is not None:
+            meter.count_block(fetched, retry.in_this_thread.retries - before)
+        with self._naming(number):
+            return blocks.expand(stored, block, self.manifest.shards[block.shard].compression)
+
+    def parse(self, number: int, raw: bytes) -> list[Sample]:
+        with self._naming(number):
             foreign = manifest.FOREIGN in self.manifest.requires
-            return blocks.samples(raw, block.samples, foreign=foreign)
-        except CorruptError as error:
-            raise CorruptError(
-                f"{data.url(shard.path)}: block {number}, at byte {block.offset}, is damaged: "
-                f"{error}. Copy this shard again."
-            ) from None
+            return blocks.samples(raw, self.block(number).samples, foreign=foreign)
+
+    def block(self, number: int) -> Block:
+        return Block(*self.blocks[number].item())
 
     @property
     def shard_storage(self) -> Storage:
@@ -66,3 +90,46 @@ class Store:
                 f"{self.storage.url()} holds only an index. Say where its tars are with data=..."
             )
         return self._data or self.storage
+
+    def _stored(self, block: Block) -> tuple[bytes, int]:
+        """A block as it is stored, and how many bytes had to be fetched for it."""
+        shard = self.manifest.shards[block.shard]
+        cache = self.whole_shards or self._cache
+        if cache and (data := cache.get(block)) is not None:
+            return data, 0
+        if self.whole_shards:
+            with self.whole_shards.alone_with(shard.digest):
+                if (data := self.whole_shards.get(block)) is not None:
+                    return data, 0
+                return self._from_whole_shard(block, self.whole_shards), shard.size
+        data = self.shard_storage.read(shard.path, block.offset, block.size)
+        if cache:
+            cache.put(block, data)
+        return data, len(data)
+
+    def _from_whole_shard(self, block: Block, cache: Cache) -> bytes:
+        path = self.manifest.shards[block.shard].path
+        try:
+            with tempfile.TemporaryFile() as file:
+                self.shard_storage.download(path, file)
+                for row in self.blocks[self.blocks["shard"] == block.shard].tolist():
+                    file.seek((each := Block(*row)).offset)
+                    cache.put(each, file.read(each.size))
+                file.seek(block.offset)
+                return file.read(block.size)
+        except OSError as error:
+            raise StorageError(
+                f"{self.shard_storage.url(path)} comes only whole, and cannot be held: "
+                f"{error.strerror}. Set TMPDIR to a folder with room for a shard."
+            ) from None
+
+    @contextmanager
+    def _naming(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except CorruptError as error:
+            block = self.block(number)
+            raise CorruptError(
+                f"{self.shard_storage.url(self.manifest.shards[block.shard].path)}: block {number}, "
+                f"at byte {block.offset}, is damaged: {error}. Copy this shard again."
+            ) from None

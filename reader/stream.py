@@ -86,6 +86,7 @@ class Stream(IterableDataset[Any]):
             seed=int(seed),
             collate=(collate or default_collate) if batched else None,
             pad=bool(pad),
+            threads=planning.supply.prepare(),
         )
         self._epoch: Mailbox[int] = Mailbox(int, 0)
 

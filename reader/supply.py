@@ -7,6 +7,7 @@ import numpy as np
 from shards.errors import OptionError
 from shards.format import images
 from shards.format.blocks import Sample
+from shards.reader.metering import Meter
 from shards.reader.plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
 from shards.reader.plan.packing import AspectPacker
 from shards.reader.plan.passes import Catalog
@@ -36,20 +37,21 @@ class Supply:
         self._fields, names = _resolve(view, fields)
         self.columns = view.columns(names)
 
-    @property
-    def concurrency(self) -> int:
+    def prepare(self) -> int:
+        """Learn what all workers must agree on. Return how many reads each should have going."""
+        _ = [store.whole_shards for store in self.view.stores]
         return max(store.shard_storage.concurrency for store in self.view.stores)
 
     def stored_blocks(self, blocks: Ints) -> Ints:
         """The view's number of each of the catalog's blocks."""
         return blocks if self._blocks is None else self._blocks[blocks]
 
-    def load(self, block: int, ids: Ints, seed: int | None) -> list[Sample]:
+    def load(self, block: int, ids: Ints, seed: int | None, meter: Meter | None) -> list[Sample]:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
         number = int(ids[0]) // self.catalog.positions
         positions = ids - number * self.catalog.positions
         rows = self.view.rows_at(positions)
-        samples = self.view.read(block if self._blocks is None else int(self._blocks[block]))
+        samples = self.view.read(block if self._blocks is None else int(self._blocks[block]), meter)
         places = rows - self._first_rows[block]
         if not np.array_equal(places, np.arange(len(samples))):
             samples = [dict(samples[place]) for place in places.tolist()]  # A row may come twice.

@@ -10,6 +10,7 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import index, manifest
 from shards.format.blocks import Sample
+from shards.reader.metering import Meter
 from shards.reader.store import Store
 
 
@@ -82,13 +83,13 @@ class View:
         """The first row of each block, and then the number of rows."""
         return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
 
-    def read(self, block: int) -> list[Sample]:
+    def read(self, block: int, meter: Meter | None = None) -> list[Sample]:
         """The samples of a block, whether the view shows them or not."""
         for store in self.stores:
             if block < len(store.blocks):
                 break
             block -= len(store.blocks)
-        return store.read(block)
+        return store.read(block, meter)
 
     def fingerprint(self) -> str:
         """A digest of the stores' contents and of the rows that are shown."""

@@ -1,6 +1,7 @@
 """What one worker does in an epoch: fetch, run the stages, pad and collate."""
 
 import copy
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import numpy as np
 from shards.errors import SampleError
 from shards.format.blocks import Sample
 from shards.reader.fetching import Fetcher
+from shards.reader.metering import Meter, Usage
 from shards.reader.plan.planner import Planner
 from shards.reader.plan.records import Layout, Plan, Position, Share
 from shards.reader.stages import Pipeline
@@ -28,6 +30,8 @@ class Step(NamedTuple):
     is_pad: bool = False
     repeated: int = 0
     skipped: Sequence[str] = ()
+    samples: int = 0
+    usage: Usage = Usage()
 
 
 class Seat(NamedTuple):
@@ -48,6 +52,7 @@ class Work:
     seed: int
     collate: Callable[[list[Any]], Any] | None  # None gives single samples.
     pad: bool
+    threads: int
 
     def pads(self, ranks: int) -> bool:
         """Single samples on a single rank have no batch to fill and nobody to keep up with."""
@@ -56,23 +61,25 @@ class Work:
     def samples(self, position: Position, seat: Seat) -> Generator[Sample, None, None]:
         """The worker's samples as they are read, for a stream that does nothing more to them."""
         for plan, steps in self._segments(position, seat):
-            with self._reading(plan.share(seat.rank, steps), seat.layout) as samples:
+            with self._reading(plan.share(seat.rank, steps), seat.layout, Meter()) as samples:
                 yield from samples
 
     def steps(self, position: Position, seat: Seat) -> Generator[Step, None, None]:
         """The worker's steps in the rest of the epoch."""
+        meter, since = Meter(), time.perf_counter()
         for plan, steps in self._segments(position, seat):
             share = plan.share(seat.rank, steps)
             spare = _Spare(self, plan, seat, steps.start % seat.layout.workers)
-            with self._reading(share, seat.layout) as samples:
+            with self._reading(share, seat.layout, meter) as samples:
                 for step, size in zip(steps, share.sizes, strict=True):
                     batch = list(islice(samples, size))
                     if batch and step < seat.layout.workers:
                         spare.first = dict(batch[0])
-                    yield self._step(batch, spare, seat.layout)
+                    yield self._step(batch, spare, seat.layout)._replace(usage=meter.take(since))
+                    since = time.perf_counter()
 
-    def load(self, block: int, ids: np.ndarray) -> list[Sample]:
-        return self.supply.load(block, ids, self.seed if self.pipeline.draws else None)
+    def load(self, block: int, ids: np.ndarray, meter: Meter | None = None) -> list[Sample]:
+        return self.supply.load(block, ids, self.seed if self.pipeline.draws else None, meter)
 
     def _segments(self, position: Position, seat: Seat) -> Iterator[tuple[Plan, range]]:
         # A DataLoader always asks worker 0 first, so the workers' roles turn with the position.
@@ -83,11 +90,13 @@ class Work:
             turn = (turn - len(steps)) % workers
 
     @contextmanager
-    def _reading(self, share: Share, layout: Layout) -> Iterator[Iterator[Sample]]:
-        threads = ThreadPoolExecutor(self.supply.concurrency, "shards-fetch")
+    def _reading(self, share: Share, layout: Layout, meter: Meter) -> Iterator[Iterator[Sample]]:
+        threads = ThreadPoolExecutor(self.threads, "shards-fetch")
         ahead = layout.window // len(share.lanes)
-        fetcher = partial(Fetcher, catalog=self.supply.catalog, load=self.load, threads=threads)
-        lanes = [iter(fetcher(windows, ahead=ahead)) for windows in share.lanes]
+        fetch = partial(threads.submit, self.load, meter=meter)
+        lanes = [
+            iter(Fetcher(each, self.supply.catalog, fetch, meter, ahead)) for each in share.lanes
+        ]
         try:
             yield lanes[0] if share.picks is None else (next(lanes[n]) for n in share.picks)
         finally:
@@ -108,7 +117,7 @@ class Work:
         batch = samples[0] if self.collate is None else self.collate(samples)
         if isinstance(batch, dict) and (pads or self.collate is not None):
             batch["__pad__"] = not kept
-        return Step(batch, True, not kept, len(samples) - kept, skipped)
+        return Step(batch, True, not kept, len(samples) - kept, skipped, kept)
 
 
 class _Spare:

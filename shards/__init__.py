@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from shards.reader.plan.options import Buckets as Buckets
     from shards.reader.stream import Stream as Stream
     from shards.writer.conversion import convert as convert
+    from shards.writer.mapping import write as write
+    from shards.writer.parts import commit as commit
     from shards.writer.sequential import Writer as Writer
 
 _HOMES = {
@@ -35,10 +37,12 @@ _HOMES = {
     "ShardsError": "errors",
     "Stream": "reader.stream",
     "Writer": "writer.sequential",
+    "commit": "writer.parts",
     "concat": "reader.dataset",
     "convert": "writer.conversion",
     "mix": "reader.mixing",
     "pad_collate": "reader.collate",
+    "write": "writer.mapping",
 }
 __all__ = sorted(_HOMES)
 

@@ -60,8 +60,9 @@ def converted(src, dst, **options):
 
 
 def refused(src, dst, **options):
-    """The message of a conversion that must fail and leave nothing behind."""
+    """The message of a conversion that must fail and publish nothing."""
     with pytest.raises(shards.ShardsError) as caught:
         shards.convert(src, dst, **{"workers": 1, **options})
-    assert not files_of(dst)
+    left = files_of(dst)  # A job of several shards keeps the finished ones for a rerun.
+    assert not left or ("shard_size" in options and "manifest.json" not in left)
     return str(caught.value)

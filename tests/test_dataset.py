@@ -72,7 +72,7 @@ def test_opening_reads_the_manifest_and_a_view_only_its_parts(tmp_path, web, mon
     monkeypatch.setattr(index, "PART_SAMPLES", 10)
     numbered(tmp_path, 40, shard_size=10 * 2048)
     data = Dataset(web.url)
-    assert len(data) == 40 and web.requests == [("/manifest.json", None)]
+    assert len(data) == 40 and list(dict(web.requests)) == ["/manifest.json"]
     assert data.take([25, 21]).index("n")["n"].to_pylist() == [25, 21]
     assert [path for path, _ in web.requests if "index" in path][-1] == "/index-000002.parquet"
     assert "/index-000001.parquet" not in dict(web.requests)

@@ -76,8 +76,8 @@ def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(tmp_path):
             "shards",
             "shardstream",
         ]
-        assert modules(packages / "shards") == modules(ROOT / "shards") | {
-            f"{part}/{path}" for part in ("reader", "writer") for path in modules(ROOT / part)
+        assert modules(packages / "shards") == modules(source / "shards") | {
+            f"{part}/{path}" for part in ("reader", "writer") for path in modules(source / part)
         }
         run(python.with_name("shards"), "convert", "photos", f"{name}-data", cwd=tmp_path)
         printed = run(python, "-c", script.format(f"{name}-data"), cwd=tmp_path)

@@ -7,7 +7,7 @@ import sys
 import shards
 from tests.support import ROOT, image_bytes
 
-LEVELS = {"errors": 0, "checks": 1, "storage": 2, "format": 3, "writer": 4, "reader": 4, "cli": 5}
+LEVELS = {"errors": 0, "checks": 1, "progress": 1, "storage": 2, "format": 3, "writer": 4, "reader": 4, "cli": 5}
 
 
 def imported(path):
@@ -23,7 +23,7 @@ def test_imports_run_one_way():
         root = ROOT / "shards" / layer
         paths = list(root.rglob("*.py")) if root.is_dir() else [root.with_suffix(".py")]
         assert paths
-        for path, name in ((path, name) for path in paths for name in imported(path)):
+        for path, name in [(each, name) for each in paths for name in imported(each)]:
             if name.startswith("shards."):
                 other = name.split(".")[1]
                 home = shards._HOMES.get(other, other).partition(".")[0]

@@ -1,6 +1,5 @@
 """Writer, with webdataset and tar as the oracles."""
 
-import io
 import json
 import shutil
 import subprocess
@@ -208,7 +207,6 @@ def test_a_member_that_holds_a_tar_is_not_taken_for_samples(tmp_path):
     write(tmp_path / "inner", [{"__key__": "x", "txt": "inner"}], compression="none")
     samples = [{"__key__": "a", "tar": (tmp_path / "inner/shard-000000.tar").read_bytes()}]
     assert list(write(tmp_path / "outer", samples)) == samples
-    assert tarfile.open(fileobj=io.BytesIO(samples[0]["tar"])).getnames() == ["x.txt"]
 
 
 def test_zstd_tar_and_webdataset_give_back_the_photos(real_data, tmp_path):

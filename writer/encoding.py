@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shards.errors import SampleError
 from shards.format import fields, images, index
-from shards.format.limits import KEY_BYTES, SAMPLE_BYTES
+from shards.format.limits import KEY_BYTES, SAMPLE_BYTES, check_nesting
 
 _FIELD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,99}")
 
@@ -28,6 +28,7 @@ class Shape(Struct, frozen=True, eq=False):
     fields: tuple[str, ...]
     # Each field, and the type that is stored in it without a look at its extension.
     quick: list[tuple[str, type | None]]
+    json: list[int]
     main: int | None
     cls: int | None
 
@@ -79,6 +80,8 @@ class Encoder:
                 size += len(data) + 1023 & -512  # A header, and the contents padded to a record.
             if size > SAMPLE_BYTES:
                 raise SampleError(f"it is larger than the limit of {SAMPLE_BYTES >> 30} GiB")
+            for place in shape.json:
+                _check_nesting(contents[place])
             cls = None
             if shape.cls is not None:
                 cls = sample["cls"]
@@ -107,6 +110,7 @@ class Encoder:
         shape = Shape(
             stored,
             [(name, fields.plain_type(name)) for name in stored],
+            [n for n, name in enumerate(stored) if name.rpartition(".")[2] in ("json", "jsn")],
             None if main is None else stored.index(main),
             stored.index("cls") if "cls" in stored else None,
         )
@@ -175,6 +179,13 @@ def _checked_key(key: Any) -> str:
     if len(data) > KEY_BYTES:
         raise SampleError(f"its key is longer than the limit of {KEY_BYTES:,} bytes")
     return data.decode()
+
+
+def _check_nesting(text: bytes) -> None:
+    try:
+        check_nesting(text)
+    except ValueError as error:
+        raise SampleError(str(error)) from None
 
 
 def _class(data: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Running a function over many items on this machine's cores."""
+"""Running a function over many items, on this machine's cores or on a Ray cluster."""
 
 import multiprocessing
 import os
@@ -12,10 +12,12 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from shards.errors import ShardsError
+from shards.errors import OptionError, ShardsError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_RAY_RETRIES = 5  # Of a task whose worker or machine dies.
 
 _function: Callable[[Any], Any]  # Set once in each worker, not sent again with every item.
 
@@ -26,10 +28,10 @@ def cores() -> int:
 
 
 def in_order(
-    function: Callable[[T], R], items: Iterable[T], workers: int
+    function: Callable[[T], R], items: Iterable[T], workers: int | None
 ) -> Generator[R, None, None]:
     """Yield function(item) for each item, computed by a pool of processes a few items ahead."""
-    items = iter(items)
+    items, workers = iter(items), workers or cores()
     first = list(islice(items, workers))
     if len(first) < 2 or multiprocessing.current_process().daemon:
         yield from map(function, chain(first, items))
@@ -48,10 +50,43 @@ def in_order(
             yield running.popleft().result()
     except BrokenProcessPool:
         raise ShardsError(
-            "A worker process died, perhaps for lack of memory. Try fewer workers."
+            "A worker process died, perhaps for lack of memory. Run it again with fewer workers."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def on_ray(
+    function: Callable[[T], R], items: Iterable[T], workers: int | None
+) -> Generator[R, None, None]:
+    """The same on the Ray cluster that is connected or that RAY_ADDRESS names, else a local one."""
+    try:
+        import ray
+    except ImportError:
+        raise OptionError("The engine 'ray' needs the extra: shardstream[ray].") from None
+    if not ray.is_initialized():
+        ray.init()
+    remote: Any = ray.remote(max_retries=_RAY_RETRIES)(lambda function, item: function(item))
+    shared = ray.put(function)
+    running: deque[Any] = deque()
+    try:
+        for item in items:
+            running.append(remote.remote(shared, item))
+            # More than it can run, so that a cluster that scales sees a reason to.
+            while len(running) >= (workers or 2 * ray.cluster_resources().get("CPU", 1)):
+                yield ray.get(running.popleft())
+        while running:
+            yield ray.get(running.popleft())
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), ShardsError):
+            raise cause from error
+        raise ShardsError(f"A task failed on Ray: {error} Run it again.") from error
+    finally:
+        for task in running:
+            ray.cancel(task)
+
+
+ENGINES: dict[str, Callable[..., Generator[Any, None, None]]] = {"local": in_order, "ray": on_ray}
 
 
 def _start(function: Callable[[Any], Any]) -> None:

@@ -13,7 +13,7 @@ class KeySet:
 
     def __init__(self) -> None:
         self._recent: set[str] = set()
-        self._limit = 1 << 18
+        self._limit = 1 << 17
         self._high = np.empty(0, np.uint64)  # The hashes' first halves, sorted.
         self._low = np.empty(0, np.uint64)
         # A bit for each value of the hashes' first bits, which spares most keys the search.

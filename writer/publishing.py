@@ -1,31 +1,36 @@
 """Gathering finished shards into an index, and making them the dataset in one step."""
 
 import json
-import re
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shards.checks import choice
-from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError
-from shards.format import fields, index, manifest
-from shards.storage import Storage
+from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError, StorageError
+from shards.format import fields, index, limits, manifest
+from shards.storage import Entry, Storage
+from shards.writer import leftovers
 from shards.writer.keyset import KeySet
 from shards.writer.shard import Written
 
 MODES = ("create", "append", "overwrite")
 
-_NUMBERED = re.compile(r"(?:shard|index|blocks)-(\d{6,18})\.(?:tar|tar\.zst|parquet)")
-
 
 class Publication:
-    """The next version of the dataset in `storage`. Readers see none of it until `commit`."""
+    """The next version of the dataset in `storage`. Readers see none of it until `commit`.
 
-    def __init__(self, storage: Storage, mode: str) -> None:
+    Writers with one `identity` that start from one manifest are the same job, and number their
+    files alike.
+    """
+
+    def __init__(self, storage: Storage, mode: str, identity: str | None = None) -> None:
         choice("mode", mode, MODES)
         self.storage = storage
         self.keys = KeySet()
@@ -38,35 +43,39 @@ class Publication:
         self._fields: Counter[str] = Counter()
         self._unindexed: list[Written] = []
         self._unindexed_samples = 0
-        self._unpublished: list[str] = []
-        # Files that a crash left behind may belong to a live writer, so their numbers are taken.
-        self._next = max(_numbers_in_use(storage), default=-1) + 1
+        self._indexed = 0  # New shards that have their index.
+        self._unpublished: dict[str, int] = {}  # Our new files, and their sizes.
+        self.found = [entry.name for entry in listed(self.storage)]
         self._replaces = storage.read_if_present(manifest.NAME)
+        self._floor = 0  # No published file has this number or a higher one.
         if self._replaces is not None:
             if mode == "create":
-                raise ConflictError(
-                    f"{storage.url()} already holds a dataset. Choose another destination, "
-                    "or the mode 'overwrite' or 'append'."
-                )
+                raise existing(storage)
             old = manifest.decode(self._replaces, storage.url(manifest.NAME))
-            self._next = max(self._next, old.next_shard)
+            self._floor = old.next_shard
             if mode == "append":
                 self._continue(old)
-        self._next_part = self._next
+        base = manifest.digest(self._replaces or b"")
+        self.job = leftovers.JOB + manifest.combine([base, mode, identity or uuid.uuid4().hex])[:16]
 
-    def claim(self) -> int:
-        """The number for one more shard."""
-        self._next += 1
-        return self._next - 1
-
-    def own(self, path: str) -> None:
-        """Note a file that we wrote, for `abandon` to remove."""
-        self._unpublished.append(path)
+    @cached_property
+    def first(self) -> int:
+        """The number of the job's first shard. Whoever starts the job notes it for the others."""
+        # Files that a crash left behind may belong to a live writer, so their numbers are taken.
+        first = max([self._floor, *(leftovers.number_of(name) + 1 for name in self.found)])
+        try:
+            with self.storage.create(self.job) as file:
+                file.write(b"%d" % first)
+        except ConflictError:
+            return self._noted_first(self.job, first)
+        return first
 
     def describe(self, metadata: Mapping[str, Any] | None) -> None:
         """Set entries of the user's metadata."""
         try:
-            plain = json.loads(fields.encode("json", dict(metadata or {})))
+            text = fields.encode("json", dict(metadata or {}))
+            limits.check_nesting(text)
+            plain = json.loads(text)
             json.dumps(plain, allow_nan=False)
         except (ShardsError, TypeError, ValueError) as error:
             reason = error.__cause__ or error
@@ -75,6 +84,8 @@ class Publication:
 
     def add(self, written: Written) -> None:
         """Put a shard after those added so far. The caller has checked its keys."""
+        if manifest.FOREIGN not in self.requires:
+            self._unpublished[written.shard.path] = written.shard.size
         self.schema = index.unify([self.schema, written.samples.schema])
         written.blocks["shard"] = len(self._shards)
         self._shards.append(written.shard)
@@ -83,13 +94,30 @@ class Publication:
         self._unindexed_samples += written.shard.samples
         self.samples += written.shard.samples
         if self._unindexed_samples >= index.PART_SAMPLES:
-            self._end_part()
+            self.prepare()
 
-    def prepare(self) -> manifest.Manifest:
-        """Write the rest of the index, and return the manifest that `commit` will publish."""
-        if self._unindexed:
-            self._end_part()
-        return manifest.Manifest(
+    def prepare(self) -> None:
+        """Write the index of the shards that have none yet."""
+        if not self._unindexed:
+            return
+        blocks = np.concatenate([written.blocks for written in self._unindexed])
+        samples = index.stack([written.samples for written in self._unindexed])
+        self._parts.append(
+            manifest.Part(
+                samples=len(samples),
+                blocks=self._write_index("blocks", index.block_table(blocks)),
+                index=[self._write_index("index", samples)],
+            )
+        )
+        self._indexed += len(self._unindexed)
+        self._unindexed, self._unindexed_samples = [], 0
+
+    def commit(self) -> manifest.Manifest:
+        """Publish, unless somebody else replaced the manifest meanwhile."""
+        self.prepare()
+        entries = listed(self.storage)
+        self._check_present(entries)
+        new = manifest.Manifest(
             format="shardstream",
             version=manifest.VERSION,
             requires=self.requires,
@@ -98,28 +126,54 @@ class Publication:
             fields=dict(sorted(self._fields.items())),
             columns={field.name: str(field.type) for field in self.schema},
             metadata=self.metadata,
-            next_shard=max(self._next, self._next_part),
+            next_shard=max([self._floor, *(leftovers.number_of(e.name) + 1 for e in entries)]),
             parts=self._parts,
             shards=self._shards,
         )
-
-    def commit(self) -> manifest.Manifest:
-        """Publish, unless somebody else replaced the manifest meanwhile."""
-        new = self.prepare()
-        # After any failure but a conflict, the manifest may have landed and need these files.
-        files, self._unpublished = self._unpublished, []
+        data = manifest.encode(new)
+        # After any failure but a conflict, the manifest may yet land and need these files.
+        files, self._unpublished = self._unpublished, {}
         try:
-            self.storage.swap(manifest.NAME, self._replaces, manifest.encode(new))
+            self.storage.swap(manifest.NAME, self._replaces, data)
         except ConflictError:
             self._unpublished = files
             raise
+        with suppress(ShardsError):
+            self._sweep(entries, new)
         return new
 
     def abandon(self) -> None:
-        """Remove what was written and never published."""
+        """Remove the job's files, but for any that a twin of it has published."""
         with suppress(ShardsError):
-            while self._unpublished:
-                self.storage.delete(self._unpublished.pop())
+            needed = leftovers.named_by(manifest.current(self.storage))
+            notes = [
+                entry.name for entry in listed(self.storage) if entry.name.startswith(self.job)
+            ]
+            for name in [*(self._unpublished.keys() - needed), *sorted(notes, reverse=True)]:
+                self.storage.delete(name)
+
+    def _check_present(self, entries: list[Entry]) -> None:
+        sizes = {entry.name: entry.size for entry in entries}
+        for name, size in self._unpublished.items():
+            if sizes.get(name) != size:
+                if self.storage.read_if_present(manifest.NAME) != self._replaces:
+                    raise self.storage.conflict(manifest.NAME)
+                raise StorageError(
+                    f"{self.storage.url(name)} was removed or changed before it was published. "
+                    "Run the job again, with no `shards clean` beside it."
+                )
+
+    def _sweep(self, entries: list[Entry], new: manifest.Manifest) -> None:
+        """Remove what unfinished writers left. They began before this commit, so none can win."""
+        jobs = [entry.name for entry in entries if len(entry.name) == len(self.job)]
+        firsts = [self._noted_first(j, new.next_shard) for j in jobs if j.startswith(leftovers.JOB)]
+        first = max(min(firsts, default=new.next_shard), self._floor)
+        for entry in reversed(leftovers.among(self.storage, entries, new, first)):
+            self.storage.delete(entry.name)
+
+    def _noted_first(self, job: str, default: int) -> int:
+        noted = self.storage.read_if_present(job) or b""
+        return int(noted[:18]) if noted.isdigit() else default
 
     def _continue(self, old: manifest.Manifest) -> None:
         if old.requires:
@@ -135,29 +189,31 @@ class Publication:
             self.schema = index.unify([self.schema, table.schema])
             self.keys.add_all(table["key"].to_pylist())
 
-    def _end_part(self) -> None:
-        blocks = np.concatenate([written.blocks for written in self._unindexed])
-        samples = index.stack([written.samples for written in self._unindexed])
-        self._parts.append(
-            manifest.Part(
-                samples=len(samples),
-                blocks=self._write_index("blocks", index.block_table(blocks)),
-                index=[self._write_index("index", samples)],
-            )
-        )
-        self._next_part += len(self._unindexed)
-        self._unindexed, self._unindexed_samples = [], 0
-
     def _write_index(self, kind: str, table: pa.Table) -> manifest.File:
-        # Numbered like the part's first shard, so that the name is never used again.
-        file = index.write_file(self.storage, f"{kind}-{self._next_part:06d}.parquet", table)
-        self.own(file.path)
-        return file
+        data = index.encode(table)
+        for attempt in count():
+            path = f"{kind}-{self.first + self._indexed:06d}{f'-{attempt}' * bool(attempt)}.parquet"
+            try:
+                with self.storage.create(path) as file:
+                    file.write(data)
+                break
+            except ConflictError:
+                if self.storage.read_if_present(path) == data:  # An earlier run got this far.
+                    break
+        self._unpublished[path] = len(data)
+        return manifest.File(path, len(data), manifest.digest(data))
 
 
-def _numbers_in_use(storage: Storage) -> list[int]:
+def listed(storage: Storage) -> list[Entry]:
+    """The files in a destination."""
     try:
-        names = [entry.name for entry in storage.list(recursive=False)]
+        return list(storage.list(recursive=False))
     except NotFoundError as error:
         raise NotFoundError(f"{error} The bucket must exist before it is written to.") from None
-    return [int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match]
+
+
+def existing(storage: Storage) -> ConflictError:
+    return ConflictError(
+        f"{storage.url()} already holds a dataset. Choose another destination, "
+        "or the mode 'overwrite' or 'append'."
+    )

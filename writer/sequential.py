@@ -37,6 +37,7 @@ class Writer:
         self._encoder = Encoder(self._publication.schema)
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
+        self._shards = 0
         self._state = "open"
 
     def write(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> None:
@@ -89,7 +90,8 @@ class Writer:
 
     def _next_shard(self) -> ShardWriter:
         self._end_shard()
-        path = self._packing.shard_name(self._publication.claim())
+        path = self._packing.shard_name(self._publication.first + self._shards)
+        self._shards += 1
         file = self._file.enter_context(self._publication.storage.create(path))
         self._shard = ShardWriter(file, path, self._packing)
         return self._shard
@@ -99,7 +101,6 @@ class Writer:
             written = self._shard.finish()
             self._shard = None
             self._file.close()
-            self._publication.own(written.shard.path)
             self._publication.add(written)
 
     def _abandon(self) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from shards.checks import byte_size, choice
-from shards.errors import SampleError
-from shards.format import blocks, index, manifest, tar
+from shards.errors import OptionError, SampleError
+from shards.format import blocks, index, limits, manifest, tar
 from shards.format.keys import escaped
 from shards.writer.encoding import Encoded, Shape
 
@@ -31,14 +31,18 @@ class Packing:
 
     @classmethod
     def of(cls, compression: str, shard_size: int | str, block_size: int | str) -> "Packing":
+        if byte_size("block_size", block_size) > limits.BLOCK_SIZE_BYTES:
+            raise OptionError(f"block_size must be at most 1GiB, got {block_size!r}.")
         return cls(
             compression=choice("compression", compression, blocks.SUFFIXES),
             shard_bytes=byte_size("shard_size", shard_size),
             block_bytes=byte_size("block_size", block_size),
         )
 
-    def shard_name(self, number: int) -> str:
-        return f"shard-{number:06d}{blocks.SUFFIXES[self.compression]}"
+    def shard_name(self, number: int, piece: int = 0, attempt: int = 0) -> str:
+        """A task's further shards are its pieces. A further attempt avoids a name that is taken."""
+        suffixes = f"_{piece:05d}" * bool(piece) + f"-{attempt}" * bool(attempt)
+        return f"shard-{number:06d}{suffixes}{blocks.SUFFIXES[self.compression]}"
 
 
 class Written(NamedTuple):

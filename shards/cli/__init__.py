@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shards.cli import convert, demo, export, index, info, plan
+from shards.cli import clean, commit, convert, demo, export, index, info, plan, verify
 from shards.errors import ShardsError
 
 app = typer.Typer(
@@ -15,10 +15,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(convert.convert)
+app.command()(commit.commit)
 app.command()(index.index)
 app.command()(export.export)
 app.command()(info.info)
 app.command()(plan.plan)
+app.command()(verify.verify)
+app.command()(clean.clean)
 app.command()(demo.demo)
 
 

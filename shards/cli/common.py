@@ -10,6 +10,9 @@ import typer
 from shards.errors import OptionError
 
 DatasetArgument = Annotated[str, typer.Argument(help="The folder or URL of a dataset.")]
+DataOption = Annotated[
+    str | None, typer.Option(help="The folder of the tars, for an index that is kept apart.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
 StorageOptions = Annotated[
     list[str] | None,

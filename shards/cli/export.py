@@ -5,15 +5,20 @@ from typing import Annotated
 
 import typer
 
-from shards.cli.common import DatasetArgument, JsonFlag, StorageOptions, say, storage_options
+from shards.cli.common import (
+    DataOption,
+    DatasetArgument,
+    JsonFlag,
+    StorageOptions,
+    say,
+    storage_options,
+)
 
 
 def export(
     dataset: DatasetArgument,
     out: Annotated[str, typer.Argument(help="A .parquet file, or else a folder, on this machine.")],
-    data: Annotated[
-        str | None, typer.Option(help="Where the tars are, for an index that is kept apart.")
-    ] = None,
+    data: DataOption = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace files that are in OUT.")
     ] = False,

@@ -18,6 +18,8 @@ from PIL import Image
 from shards.errors import SampleError
 from shards.format import images
 
+INTEGERS = ("cls", "cls2", "class", "count", "index", "inx")
+MESSAGE_PACKS = ("mp", "msg", "msgpack")
 PICKLES = ("pkl", "pickle", "pyd", "pth", "pt")
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 100}, "WEBP": {"lossless": True}}
@@ -129,13 +131,13 @@ def _tensors(value: Any) -> bytes:
 
 
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
-    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx"), _integer),
+    **dict.fromkeys(INTEGERS, _integer),
     "id": lambda value: _text(value) if isinstance(value, str) else _integer(value),
     **dict.fromkeys(("json", "jsn"), _json),
     "npy": lambda value: _saved(lambda file: np.save(file, _array(value))),
     "npz": _npz,
     **dict.fromkeys(("ten", "tb"), _tenbin),
-    **dict.fromkeys(("mp", "msg", "msgpack"), msgspec.msgpack.encode),
+    **dict.fromkeys(MESSAGE_PACKS, msgspec.msgpack.encode),
     **dict.fromkeys(("pkl", "pickle", "pyd"), pickle.dumps),
     **dict.fromkeys(("pth", "pt"), _tensors),
 }

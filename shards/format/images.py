@@ -4,12 +4,13 @@ import io
 import warnings
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from shards.errors import SampleError
+from shards.format.limits import IMAGE_PIXELS
 
 # Pillow's name of each format that we read, and its extensions, the usual one first.
 # Others stay out: for some, such as EPS, Pillow would run a program on the data.
@@ -108,14 +109,23 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=_openable())
+    """As `Image.open`, whose limit on pixels is a global setting and too low for new cameras."""
+    for factory, accept in _openers():
+        if accept(data[:16]) is True:
+            image = factory(io.BytesIO(data), "")
+            if image.width * image.height > IMAGE_PIXELS:
+                raise ValueError(
+                    f"{image.width} x {image.height} is over the limit of {IMAGE_PIXELS:,} pixels"
+                )
+            return image
+    raise ValueError("unknown format")
 
 
 @lru_cache(maxsize=1)
-def _openable() -> list[str]:
+def _openers() -> list[Any]:
     Image.init()
     warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # About odd EXIF data.
-    return [name for name in FORMATS if name in Image.OPEN]
+    return [Image.OPEN[name] for name in FORMATS if name in Image.OPEN]
 
 
 def _orientation(image: Image.Image) -> int:
@@ -140,5 +150,4 @@ def _convert(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _unreadable(error: Exception) -> SampleError:
-    unknown = isinstance(error, Image.UnidentifiedImageError)
-    return SampleError(f"not a readable image ({'unknown format' if unknown else error})")
+    return SampleError(f"not a readable image ({error})")

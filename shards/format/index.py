@@ -7,10 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shards.errors import CorruptError, SampleError
+from shards.format import limits
 from shards.format.manifest import File, Manifest, Part, digest
 from shards.storage import Storage
 
 PART_SAMPLES = 1_000_000
+MARK = {b"writer": b"shardstream"}  # By this, `shards clean` knows an index file of ours.
+_PARQUET = {"compression": "zstd", "use_dictionary": False}  # Keys would only swell a dictionary.
 BLOCK_ROW = np.dtype(
     [
         ("shard", np.int32),
@@ -26,14 +29,11 @@ SAMPLE_SCHEMA = pa.schema(
 )
 
 
-def write_file(storage: Storage, path: str, table: pa.Table) -> File:
-    """Store a table as a new index file."""
+def encode(table: pa.Table) -> bytes:
+    """A table as an index file."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table.combine_chunks(), sink, compression="zstd")
-    data = sink.getvalue().to_pybytes()
-    with storage.create(path) as file:
-        file.write(data)
-    return File(path, len(data), digest(data))
+    pq.write_table(table.combine_chunks().replace_schema_metadata(MARK), sink, **_PARQUET)
+    return sink.getvalue().to_pybytes()
 
 
 def block_table(blocks: np.ndarray) -> pa.Table:
@@ -47,7 +47,7 @@ def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
     blocks = np.empty(0, BLOCK_ROW)
     schema = block_table(blocks).schema
     for part in manifest.parts:
-        table = _read_file(storage, part.blocks, schema.names)
+        table = read_file(storage, part.blocks, schema.names)
         if not table.schema.equals(schema):
             raise _damaged(storage, part.blocks, "is not a block table")
         start = len(blocks)
@@ -64,6 +64,8 @@ def _plausible(rows: np.ndarray, samples: int, manifest: Manifest) -> bool:
         rows["samples"].sum() == samples
         and all((rows[name] > 0).all() for name in ("size", "raw_size", "samples"))
         and all((rows[name] >= 0).all() for name in ("shard", "offset"))
+        and (rows["samples"] <= rows["raw_size"] // 512).all()
+        and all((rows[name] <= 2 * limits.SAMPLE_BYTES).all() for name in ("size", "raw_size"))
         and (rows["shard"] < len(manifest.shards)).all()
     )
 
@@ -73,7 +75,7 @@ def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
     found: dict[str, pa.ChunkedArray] = {}
     for file in part.index:
         if missing := [name for name in columns if name not in found]:
-            table = _read_file(storage, file, missing)
+            table = read_file(storage, file, missing)
             if table.num_columns and len(table) != part.samples:
                 raise _damaged(storage, file, "does not agree with the manifest")
             found.update(zip(table.column_names, table.columns, strict=True))
@@ -96,14 +98,15 @@ def stack(tables: Sequence[pa.Table]) -> pa.Table:
         raise SampleError(f"A column has values of different types: {error}.") from None
 
 
-def _read_file(storage: Storage, file: File, columns: Sequence[str] | None) -> pa.Table:
-    data = storage.read(file.path)
+def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
+    """Those of some columns that an index file has."""
+    data = storage.read(file.path, 0, file.size + 1)
     # Parquet has no check of its own: most flipped bits would silently give other values.
     if len(data) != file.size or digest(data) != file.checksum:
         raise _damaged(storage, file, "fails its checksum")
     try:
         parquet = pq.ParquetFile(pa.BufferReader(data))
-        present = [name for name in columns or () if name in parquet.schema_arrow.names]
+        present = [name for name in columns if name in parquet.schema_arrow.names]
         # Without threads: Arrow's pool does not outlive a fork.
         return parquet.read(present, use_threads=False).select(present)
     except (pa.ArrowException, OSError) as error:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 import xxhash
 
-from shards.errors import CorruptError, NotFoundError, ShardsError
+from shards.errors import CorruptError, NotFoundError, OptionError, ShardsError
+from shards.format import limits
 from shards.storage import Storage
 
 NAME = "manifest.json"
@@ -17,6 +18,7 @@ ELSEWHERE = "data-elsewhere"  # The shards do not lie beside the manifest.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
+_TOO_LARGE = f"larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
 _ESCAPES = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\\x00]")
 
 
@@ -78,12 +80,19 @@ def combine(digests: Iterable[str]) -> str:
 
 
 def encode(manifest: Manifest) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+    data = msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+    if len(data) > limits.MANIFEST_BYTES:
+        raise OptionError(
+            f"The manifest would be {_TOO_LARGE}. Use larger shards or less metadata."
+        )
+    return data
 
 
 def decode(data: bytes, url: str) -> Manifest:
     """Parse and check a manifest that was read from `url`."""
     try:
+        if len(data) > limits.MANIFEST_BYTES:
+            raise ValueError(f"it is {_TOO_LARGE}")
         preamble = msgspec.json.decode(data, type=_Preamble)
         unknown = [need for need in preamble.requires if need not in (FOREIGN, ELSEWHERE)]
         if preamble.version != VERSION or unknown:
@@ -99,6 +108,7 @@ def decode(data: bytes, url: str) -> Manifest:
 
 
 def _check(manifest: Manifest) -> None:
+    limits.check_nesting(msgspec.json.encode(manifest.metadata))
     files = [file for part in manifest.parts for file in (part.blocks, *part.index)]
     for path in [file.path for file in files] + [shard.path for shard in manifest.shards]:
         if _ESCAPES.search(path):
@@ -108,10 +118,16 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("its sample counts disagree")
 
 
+def current(storage: Storage) -> Manifest | None:
+    """The manifest in `storage`, if there is one."""
+    data = storage.read_if_present(NAME)
+    return None if data is None else decode(data, storage.url(NAME))
+
+
 def read(storage: Storage) -> Manifest:
     """The manifest of the dataset in `storage`."""
     try:
-        return decode(storage.read(NAME), storage.url(NAME))
+        return decode(storage.read(NAME, 0, limits.MANIFEST_BYTES + 1), storage.url(NAME))
     except NotFoundError as error:
         raise NotFoundError(
             f"There is no dataset at {storage.url()}: {error} "

@@ -90,6 +90,12 @@ def _pax(name: bytes, size: int) -> bytes:
     return _headers([b"PaxHeader"], [len(body)], b"x")[0] + body + _PADDING[len(body) % RECORD]
 
 
+def is_ours(header: bytes) -> bool:
+    """Whether a header has our constant mode, owner and time, and nothing more."""
+    ours = _TEMPLATE.tobytes()
+    return all(header[a:b] == ours[a:b] for a, b in ((100, 124), (136, 148), (157, RECORD)))
+
+
 def members(data: bytes) -> Members:
     """Find the regular files in tar bytes that hold whole members."""
     if len(data) % RECORD:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -42,6 +43,19 @@ class Storage(ABC):
     def size(self, name: str) -> int:
         """The length of a file. A folder is not found."""
 
+    def entry(self, name: str) -> Entry:
+        """A file's size, and its stamp if there is one."""
+        return Entry(name, self.size(name), "")
+
+    def reads_ranges(self, name: str) -> bool:
+        """Whether a part of this file can be had without all that comes before it."""
+        return True
+
+    def download(self, name: str, file: IO[bytes]) -> None:
+        """Copy a whole file."""
+        with self.open(name) as source:
+            shutil.copyfileobj(source, file)
+
     def open(self, name: str) -> IO[bytes]:
         """Open a file for reading and seeking."""
         return io.BufferedReader(_RangeReader(self, name), buffer_size=1 << 20)
@@ -54,7 +68,7 @@ class Storage(ABC):
         )
 
     def create(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """Write a new file: ConflictError if it exists, and nothing stays after an exception."""
+        """Write a file that appears whole or not at all. At the end, ConflictError if it exists."""
         raise self._read_only()
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
@@ -79,7 +93,7 @@ class Storage(ABC):
         detail = f" ({answer})" if answer else ""
         return NotFoundError(f"{self.url(name)} does not exist{detail}. Check the path.")
 
-    def _conflict(self, name: str) -> ConflictError:
+    def conflict(self, name: str) -> ConflictError:
         return ConflictError(
             f"{self.url(name)} was written by another writer meanwhile, so this one published "
             "nothing. Run it again when the other has finished."

@@ -1,22 +1,32 @@
 """Files behind a web server, read with range requests."""
 
+import logging
+import re
+import shutil
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit, urlunsplit
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
 import urllib3
+from urllib3 import BaseHTTPResponse as Response
 
-from shards.checks import choice, whole
-from shards.errors import StorageError
-from shards.storage.base import PerProcess, Storage
-from shards.storage.retry import RETRIES, TIMEOUT_SECONDS, TransientError, is_transient, retrying
+from shards.checks import choice
+from shards.errors import OptionError, StorageError
+from shards.storage.base import Entry, PerProcess, Storage
+from shards.storage.retry import Patience, TransientError, is_transient
 
 T = TypeVar("T")
 
-_REDIRECTS_ONLY = urllib3.Retry(
-    total=None, connect=0, read=0, status=0, other=0, redirect=10, respect_retry_after_header=False
-)
+_REDIRECTS = 10
+_CHUNK_BYTES = 4 << 20
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/")
+
+# urllib3 logs each request's query, which may be a signature.
+_ours = ContextVar("ours", default=False)
+for _name in ("urllib3.connectionpool", "urllib3.connection"):
+    logging.getLogger(_name).addFilter(lambda record: not _ours.get())
 
 
 class HttpStorage(Storage):
@@ -27,15 +37,14 @@ class HttpStorage(Storage):
         login, _, host = parts.netloc.rpartition("@")
         self._base = urlunsplit((parts.scheme, host, parts.path.rstrip("/"), "", ""))
         self._query = f"?{parts.query}" if parts.query else ""  # A signature must stay as it is.
-        self._headers = {
-            **urllib3.make_headers(basic_auth=unquote(login) or None),
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-        }
-        self._retries = whole("retries", options.get("retries", RETRIES), 0)
-        timeout = options.get("timeout", TIMEOUT_SECONDS)
+        given = options.get("headers", {})
+        if not isinstance(given, dict) or not all(map(_is_header, [*given, *given.values()])):
+            raise OptionError("headers must be a dict of names and values, each one line of text.")
+        self._headers = urllib3.make_headers(basic_auth=unquote(login) or None) | given
+        self._patience = Patience(options)
+        timeout = self._patience.timeout_seconds
         self._pool = PerProcess(
-            partial(urllib3.PoolManager, maxsize=32, timeout=timeout, retries=_REDIRECTS_ONLY)
+            partial(urllib3.PoolManager, maxsize=32, timeout=timeout, retries=False)
         )
 
     def url(self, name: str = "") -> str:
@@ -43,59 +52,120 @@ class HttpStorage(Storage):
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         last = "" if size is None else start + size - 1
-        headers = {"Range": f"bytes={start}-{last}"} if start or size is not None else {}
-
-        def body(response: urllib3.BaseHTTPResponse) -> bytes:
-            if response.status == 416:
-                return b""
-            data = response.read()
-            # Some servers ignore Range and send the whole file.
-            return data if response.status == 206 else data[start:][:size]
-
-        return self._get(name, headers, body)
+        wanted = f"bytes={start}-{last}" if start or size is not None else None
+        return self._get(name, wanted, partial(_body, start, size))
 
     def size(self, name: str) -> int:
-        def length(response: urllib3.BaseHTTPResponse) -> int:
-            header = "Content-Length" if response.status == 200 else "Content-Range"
-            total = response.headers.get(header, "").rpartition("/")[2]
-            if not total.isdigit():
+        return self.entry(name).size
+
+    def entry(self, name: str) -> Entry:
+        def describe(response: Response) -> Entry:
+            headers = response.headers
+            length = headers.get(
+                "Content-Length" if response.status == 200 else "Content-Range", ""
+            )
+            if not (total := length.rpartition("/")[2]).isdigit():
                 raise StorageError(f"{self.url(name)}: the server gives no size. Download it.")
-            return int(total)
+            return Entry(name, int(total), headers.get("ETag") or headers.get("Last-Modified", ""))
 
-        return self._get(name, {"Range": "bytes=0-0"}, length)  # A signed URL may forbid HEAD.
+        return self._get(name, "bytes=0-0", describe)  # A signed URL may forbid HEAD.
 
-    def _get(
-        self, name: str, headers: dict[str, str], take: Callable[[urllib3.BaseHTTPResponse], T]
-    ) -> T:
+    def reads_ranges(self, name: str) -> bool:
+        return self._get(name, "bytes=0-0", lambda response: response.status != 200)
+
+    def download(self, name: str, file: IO[bytes]) -> None:
+        def copy(response: Response) -> None:
+            file.seek(0)
+            file.truncate()
+            shutil.copyfileobj(response, file, _CHUNK_BYTES)
+
+        self._get(name, None, copy)
+
+    def _get(self, name: str, wanted: str | None, take: Callable[[Response], T]) -> T:
         def request() -> T:
+            token = _ours.set(True)
             try:
-                response = self._pool().request(
-                    "GET",
-                    self.url(name) + self._query,
-                    headers=self._headers | headers,
-                    preload_content=False,
-                    decode_content=False,
-                )
+                response = self._follow(name, {"Range": wanted} if wanted else {})
                 try:
-                    self._check(name, response.status)
+                    self._check(name, response)
                     return take(response)
                 finally:
-                    response.close()  # A connection that was read to its end is already released.
-                    response.release_conn()
+                    _finish(response)
+            except urllib3.exceptions.LocationValueError:
+                raise StorageError(f"{self.url(name)} is no valid address. Check it.") from None
             except urllib3.exceptions.HTTPError as error:
                 # Only the kind of failure: urllib3's own message holds the signed URL.
-                kind = type(getattr(error, "reason", None) or error).__name__
-                raise TransientError(f"the request failed ({kind})") from None
+                raise TransientError(f"the request failed ({type(error).__name__})") from None
+            finally:
+                _ours.reset(token)
 
-        return retrying(request, self.url(name), self._retries)
+        return self._patience.run(request, self.url(name))
 
-    def _check(self, name: str, status: int) -> None:
-        if status == 404:
+    def _follow(self, name: str, headers: dict[str, str]) -> Response:
+        """The answer after any redirects. The user's headers go to their own server alone."""
+        url = self.url(name) + self._query
+        for _ in range(_REDIRECTS + 1):
+            own = self._headers if urlsplit(url)[:2] == urlsplit(self._base)[:2] else {}
+            response = self._pool().request(
+                "GET",
+                url,
+                headers=own | headers | {"Accept-Encoding": "identity"},
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+            if not (target := response.get_redirect_location()):
+                return response
+            _finish(response)
+            url = urljoin(url, target)
+        raise StorageError(f"{self.url(name)}: over {_REDIRECTS} redirects. Check the server.")
+
+    def _check(self, name: str, response: Response) -> None:
+        if response.status == 404:
             raise self._not_found(name, "HTTP 404")
-        if is_transient(status):
-            raise TransientError(f"the server answered HTTP {status}")
-        if status not in (200, 206, 416):
+        if is_transient(response.status):
+            error = TransientError(f"the server answered HTTP {response.status}")
+            if (asked := response.headers.get("Retry-After", "")).isdigit():
+                error.pause_seconds = float(asked)
+            raise error
+        if response.status not in (200, 206, 416):
             raise StorageError(
-                f"{self.url(name)}: the server answered HTTP {status}. "
+                f"{self.url(name)}: the server answered HTTP {response.status}. "
                 "Check the URL, its signature and the headers in storage_options."
             )
+
+
+def _is_header(text: object) -> bool:
+    return isinstance(text, str) and text.isascii() and text.isprintable()
+
+
+def _body(start: int, size: int | None, response: Response) -> bytes:
+    if response.status == 416:
+        return b""
+    if response.status == 200:  # Range was ignored: this is the whole file.
+        while start and (skipped := response.read(min(start, _CHUNK_BYTES))):
+            start -= len(skipped)
+        return _up_to(size, response)
+    data = _up_to(size, response)
+    sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+    if sent and (int(sent[1]), int(sent[2]) + 1) != (start, start + len(data)):
+        raise TransientError("the answer was cut short, or is not the range that was asked for")
+    return data
+
+
+def _up_to(size: int | None, response: Response) -> bytes:
+    declared = response.length_remaining
+    if size is None or (declared is not None and declared <= size):
+        return response.read()
+    pieces = []
+    while size and (piece := response.read(min(size, _CHUNK_BYTES))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
+def _finish(response: Response) -> None:
+    if response.length_remaining is not None and response.length_remaining < 4096:
+        response.drain_conn()  # Which keeps the connection for the next request.
+    response.close()
+    response.release_conn()

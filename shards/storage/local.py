@@ -4,8 +4,8 @@ import fcntl
 import os
 import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO
 
 from shards.errors import StorageError
@@ -24,14 +24,17 @@ class LocalStorage(Storage):
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with self._reading(name), open(self.url(name), "rb") as file:
             file.seek(start)
-            return file.read(size)
+            return file.read(None if size is None else min(size, os.fstat(file.fileno()).st_size))
 
     def size(self, name: str) -> int:
+        return self.entry(name).size
+
+    def entry(self, name: str) -> Entry:
         with self._reading(name):
             status = os.stat(self.url(name))
         if stat.S_ISDIR(status.st_mode):
             raise self._not_found(name)
-        return status.st_size
+        return Entry(name, status.st_size, str(status.st_mtime_ns))
 
     def open(self, name: str) -> IO[bytes]:
         with self._reading(name):
@@ -53,40 +56,40 @@ class LocalStorage(Storage):
                         if recursive:
                             yield from self._walk(name + "/", above | {real}, recursive)
                     elif child.is_file():
-                        status = child.stat()
-                        yield Entry(name, status.st_size, str(status.st_mtime_ns))
+                        with suppress(FileNotFoundError):  # Another writer's draft comes and goes.
+                            status = child.stat()
+                            yield Entry(name, status.st_size, str(status.st_mtime_ns))
                     elif child.is_symlink():  # Broken: listed, so that reading it reports it.
                         yield Entry(name, 0, "")
 
+    def create(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return self._drafting(name, lambda: not os.path.lexists(self.url(name)))
+
+    def swap(self, name: str, old: bytes | None, new: bytes) -> None:
+        with self._drafting(name, lambda: self.read_if_present(name) == old) as file:
+            file.write(new)
+
     @contextmanager
-    def create(self, name: str) -> Iterator[IO[bytes]]:
-        path = self.url(name)
-        with self._writing(name):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            try:
-                file = open(path, "xb")  # noqa: SIM115
-            except FileExistsError:
-                raise self._conflict(name) from None
-            try:
-                with file:
+    def _drafting(self, name: str, allowed: Callable[[], bool]) -> Iterator[IO[bytes]]:
+        """Write under another name, and rename the file if that is then still allowed."""
+        draft = self.url(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with self._writing(name):
+                os.makedirs(os.path.dirname(self.url(name)), exist_ok=True)
+                with open(draft, "xb") as file:
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
-            except BaseException:
-                self.delete(name)
-                raise
-
-    def swap(self, name: str, old: bytes | None, new: bytes) -> None:
-        draft = f".{uuid.uuid4().hex}.tmp"
-        with self.create(draft) as file:
-            file.write(new)
-        try:
-            with self._writing(name), self._locked():
-                if self.read_if_present(name) != old:
-                    raise self._conflict(name)
-                os.replace(self.url(draft), self.url(name))
+                with self._locked():
+                    if not allowed():
+                        raise self.conflict(name)
+                    try:
+                        os.replace(draft, self.url(name))
+                    except FileNotFoundError:  # A writer that won has swept it away.
+                        raise self.conflict(name) from None
         finally:
-            self.delete(draft)
+            with suppress(OSError):
+                os.unlink(draft)
 
     def delete(self, name: str) -> None:
         with self._writing(name), suppress(FileNotFoundError):
@@ -103,6 +106,8 @@ class LocalStorage(Storage):
             with suppress(OSError):
                 os.fsync(folder)
         finally:
+            with suppress(OSError):  # A forked child may hold the same open folder.
+                fcntl.flock(folder, fcntl.LOCK_UN)
             os.close(folder)
 
     @contextmanager

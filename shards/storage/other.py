@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -18,6 +18,8 @@ class FsspecStorage(Storage):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         parts = urlsplit(url)
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
+        given = [parts.password, parts.query, *options.values()]
+        self._secrets = [text for text in given if isinstance(text, str) and len(text) > 3]
         self._opened = PerProcess(
             partial(fsspec.core.url_to_fs, url, skip_instance_cache=True, **options)
         )
@@ -51,14 +53,14 @@ class FsspecStorage(Storage):
             file.seek(0)
             with self._at(name) as (system, path):
                 if system.exists(path):
-                    raise self._conflict(name)
+                    raise self.conflict(name)
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
                 with system.open(path, "wb") as target:
                     shutil.copyfileobj(file, target)
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
         if self.read_if_present(name) != old:
-            raise self._conflict(name)
+            raise self.conflict(name)
         with self._at(name) as (system, path):
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
             system.pipe_file(path, new)
@@ -77,4 +79,7 @@ class FsspecStorage(Storage):
         except FileNotFoundError:
             raise self._not_found(name) from None
         except Exception as error:  # Each file system has errors of its own.
-            raise StorageError(f"{self.url(name)}: {error}") from error
+            said = reduce(
+                lambda text, secret: text.replace(secret, "..."), self._secrets, str(error)
+            )
+            raise StorageError(f"{self.url(name)}: {said}") from None

@@ -14,10 +14,10 @@ import urllib3
 from botocore import exceptions
 from botocore.config import Config
 
-from shards.checks import choice, whole
-from shards.errors import ConflictError, NotFoundError, ShardsError, StorageError
+from shards.checks import choice
+from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError, StorageError
 from shards.storage.base import Entry, PerProcess, Storage
-from shards.storage.retry import RETRIES, TIMEOUT_SECONDS, TransientError, is_transient, retrying
+from shards.storage.retry import Patience, TransientError, is_transient
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ def _connect(options: dict[str, Any]) -> Any:
     )
     config = Config(
         signature_version=botocore.UNSIGNED if options.get("anon") else None,
-        connect_timeout=options.get("timeout", TIMEOUT_SECONDS),
-        read_timeout=options.get("timeout", TIMEOUT_SECONDS),
+        connect_timeout=Patience(options).timeout_seconds,
+        read_timeout=Patience(options).timeout_seconds,
         max_pool_connections=32,
         retries={"total_max_attempts": 1},  # Ours also cover a body that is cut.
         # Blocks carry checksums of their own, and many S3 servers reject the newer kinds.
@@ -71,7 +71,9 @@ class S3Storage(Storage):
         for option in options:
             choice("An S3 storage option", option, _OPTIONS)
         self._bucket, _, self._prefix = url.partition("://")[2].rstrip("/").partition("/")
-        self._retries = whole("retries", options.get("retries", RETRIES), 0)
+        if "@" in url and ":" in self._bucket:
+            raise OptionError("An S3 URL takes no credentials. Use the AWS variables.")
+        self._patience = Patience(options)
         self._client = PerProcess(partial(_connect, options))
 
     def url(self, name: str = "") -> str:
@@ -86,9 +88,13 @@ class S3Storage(Storage):
             return b""
 
     def size(self, name: str) -> int:
+        return self.entry(name).size
+
+    def entry(self, name: str) -> Entry:
         if not self._key(name):
             raise self._not_found(name)
-        return self._call("head_object", name)["ContentLength"]
+        head = self._call("head_object", name)
+        return Entry(name, head["ContentLength"], head["ETag"])
 
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
         prefix = f"{self._prefix}/" if self._prefix else ""
@@ -122,9 +128,9 @@ class S3Storage(Storage):
             try:
                 present, etag = self._get(name)
             except NotFoundError:
-                raise self._conflict(name) from None
+                raise self.conflict(name) from None
             if present != old:
-                raise self._conflict(name)
+                raise self.conflict(name)
             condition = {"IfMatch": etag}
         with tempfile.SpooledTemporaryFile() as file:
             file.write(new)
@@ -201,7 +207,7 @@ class S3Storage(Storage):
             except (exceptions.BotoCoreError, ValueError) as error:
                 raise StorageError(f"{self.url(name)}: {error}") from None
 
-        return retrying(request, self.url(name), self._retries)
+        return self._patience.run(request, self.url(name))
 
     def _refusal(self, name: str, reply: dict[str, Any]) -> Exception:
         status = reply["ResponseMetadata"]["HTTPStatusCode"]
@@ -210,7 +216,7 @@ class S3Storage(Storage):
         if status == 404:
             return self._not_found(name, answer)
         if status == 412:
-            return self._conflict(name)
+            return self.conflict(name)
         if status == 416:
             return _PastTheEndError(self.url(name))
         if is_transient(status) or code in ("RequestTimeout", "ConditionalRequestConflict"):

@@ -1,0 +1,149 @@
+"""Blocks on a local disk, shared by all the processes that are given the same folder.
+
+A file is named by its block's checksum and is checked whenever it is read. So one that is cut,
+damaged, or removed at any moment is only a miss, and a killed process leaves nothing to repair.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from shards.format import blocks
+from shards.format.blocks import Block
+
+_NAME = re.compile(r"[0-9a-f]{16}-\d+\.block")
+_TEMPORARY = re.compile(r"shards-cache-(\d{1,9})-[0-9a-f]{32}")
+_KEPT_SHARE = 0.9  # Of the limit, after room has been made.
+_LOCKS = 64
+
+_log = logging.getLogger("shards")
+
+
+class Cache:
+    """Without a limit, it takes up to half of the room that the disk has for it."""
+
+    def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
+        self._folder, self._limit = Path(folder).expanduser().absolute(), limit
+        self._warned = False
+
+    @classmethod
+    def temporary(cls) -> "Cache":
+        """One that lasts as long as this process needs it. It removes those of dead processes."""
+        for other in Path(tempfile.gettempdir()).glob("shards-cache-*"):
+            if (owner := _TEMPORARY.fullmatch(other.name)) and not _alive(int(owner[1])):
+                shutil.rmtree(other, ignore_errors=True)
+        name = f"shards-cache-{os.getpid()}-{uuid.uuid4().hex}"
+        cache = cls(Path(tempfile.gettempdir(), name), None)
+        with suppress(OSError):
+            cache._folder.mkdir(0o700)
+        weakref.finalize(cache, _remove, cache._folder, os.getpid())
+        return cache
+
+    def get(self, block: Block) -> bytes | None:
+        path = self._path(block)
+        try:
+            with path.open("rb") as file:
+                data = file.read(block.size)
+        except OSError:
+            return None
+        if blocks.checksum(data) != block.checksum:
+            return None
+        with suppress(OSError):
+            os.utime(path)  # Those that have gone unused for longest are removed first.
+        return data
+
+    def put(self, block: Block, data: bytes) -> None:
+        """Keep a block, if it is sound and fits. Reading goes on whatever the disk does."""
+        if len(data) != block.size or blocks.checksum(data) != block.checksum:
+            return
+        try:
+            if self._reserve(self._path(block), len(data)):
+                # Two processes may do this at once: they write the same bytes.
+                with suppress(FileNotFoundError), self._path(block).open("r+b") as file:
+                    file.write(data)
+        except OSError as error:
+            if not self._warned:
+                _log.warning("The cache in %s cannot be written: %s.", self._folder, error.strerror)
+            self._warned = True
+
+    @contextmanager
+    def alone_with(self, digest: str) -> Iterator[None]:
+        """Wait until no other thread or process is fetching the shard with this digest."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                number = blocks.checksum(digest.encode()) % _LOCKS
+                stack.enter_context(self._locked(f"shard-{number}.lock"))
+            yield
+
+    def _path(self, block: Block) -> Path:
+        name = f"{block.checksum:016x}-{block.size}.block"
+        return self._folder / name[:2] / name
+
+    def _reserve(self, path: Path, size: int) -> bool:
+        """Make room for a file, and create it at its full size so that others count it."""
+        with self._locked("used.lock") as ledger:
+            noted = os.pread(ledger, 20, 0)
+            used = int(noted) if noted.isdigit() else sum(size for _, size, _ in self._files())
+            limit = self._limit or (used + shutil.disk_usage(self._folder).free) // 2
+            if size > limit:
+                return False
+            if used + size > limit:
+                used = self._shrink(int(limit * _KEPT_SHARE) - size)
+            # Noted first: a kill then leaves the count too high, which `_shrink` corrects.
+            os.pwrite(ledger, b"%020d" % (used + size), 0)
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
+                file.truncate(size)
+        return True
+
+    def _shrink(self, room: int) -> int:
+        files = sorted(self._files(), reverse=True)
+        used = sum(size for _, size, _ in files)
+        while files and used > room:
+            _, size, path = files.pop()
+            path.unlink(missing_ok=True)
+            used -= size
+        return used
+
+    def _files(self) -> Iterator[tuple[float, int, Path]]:
+        for path in self._folder.glob("??/*.block"):
+            with suppress(FileNotFoundError):
+                if _NAME.fullmatch(path.name):
+                    status = path.stat()
+                    yield status.st_mtime, status.st_size, path
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[int]:
+        """The system frees such a lock when its holder dies."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield file
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+        finally:
+            os.close(file)
+
+
+def _alive(pid: int) -> bool:
+    try:
+        with suppress(PermissionError):
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # Not a forked worker.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,19 @@
+"""`shards commit`."""
+
+from typing import Annotated
+
+import typer
+
+from shards.cli.common import JsonFlag, StorageOptions, storage_options
+from shards.cli.convert import tell
+
+
+def commit(
+    dst: Annotated[str, typer.Argument(help="The folder or URL that the parts wrote to.")],
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Publish what all the parts of a conversion have written."""
+    from shards.writer import parts
+
+    tell(parts.commit(dst, storage_options=storage_options(storage_option)), as_json)

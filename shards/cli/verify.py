@@ -1,0 +1,41 @@
+"""`shards verify`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shards.cli.common import (
+    DataOption,
+    DatasetArgument,
+    JsonFlag,
+    StorageOptions,
+    option,
+    say,
+    storage_options,
+)
+
+
+def verify(
+    dataset: DatasetArgument,
+    decode: Annotated[bool, option("Also decode every field but pickles.", "--decode")] = False,
+    data: DataOption = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check every file and block against the index, and name what is damaged."""
+    from shards.reader import verifying
+    from shards.reader.store import Store
+    from shards.storage import open_storage
+
+    options = storage_options(storage_option)
+    store = Store(open_storage(dataset, options), open_storage(data, options) if data else None)
+    verdict = verifying.verify(store, decode=decode)
+    for line in verdict.damage:
+        say(line)
+    faults = f"{len(verdict.damage):,} faults" if verdict.damage else "no fault"
+    say(f"{verdict.samples:,} of {store.manifest.samples:,} samples were read whole; {faults}.")
+    if as_json:
+        print(json.dumps(verdict._asdict(), indent=2))
+    if verdict.damage:
+        raise typer.Exit(1)

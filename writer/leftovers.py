@@ -1,0 +1,75 @@
+"""The names of the files that we write, and telling them from anybody else's."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from shards.errors import NotFoundError
+from shards.format import index, manifest, tar
+from shards.storage import Entry, Location, Storage, open_storage
+
+JOB = ".job-"  # Starts the name of every note that an unfinished writer keeps.
+
+_NUMBERED = re.compile(
+    r"(?:shard|index|blocks)-(\d{6,18})(?:_\d+)?(?:-\d+)?\.(?:tar|tar\.zst|parquet)"
+)
+_SCRATCH = re.compile(r"\.job-[0-9a-f]{16}(-[0-9a-z-]+)?|\.[0-9a-f]{32}\.tmp")
+
+
+def number_of(name: str) -> int:
+    """The number in the name of a shard or an index file; -1 for any other name."""
+    match = _NUMBERED.fullmatch(name)
+    return int(match[1]) if match else -1
+
+
+def named_by(found: manifest.Manifest | None) -> set[str]:
+    """The files of a dataset."""
+    if found is None:
+        return set()
+    files = [file.path for part in found.parts for file in (part.blocks, *part.index)]
+    return {*files, *(shard.path for shard in found.shards)}
+
+
+def among(
+    storage: Storage, entries: Iterable[Entry], dataset: manifest.Manifest | None, first: int = 0
+) -> list[Entry]:
+    """Our files that are no part of the dataset: notes, drafts, and those numbered from `first`."""
+    needed = named_by(dataset)
+    return [
+        entry
+        for entry in sorted(entries)
+        if _SCRATCH.fullmatch(entry.name)
+        or (entry.name not in needed and number_of(entry.name) >= first and _ours(storage, entry))
+    ]
+
+
+def clean(
+    location: Location, *, remove: bool, storage_options: Mapping[str, Any] | None = None
+) -> list[Entry]:
+    """The files that we wrote and the manifest does not name."""
+    storage = open_storage(location, storage_options)
+    entries = list(storage.list(recursive=False))  # First: a manifest may land meanwhile.
+    # Without a manifest or a job, the shards may be all that is left of a dataset.
+    unfinished = any(entry.name.startswith(JOB) for entry in entries)
+    dataset = manifest.current(storage) if unfinished else manifest.read(storage)
+    found = among(storage, entries, dataset)
+    for entry in found if remove else ():
+        storage.delete(entry.name)
+    return found
+
+
+def _ours(storage: Storage, entry: Entry) -> bool:
+    """Other programs name their tars as we do, so look inside."""
+    try:
+        with storage.open(entry.name) as file:
+            if entry.name.endswith(".parquet"):
+                return index.MARK.items() <= (pq.read_schema(file).metadata or {}).items()
+            packed = entry.name.endswith(".zst")
+            start = zstandard.ZstdDecompressor().stream_reader(file) if packed else file
+            return tar.is_ours(start.read(tar.RECORD))
+    except (NotFoundError, pa.ArrowException, zstandard.ZstdError):
+        return False

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shards.cli import clean, commit, convert, demo, export, index, info, plan, verify
+from shards.cli import clean, commit, convert, demo, export, index, info, plan, preview, verify
 from shards.errors import ShardsError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(commit.commit)
 app.command()(index.index)
 app.command()(export.export)
 app.command()(info.info)
+app.command()(preview.preview)
 app.command()(plan.plan)
 app.command()(verify.verify)
 app.command()(clean.clean)

@@ -1,0 +1,54 @@
+"""`shards preview`."""
+
+import json
+from typing import Annotated
+
+from shards.cli.common import (
+    DataOption,
+    DatasetArgument,
+    JsonFlag,
+    StorageOptions,
+    amount,
+    option,
+    say,
+    storage_options,
+)
+
+
+def preview(
+    dataset: DatasetArgument,
+    out: Annotated[str, option("The page to write, on this machine.", "--out", "-o")] = (
+        "preview.html"
+    ),
+    samples: Annotated[int, option("How many samples to show.", min=0, max=1000)] = 24,
+    seed: Annotated[int, option("Another seed shows other samples.", min=0)] = 0,
+    data: DataOption = None,
+    overwrite: Annotated[
+        bool, option("Replace OUT even if it is not an earlier preview.", "--overwrite")
+    ] = False,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one HTML page with samples, their annotations, and charts of the index."""
+    from shards.cli.preview import page
+    from shards.cli.preview.gathering import Gathered
+    from shards.cli.preview.saving import Destination
+
+    destination = Destination(out, overwrite)
+    found = Gathered(dataset, data, storage_options(storage_option), samples, seed)
+    html, cards = page.render(found)
+    destination.write(html)
+    for card in cards:
+        for problem in card.problems:
+            say(f"Sample {card.key!r}: {problem}.")
+    shown = f"{len(cards):,} of {found.manifest.samples:,} samples"
+    say(f"Wrote {destination.path} ({amount(len(html))}) with {shown}.")
+    if as_json:
+        result = {
+            "out": destination.path,
+            "size": len(html),
+            "blocks": found.blocks,
+            "keys": [card.key for card in cards],
+            "undecodable": [card.key for card in cards if card.problems],
+        }
+        print(json.dumps(result, indent=2))

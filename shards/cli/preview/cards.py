@@ -1,0 +1,134 @@
+"""One sample, cut down to what the page shows of it."""
+
+from itertools import islice
+from typing import Any
+
+from shards.cli.preview import annotations, fields
+from shards.cli.preview.annotations import Names, Table
+from shards.cli.preview.drawing import Picture
+from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
+from shards.errors import SampleError
+from shards.format import images
+from shards.format.blocks import Sample
+
+_SIDE, _TABLE_SIDE, _EXTRA_SIDE = 512, 900, 128
+_FIELDS, _MEMBERS, _CAPTIONS, _SOURCE = 16, 40, 5, 2000
+
+
+class Card:
+    """It keeps none of the sample's bytes, so that many cards take little memory."""
+
+    def __init__(self, sample: Sample, names: Names) -> None:
+        self.key: str = sample["__key__"]
+        self.problems: list[str] = []
+        self.picture: Picture | None = None
+        self.objects: list[str] = []
+        self.is_table = False
+        # By field and, for the members of `json`, by member.
+        self.values: dict[tuple[str, str | None], Content] = {}
+        self._captions: list[Content] = []
+        self._notes: list[Content] = []
+        self._more: list[Content] = []
+
+        stored = {name: data for name, data in sample.items() if name != "__key__"}
+        main = images.main_field(stored)
+        self.has_image = main is not None
+        others = sorted(stored.keys() - {main}, key=lambda n: (n not in ("cls", "txt", "json"), n))
+        decoded = {name: self._decode(name, stored[name]) for name in others[:_FIELDS]}
+        if len(others) > _FIELDS:
+            self._notes += [note(f"{counted(len(others) - _FIELDS, 'more field')} not shown")]
+        if isinstance(decoded.get("cls"), int):
+            decoded["cls"] = tag("span", names.of_class(decoded["cls"]), class_="class")
+        self._failure: Content = note("No image")
+        if main and self._annotate(main, stored[main], decoded.get("json"), names):
+            del decoded["json"]
+        for name, value in decoded.items():
+            if name == "json" and isinstance(value, dict) and value:
+                self._spread(value, decoded.get("txt"))
+            else:
+                self.values[name, None] = fields.show(value)
+
+    def _decode(self, field: str, data: bytes) -> Any:
+        try:
+            if images.is_image(field):
+                return Picture(data, _EXTRA_SIDE).image(clip(field))
+            return fields.decode(field, data)
+        except SampleError as error:
+            return self._undecodable(field, error)
+
+    def _undecodable(self, field: str, error: SampleError) -> Html:
+        self.problems.append(f"{clip(field)} cannot be decoded: {clip(str(error), 200)}")
+        return tag("p", self.problems[-1], class_="problem")
+
+    def _spread(self, row: dict[str, Any], text: Any) -> None:
+        for name, value in islice(row.items(), _MEMBERS):
+            if text is None or value != text:
+                self.values["json", name] = fields.show(value)
+        if len(row) > _MEMBERS:
+            self.values["json", "…"] = note(f"{len(row) - _MEMBERS:,} more")
+
+    def _annotate(self, field: str, data: bytes, value: Any, names: Names) -> bool:
+        """Make the picture with its marks, and tell whether `value` has a layout of ours."""
+        table = annotations.checked(value, Table)
+        marks = annotations.cells(table) if table else names.objects(value)
+        self.is_table = table is not None
+        left_out = 0
+        try:
+            self.picture = Picture(data, _TABLE_SIDE if table else _SIDE)
+            left_out = self.picture.draw(marks)
+        except SampleError as error:
+            self._failure = self._undecodable(field, error)
+        if table:
+            columns = max(map(len, table.layout), default=0)
+            size = f"{counted(len(table.layout), 'row')}, {counted(columns, 'column')}"
+            self._more += [_folded(size, fields.grid(table))]
+        elif marks or (isinstance(value, dict) and value.get("annotations") == []):
+            self.objects = [mark.label for mark in marks]
+            left_out += len(value["annotations"]) - len(marks)
+            captions = annotations.listed(value, "captions")[:_CAPTIONS]
+            first, *rest = [tag("p", fields.show(each)) for each in captions] or [None]
+            self._captions += [first]
+            about = counted(len(value["annotations"]), "object")
+            about += f", {counted(len(rest), 'more caption')}" * bool(rest)
+            self._more += [_folded(about, rest, tag("code", fields.source(value, _SOURCE)))]
+        else:
+            return False
+        if left_out:
+            self._notes += [note(f"{left_out:,} not drawn: malformed, or too many")]
+        return True
+
+    def figure(self, ratio: float) -> Html:
+        """The sample as a tile, whose image has a frame of this aspect ratio."""
+        key, rest = clip(self.key, 200), dict(self.values)
+        label, text = rest.pop(("cls", None), None), rest.pop(("txt", None), None)
+        frame, size = tag("div", self._failure, class_="frame empty"), None
+        if self.picture:
+            frame = self.picture.framed(key, ratio)
+            size = tag("span", "{}\u00d7{}".format(*self.picture.size), class_="note")
+        pairs = [(field if member is None else member, v) for (field, member), v in rest.items()]
+        listing = definitions(pairs)
+        return tag(
+            "figure",
+            frame,
+            tag(
+                "figcaption",
+                tag("div", label, size, class_="line") if label else None,
+                tag("div", tag("b", key, class_="key"), None if label else size, class_="line"),
+                tag("div", text) if text else None,
+                self._captions,
+                _folded(counted(len(pairs), "value"), listing) if len(pairs) > 4 else listing,
+                self._more,
+                self._notes,
+            ),
+            class_="sample",
+        )
+
+    def row(self, columns: list[tuple[str, str | None]]) -> Html:
+        """The sample as a row of a table."""
+        key = tag("th", tag("b", clip(self.key, 200), class_="key"), self._notes, scope="row")
+        cells = (tag("td", tag("div", self.values.get(column))) for column in columns)
+        return tag("tr", key, cells, class_="sample")
+
+
+def _folded(summary: str, *content: Content) -> Html:
+    return tag("details", tag("summary", summary), content)

@@ -1,0 +1,158 @@
+"""Thumbnails, and the marks on them."""
+
+import base64
+import io
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shards.cli.preview.annotations import Mark, Point
+from shards.cli.preview.markup import Content, Html, percent, tag
+from shards.errors import SourceError
+from shards.format import images
+from shards.writer.sources import masks
+
+# Each is bright enough to stand out on a photo and to carry dark text.
+COLOURS = (
+    *("#38bdf8", "#fb923c", "#4ade80", "#f472b6", "#facc15", "#a78bfa"),
+    *("#2dd4bf", "#f87171", "#a3e635", "#e879f9", "#93c5fd", "#d6b48a"),
+)
+TINY = 64  # Up to this side, an image is kept exactly and shown with its pixels sharp.
+
+# For one image. They bound the page's size and the time that it takes.
+_MARKS, _LABELS, _POINTS, _MASK_PIXELS = 1000, 12, 8000, 1 << 28
+_POLYGON_POINTS = 200
+_PACKED_RUNS = re.compile(r"(?:[P-o]{0,12}[0-O])*+")  # Counts of at most 65 bits.
+
+
+class Picture:
+    """A re-encoded image of at most `side` pixels. Raises SampleError if it does not decode."""
+
+    def __init__(self, data: bytes, side: int) -> None:
+        image = images.decode(data, "RGBA")
+        self.size = image.size
+        self._tiny = max(image.size) <= TINY
+        image.thumbnail((side, side))
+        self._shown = image.size
+        self._source = _embedded(image, lossless=self._tiny)
+        self._masks: Image.Image | None = None
+        self._marks: list[Mark] = []
+
+    def draw(self, marks: Sequence[Mark]) -> int:
+        """Put marks on the image, large ones first, and return how many had to be left out."""
+        points = pixels = 0
+        for mark in sorted(marks, key=_area, reverse=True)[:_MARKS]:
+            points += sum(1 + min(len(line), _POLYGON_POINTS) for line in mark.polygons)
+            points += len(mark.points) + len(mark.bones)
+            pixels += math.prod(self.size) if mark.runs else 0
+            if points > _POINTS or pixels > _MASK_PIXELS:
+                break
+            if not mark.runs or self._paint(mark.runs, COLOURS[mark.colour % len(COLOURS)]):
+                self._marks.append(mark)
+        return len(marks) - len(self._marks)
+
+    def _paint(self, runs: dict[str, Any], colour: str) -> bool:
+        counts = runs.get("counts")
+        if runs.get("size") != list(self.size[::-1]):
+            return False
+        if isinstance(counts, str) and not _PACKED_RUNS.fullmatch(counts):
+            return False
+        try:
+            pixels = masks.decode(runs)
+        except (SourceError, TypeError, ValueError, OverflowError):
+            return False
+        self._masks = self._masks or Image.new("RGBA", self._shown)
+        mask = Image.fromarray(pixels).resize(self._shown, Image.Resampling.NEAREST)
+        self._masks.paste(colour, mask=Image.fromarray(np.asarray(mask) > 0))
+        return True
+
+    @property
+    def layers(self) -> set[str]:
+        """The kinds of marks that were drawn, which are also their classes in the style sheet."""
+        present = {
+            "boxes": any(mark.box for mark in self._marks),
+            "labels": any(mark.box and mark.label for mark in self._marks),
+            "masks": any(mark.polygons or mark.runs for mark in self._marks),
+            "keypoints": any(mark.points for mark in self._marks),
+        }
+        return {name for name in present if present[name]}
+
+    def image(self, description: str) -> Html:
+        return tag("img", src=self._source, alt=description, class_="tiny" if self._tiny else None)
+
+    def framed(self, description: str, ratio: float) -> Html:
+        """The image with its marks, centred in a frame that is `ratio` times as wide as high."""
+        return tag("div", self.image(description), self._overlay(ratio), class_="frame")
+
+    def _overlay(self, ratio: float) -> Html | None:
+        if not self._marks:
+            return None
+        fill = self._shown[0] / self._shown[1] / ratio
+        width, height = min(fill, 1), min(1 / fill, 1)
+        whole = {"width": "100%", "height": "100%", "preserveAspectRatio": "none"}
+        painted = self._masks and _embedded(self._masks, lossless=True)
+        view = "0 0 {} {}".format(*self.size)
+        labelled = [(mark, mark.box) for mark in self._marks if mark.box and mark.label]
+        inner = tag(
+            "svg",
+            tag("image", href=painted, class_="masks", **whole) if painted else None,
+            tag("svg", map(_shapes, self._marks), viewBox=view, **whole),
+            (self._label(mark, *box[:3]) for mark, box in reversed(labelled[:_LABELS])),
+            x=percent((1 - width) / 2),
+            y=percent((1 - height) / 2),
+            width=percent(width),
+            height=percent(height),
+        )
+        return tag("svg", inner, class_="overlay")
+
+    def _label(self, mark: Mark, left: float, top: float, right: float) -> Html:
+        """A name in a top corner of its box: the one from which it has room to run on."""
+        start, end = (min(max(x / self.size[0], 0), 1) for x in (left, right))
+        flipped = start > 0.7
+        return tag(
+            "foreignObject",
+            tag("span", mark.label + " (crowd)" * mark.crowd, class_="end" if flipped else None),
+            x=percent(0 if flipped else start),
+            y=percent(min(max(top / self.size[1], 0), 0.93)),
+            width=percent(end if flipped else 1 - start),
+            height=14,
+            class_=f"labels {colour_class(mark.colour)}",
+        )
+
+
+def colour_class(colour: int) -> str:
+    """The class by which the style sheet gives one of COLOURS."""
+    return f"c{colour % len(COLOURS)}"
+
+
+def _shapes(mark: Mark) -> Html:
+    parts: list[Content] = [tag("title", mark.label) if mark.label else None]
+    if outlines := [line[:: -(-len(line) // _POLYGON_POINTS)] for line in mark.polygons if line]:
+        parts += [tag("path", d="".join(_path(line) + "Z" for line in outlines), class_="masks")]
+    if mark.box:
+        left, top, right, bottom = mark.box
+        corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
+        parts += [tag("path", d=_path(corners) + "Z", class_="boxes" + " crowd" * mark.crowd)]
+    if mark.points:
+        dots = "".join(_path([point]) + "h0" for point in mark.points)
+        parts += [tag("path", d="".join(map(_path, mark.bones)), class_="keypoints")]
+        parts += [tag("path", d=dots, class_="keypoints dots")]
+    return tag("g", parts, class_=colour_class(mark.colour))
+
+
+def _path(points: Sequence[Point]) -> str:
+    return "M" + " ".join(f"{round(x, 1):g},{round(y, 1):g}" for x, y in points)
+
+
+def _area(mark: Mark) -> float:
+    return (mark.box[2] - mark.box[0]) * (mark.box[3] - mark.box[1]) if mark.box else 0
+
+
+def _embedded(image: Image.Image, *, lossless: bool) -> str:
+    file = io.BytesIO()
+    image.save(file, "WEBP", lossless=lossless, quality=78, alpha_quality=50, method=2)
+    return "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()

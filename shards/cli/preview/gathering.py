@@ -1,0 +1,77 @@
+"""Which samples and index rows a preview shows, and reading only those."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shards.errors import OptionError
+from shards.format import manifest
+from shards.format.blocks import Sample
+from shards.reader.dataset import Dataset, views_of
+
+_SAMPLES_PER_BLOCK = 3
+_INDEX_PARTS = 4
+_CHARTED_COLUMNS = 8
+_NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat")
+
+
+class Gathered:
+    """A dataset, and the rows that were chosen from it."""
+
+    def __init__(
+        self, url: str, data: str | None, options: Mapping[str, Any], count: int, seed: int
+    ) -> None:
+        self._dataset = Dataset(url, data=data, storage_options=options)
+        (store,) = views_of([self._dataset])[0].stores
+        self.manifest = store.manifest
+        if data is None and count and manifest.ELSEWHERE in self.manifest.requires:
+            raise OptionError(
+                f"{store.storage.url()} holds only an index. Say where its tars are with --data."
+            )
+        # A page gets passed around, so it tells no more than this of where the dataset lies.
+        self.name = store.storage.url().rstrip("/").rpartition("/")[2]
+        self.seed = seed
+        self._rows = choose(store.blocks["samples"], count, seed)
+        self.blocks = len(self._rows)
+
+    def samples(self) -> Iterator[Sample]:
+        """The chosen samples in stored order, with one block in memory at a time."""
+        return (self._dataset[row] for rows in self._rows for row in rows)
+
+    def numbers(self) -> pa.Table:
+        """The first number columns of the index. Of a large index, some parts from across it."""
+        kinds = self.manifest.columns
+        names = [n for n in kinds if kinds[n].startswith(_NUMBER_TYPES) and not n.startswith("__")]
+        shown = self._dataset
+        if len(self.manifest.parts) > _INDEX_PARTS:
+            starts = np.cumsum([0, *(part.samples for part in self.manifest.parts)])
+            parts = np.linspace(0, len(starts) - 2, _INDEX_PARTS).round().astype(int)
+            shown = shown.take(np.concatenate([np.arange(*starts[n : n + 2]) for n in parts]))
+        return shown.index(names[:_CHARTED_COLUMNS])
+
+
+def choose(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
+    """`count` rows by block, given the blocks' sample counts.
+
+    The blocks are few, and one comes from each of as many equal stretches of the dataset.
+    """
+    count = min(count, int(sizes.sum()))
+    if not count:
+        return []
+    rng = np.random.default_rng(seed)
+    most = min(count, len(sizes))
+    for stretches in range(min(math.ceil(count / _SAMPLES_PER_BLOCK), most), most + 1):
+        edges = np.arange(stretches + 1) * len(sizes) // stretches
+        blocks = rng.integers(edges[:-1], edges[1:])
+        if sizes[blocks].sum() >= count:
+            break
+    # Each block gives a sample in turn, for as long as it has any.
+    turns = np.nonzero(np.arange(count)[:, None] < sizes[blocks])[1][:count]
+    starts = np.cumsum(sizes, dtype=np.int64) - sizes
+    return [
+        np.sort(starts[block] + rng.choice(sizes[block], share, replace=False)).tolist()
+        for block, share in zip(blocks, np.bincount(turns), strict=False)
+    ]

@@ -26,7 +26,7 @@ class Card:
         self.is_table = False
         # By field and, for the members of `json`, by member.
         self.values: dict[tuple[str, str | None], Content] = {}
-        self._captions: list[Content] = []
+        self._caption: Content = None
         self._notes: list[Content] = []
         self._more: list[Content] = []
 
@@ -86,8 +86,8 @@ class Card:
             self.objects = [mark.label for mark in marks]
             left_out += len(value["annotations"]) - len(marks)
             captions = annotations.listed(value, "captions")[:_CAPTIONS]
-            first, *rest = [tag("p", fields.show(each)) for each in captions] or [None]
-            self._captions += [first]
+            shown = [tag("p", fields.show(each)) for each in captions]
+            self._caption, rest = shown[:1], shown[1:]
             about = counted(len(value["annotations"]), "object")
             about += f", {counted(len(rest), 'more caption')}" * bool(rest)
             self._more += [_folded(about, rest, tag("code", fields.source(value, _SOURCE)))]
@@ -115,7 +115,7 @@ class Card:
                 tag("div", label, size, class_="line") if label else None,
                 tag("div", tag("b", key, class_="key"), None if label else size, class_="line"),
                 tag("div", text) if text else None,
-                self._captions,
+                self._caption,
                 _folded(counted(len(pairs), "value"), listing) if len(pairs) > 4 else listing,
                 self._more,
                 self._notes,

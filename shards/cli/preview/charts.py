@@ -18,6 +18,8 @@ _TITLES = {"width": "Width", "height": "Height", "num_objects": "Objects per ima
 def of_index(table: pa.Table, names: Names) -> Iterator[Html]:
     """A chart for each column that has values."""
     for name, column in zip(table.column_names, table.columns, strict=True):
+        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            continue  # Without rows, a column has no type.
         values = column.drop_null().to_numpy()
         values = values[np.isfinite(values)]
         if len(values):

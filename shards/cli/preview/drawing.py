@@ -4,7 +4,7 @@ import base64
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ from shards.writer.sources import masks
 # Each is bright enough to stand out on a photo and to carry dark text.
 COLOURS = (
     *("#38bdf8", "#fb923c", "#4ade80", "#f472b6", "#facc15", "#a78bfa"),
-    *("#2dd4bf", "#f87171", "#a3e635", "#e879f9", "#93c5fd", "#d6b48a"),
+    *("#2dd4bf", "#f87171", "#a3e635", "#e879f9", "#93c5fd", "#fde7b0"),
+    *("#06d6f0", "#ffb3a7", "#b9f6ca", "#7c8cff", "#d4a017"),
 )
 TINY = 64  # Up to this side, an image is kept exactly and shown with its pixels sharp.
+MARKED_TILE = 300  # The least width, in CSS pixels, of a tile with objects.
+_LETTER, _LINE = 6, 13  # About what a label takes.
 
 # For one image. They bound the page's size and the time that it takes.
-_MARKS, _LABELS, _POINTS, _MASK_PIXELS = 1000, 12, 8000, 1 << 28
+_MARKS, _POINTS, _MASK_PIXELS = 1000, 8000, 1 << 28
 _POLYGON_POINTS = 200
 _PACKED_RUNS = re.compile(r"(?:[P-o]{0,12}[0-O])*+")  # Counts of at most 65 bits.
 
@@ -96,12 +99,11 @@ class Picture:
         whole = {"width": "100%", "height": "100%", "preserveAspectRatio": "none"}
         painted = self._masks and _embedded(self._masks, lossless=True)
         view = "0 0 {} {}".format(*self.size)
-        labelled = [(mark, mark.box) for mark in self._marks if mark.box and mark.label]
         inner = tag(
             "svg",
             tag("image", href=painted, class_="masks", **whole) if painted else None,
             tag("svg", map(_shapes, self._marks), viewBox=view, **whole),
-            (self._label(mark, *box[:3]) for mark, box in reversed(labelled[:_LABELS])),
+            self._labels(MARKED_TILE * width, MARKED_TILE / ratio * height),
             x=percent((1 - width) / 2),
             y=percent((1 - height) / 2),
             width=percent(width),
@@ -109,19 +111,36 @@ class Picture:
         )
         return tag("svg", inner, class_="overlay")
 
-    def _label(self, mark: Mark, left: float, top: float, right: float) -> Html:
-        """A name in a top corner of its box: the one from which it has room to run on."""
-        start, end = (min(max(x / self.size[0], 0), 1) for x in (left, right))
-        flipped = start > 0.7
-        return tag(
-            "foreignObject",
-            tag("span", mark.label + " (crowd)" * mark.crowd, class_="end" if flipped else None),
-            x=percent(0 if flipped else start),
-            y=percent(min(max(top / self.size[1], 0), 0.93)),
-            width=percent(end if flipped else 1 - start),
-            height=14,
-            class_=f"labels {colour_class(mark.colour)}",
-        )
+    def _labels(self, width: float, height: float) -> Iterator[Html]:
+        """Names above their boxes, on an image that is shown this large.
+
+        Where one would cover another, it is left to the box's tooltip.
+        """
+        taken: list[tuple[float, float, float]] = []
+        for mark in self._marks:
+            if not (mark.box and mark.label):
+                continue
+            text = mark.label + " (crowd)" * mark.crowd
+            length = _LETTER * (len(text) + 1)
+            x = min(max(mark.box[0] / self.size[0], 0), 1)
+            y = min(max(mark.box[1] / self.size[1], 0), 1)
+            at_end, inside = x * width + length > width, y * height < _LINE
+            left, top = (width - length if at_end else x * width), y * height - _LINE * (not inside)
+            if any(
+                left < x2 and x1 < left + length and abs(top - y1) < _LINE for x1, x2, y1 in taken
+            ):
+                continue
+            taken.append((left, left + length, top))
+            yield tag(
+                "foreignObject",
+                tag("span", text, class_="end" if at_end else None),
+                x=percent(0 if at_end else x),
+                y=percent(y),
+                width="100%",
+                height=_LINE,
+                transform=None if inside else f"translate(0 -{_LINE})",
+                class_=f"labels {colour_class(mark.colour)}",
+            )
 
 
 def colour_class(colour: int) -> str:

@@ -89,7 +89,7 @@ def _bytes(data: bytes) -> Content:
     text = data[: 4 * _TEXT + 4].decode(errors="replace")[: _TEXT + 1]
     if text and "\ufffd" not in text and "".join(text.split()).isprintable():
         return clip(text, _TEXT)
-    start = data[:12].hex(" ") + " …" * (len(data) > 12)
+    start = data[:8].hex(" ") + " …" * (len(data) > 8)
     return tag("code", start), note(amount(len(data)))
 
 
@@ -114,9 +114,9 @@ def _array(array: np.ndarray) -> Content:
     if array.dtype.kind not in "biufU" or not array.nbytes:
         return note(about)
     first = ", ".join(
-        f"{v:.4g}" if isinstance(v, float) else str(v) for v in array.flat[:8].tolist()
+        f"{v:.4g}" if isinstance(v, float) else str(v) for v in array.flat[:4].tolist()
     )
-    start = tag("code", clip(first, _TEXT) + ", …" * (array.size > 8))
+    start = tag("code", clip(first, _TEXT) + ", …" * (array.size > 4))
     if array.dtype.kind not in "iuf" or not (finite := array[np.isfinite(array)]).size:
         return start, note(about)
     about += f", {finite.min():.6g} to {finite.max():.6g}"

@@ -14,7 +14,7 @@ from shards.reader.dataset import Dataset, views_of
 
 _SAMPLES_PER_BLOCK = 3
 _INDEX_PARTS = 4
-_CHARTED_COLUMNS = 8
+_CHARTED_COLUMNS = 10
 _NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat")
 
 

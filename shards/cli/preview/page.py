@@ -11,7 +11,7 @@ from shards.cli.common import amount
 from shards.cli.preview import charts, fields
 from shards.cli.preview.annotations import Names
 from shards.cli.preview.cards import Card
-from shards.cli.preview.drawing import COLOURS, TINY, colour_class
+from shards.cli.preview.drawing import COLOURS, MARKED_TILE, TINY, colour_class
 from shards.cli.preview.gathering import Gathered
 from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
 from shards.cli.preview.saving import SIGNATURE
@@ -58,7 +58,7 @@ def _tile(cards: list[Card]) -> tuple[int, float]:
     if any(card.is_table for card in cards):
         return 420, ratio
     if any(card.objects for card in cards):
-        return 300, ratio
+        return MARKED_TILE, ratio
     return (110 if side <= TINY else 140 if side <= 2 * TINY else 200), ratio
 
 
@@ -81,7 +81,7 @@ def _heading(found: Gathered, cards: list[Card]) -> Html:
     )
     if not found.manifest.samples:
         about = "This dataset is empty."
-    return tag("div", tag("h2", "Samples"), note(about), switches, class_="heading")
+    return tag("div", tag("h2", "Samples"), note(about), tag("div", switches), class_="heading")
 
 
 def _samples(cards: list[Card], ratio: float) -> Html | None:

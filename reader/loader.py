@@ -1,16 +1,19 @@
 """`Loader`: a DataLoader that knows where it is."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shards.checks import whole
-from shards.errors import OptionError
+from shards.errors import OptionError, StateError
+from shards.reader import frameworks
 from shards.reader.mailbox import Mailbox
 from shards.reader.metering import Stats, Tally
 from shards.reader.plan.records import Layout, Position
@@ -25,10 +28,17 @@ class _Steps(IterableDataset[list[Step]]):
 
     def __init__(self, work: Work, count: int) -> None:
         self._work, self._count = work, count
-        self.orders: Mailbox[Any] = Mailbox(tuple[Position, Layout, int] | None, None)
+        self._sender = 0
+
+    def order(self, position: Position, layout: Layout, rank: int) -> None:
+        # Ranks that got one Loader from their parent must not share a mailbox.
+        if self._sender != os.getpid():
+            self._sender = os.getpid()
+            self._orders: Mailbox[Any] = Mailbox(tuple[Position, Layout, int] | None, None)
+        self._orders.put((position, layout, rank))
 
     def __iter__(self) -> Iterator[list[Step]]:
-        position, layout, rank = self.orders.get()
+        position, layout, rank = self._orders.get()
         info = get_worker_info()
         steps = self._work.steps(position, Seat(layout, rank, info.id if info else 0))
         while parcel := list(islice(steps, self._count)):
@@ -58,6 +68,13 @@ def _as_it_is(step: Any) -> Any:
     return step
 
 
+class _Generator(torch.Generator):
+    """torch's own cannot be sent to a spawned rank. Nothing depends on this one's state."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Generator, ()
+
+
 class Loader(DataLoader[Any]):
     """Runs a Stream in worker processes, and keeps the position. It takes DataLoader's options.
 
@@ -71,31 +88,38 @@ class Loader(DataLoader[Any]):
     _begun: bool  # Whether an iteration has taken a step from there.
     _moved: bool  # Whether a running iteration is now at the wrong place.
 
+    _is_accelerate_prepared = True  # Accelerate's `prepare` then does not split it again,
+    use_stateful_dataloader = True  # and its `save_state` stores the position.
+
     def __init__(
-        self, stream: Stream, num_workers: int = 0, *, batch_multiplier: int = 1, **options: Any
+        self, dataset: Stream, num_workers: int = 0, *, batch_multiplier: int = 1, **options: Any
     ) -> None:
-        if not isinstance(stream, Stream):
-            raise OptionError(f"Loader takes a shards.Stream, got {stream!r}.")
+        # Lightning's `predict` builds a copy from the attributes that are named like arguments.
+        if not isinstance(dataset, Stream):
+            raise OptionError(f"Loader takes a shards.Stream, got {dataset!r}.")
         for name in _STREAMS_BUSINESS:
             if options.pop(name, None):
                 raise OptionError(f"Loader takes no {name}: the Stream batches and shuffles.")
         if not options.get("in_order", True):
             raise OptionError("in_order=False would make the position unknowable.")
         # Without a generator of its own, a DataLoader draws from the trainer's.
-        options["generator"] = options.get("generator") or torch.Generator()
+        options["generator"] = options.get("generator") or _Generator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
-        self._stream, self._planner = stream, stream._work.planner
-        self._steps = _Steps(stream._work, whole("batch_multiplier", batch_multiplier))
+        self._stream, self._planner = dataset, dataset._work.planner
+        self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
+        self._steps = _Steps(dataset._work, self.batch_multiplier)
         try:
-            super().__init__(stream, **options)
+            super().__init__(dataset, **options)
             self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
         except (TypeError, ValueError) as error:
             raise OptionError(f"Loader: {error}") from None
+        self.collate_fn = None  # type: ignore[assignment]  # The Stream collates.
         self.is_pad = False  # Whether the last batch only repeats a sample, to stay in step.
         self.skipped = 0  # Samples that on_error="skip" left out on this rank.
         self.repeated = 0  # Samples that this rank repeated to fill a batch.
         self._tally = Tally()
         self._iteration: object = None
+        self._restored = False
         self._move(self._planner.origin())
 
     @property
@@ -107,6 +131,25 @@ class Loader(DataLoader[Any]):
     def stats(self) -> Stats:
         """How fast this rank is fed, and what holds it up."""
         return self._tally.stats()
+
+    @property  # type: ignore[override]
+    def dataset(self) -> Stream:
+        """The Stream."""
+        frameworks.refuse_replay()
+        return self._stream
+
+    @dataset.setter
+    def dataset(self, stream: Stream) -> None:
+        vars(self)["dataset"] = stream  # Where Lightning looks for it.
+
+    @property
+    def sampler(self) -> Any:
+        """Only there because Lightning announces each epoch to a loader's sampler."""
+        return SimpleNamespace(set_epoch=self._follow)
+
+    @sampler.setter
+    def sampler(self, _: Any) -> None:
+        """DataLoader sets one that a Loader never uses."""
 
     def set_epoch(self, epoch: int) -> None:
         """Start this epoch next. A position that was restored within it is kept."""
@@ -129,6 +172,7 @@ class Loader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, which other ranks, workers or batch sizes may have stored."""
         self._move(self._stream._planning.position_of(state))
+        self._restored = True
 
     def __len__(self) -> int:
         seat = self._seat()
@@ -149,6 +193,23 @@ class Loader(DataLoader[Any]):
     def _seat(self) -> Seat:
         return self._stream._seat(max(self.num_workers, 1))
 
+    def _follow(self, epoch: int) -> None:
+        """Take a framework's word for the epoch."""
+        if self._restored and self._iteration is not None and not self._begun:
+            # Lightning's Trainer measures, restores, measures again, calls iter() and then this.
+            # It ends this and every later epoch after the smaller number of steps.
+            layout, planner = self._seat().layout, self._planner
+            steps = self._start.step + planner.remaining(self._start, layout)
+            if steps != (usual := planner.remaining(planner.origin(), layout)):
+                raise StateError(
+                    f"The restored epoch has {steps} steps and the others have {usual}, but "
+                    "Lightning keeps one length and would lose samples. Resume with the ranks, "
+                    "workers and batch size of the checkpoint, or from one that was saved after "
+                    "an epoch's end, with max_epochs and not max_steps."
+                )
+        if not self._restored or epoch > self.epoch:  # Fabric counts from 0 after a resume.
+            self.set_epoch(epoch)
+
     def _move(self, position: Position) -> None:
         self._start, self._taken = position, 0
         self._begun, self._moved = False, True
@@ -165,7 +226,7 @@ class Loader(DataLoader[Any]):
         self._moved = False
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
             return self._stream._work.steps(self._start, Seat(layout, rank, 0))
-        self._steps.orders.put((self._start, layout, rank))
+        self._steps.order(self._start, layout, rank)
         return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:

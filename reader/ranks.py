@@ -35,6 +35,7 @@ def look_up() -> tuple[int, int]:
     if found.get("WORLD_SIZE", "1") != "1":
         raise OptionError(
             f"WORLD_SIZE is {found['WORLD_SIZE']} but RANK is not set. Start the process group "
-            "before the stream is used, or give it rank and world_size."
+            "before the stream is used, or give it rank and world_size. With Lightning, ask for "
+            "len(loader) only inside a hook, such as configure_optimizers."
         )
     return 0, 1

@@ -14,7 +14,7 @@ from webdataset import filters, reraise_exception
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError
-from shards.reader import ranks
+from shards.reader import frameworks, ranks
 from shards.reader.collate import collate as default_collate
 from shards.reader.dataset import Dataset
 from shards.reader.decoding import Decoder, Handler
@@ -92,6 +92,7 @@ class Stream(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating gives, also in persistent workers."""
+        frameworks.refuse_second_split(self._rank)
         self._epoch.put(whole("epoch", epoch, 0))
 
     def __len__(self) -> int:
@@ -101,6 +102,7 @@ class Stream(IterableDataset[Any]):
         return self._length(self._start(seat.layout), seat)
 
     def __iter__(self) -> Iterator[Any]:
+        frameworks.refuse_second_split(self._rank)
         info = get_worker_info()
         seat = self._seat(info.num_workers, info.id) if info else self._seat(1)
         work, position = self._work, self._start(seat.layout)

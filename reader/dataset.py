@@ -85,6 +85,12 @@ class Dataset:
         return self._view.column_names
 
     @property
+    def content_id(self) -> str:
+        """A digest of the samples' bytes. A view's also covers which rows it shows."""
+        whole = self._view.rows is None and len(self._view.stores) == 1
+        return self._view.stores[0].manifest.content_id if whole else self._view.fingerprint()
+
+    @property
     def metadata(self) -> dict[str, Any]:
         """The writer's metadata. Of several datasets, the entries on which none disagree."""
         merged: dict[str, Any] = {}

@@ -1,14 +1,14 @@
 """One stored dataset: its manifest, its block table and its blocks."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from shards.errors import CorruptError, OptionError, StorageError
+from shards.errors import OptionError, StorageError
 from shards.format import blocks, index, manifest
 from shards.format.blocks import Block, Sample
 from shards.reader.caching import Cache
@@ -33,7 +33,7 @@ class Store:
 
     @cached_property
     def whole_shards(self) -> Cache | None:
-        """Where shards are kept if their server sends only whole files. Ask before workers start."""
+        """Where shards are kept if their server ignores Range. Ask before workers start."""
         if not self.manifest.parts:
             return None
         probe = self.manifest.shards[0] if self._data else self.manifest.parts[0].blocks
@@ -72,13 +72,13 @@ class Store:
         stored, fetched = self._stored(block)
         if meter is not None:
             meter.count_block(fetched, retry.in_this_thread.retries - before)
-        with self._naming(number):
+        with self._naming(block):
             return blocks.expand(stored, block, self.manifest.shards[block.shard].compression)
 
     def parse(self, number: int, raw: bytes) -> list[Sample]:
-        with self._naming(number):
+        with self._naming(block := self.block(number)):
             foreign = manifest.FOREIGN in self.manifest.requires
-            return blocks.samples(raw, self.block(number).samples, foreign=foreign)
+            return blocks.samples(raw, block.samples, foreign=foreign)
 
     def block(self, number: int) -> Block:
         return Block(*self.blocks[number].item())
@@ -123,13 +123,6 @@ class Store:
                 f"{error.strerror}. Set TMPDIR to a folder with room for a shard."
             ) from None
 
-    @contextmanager
-    def _naming(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except CorruptError as error:
-            block = self.block(number)
-            raise CorruptError(
-                f"{self.shard_storage.url(self.manifest.shards[block.shard].path)}: block {number}, "
-                f"at byte {block.offset}, is damaged: {error}. Copy this shard again."
-            ) from None
+    def _naming(self, block: Block) -> AbstractContextManager[None]:
+        url = self.shard_storage.url(self.manifest.shards[block.shard].path)
+        return blocks.naming(url, block, manifest.FOREIGN in self.manifest.requires)

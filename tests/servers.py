@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import boto3
 import urllib3
@@ -88,3 +90,35 @@ class S3Server:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+
+
+class _Forwarding(RangeHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.refuse(self.command, self.path):
+            return self.send_error(503)
+        with closing(HTTPConnection("127.0.0.1", self.server.target.port)) as connection:
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            connection.request(self.command, self.path, body, headers)
+            reply = connection.getresponse()
+            body = reply.read()
+        if self.server.lose_reply(self.command, self.path):
+            self.close_connection = True
+            return None
+        self.send_response_only(reply.status)
+        passed = {n.title(): v for n, v in reply.getheaders() if n.lower() != "transfer-encoding"}
+        for header in ({"Content-Length": len(body)} | passed).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+
+class S3Proxy(FileServer):
+    """Stands before an S3 server. It can refuse a request, or pass it on and lose the reply."""
+
+    def __init__(self, target):
+        super().__init__(target.folder, _Forwarding)
+        self.target = target
+        self.refuse = self.lose_reply = lambda method, path: False

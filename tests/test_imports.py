@@ -7,7 +7,16 @@ import sys
 import shards
 from tests.support import ROOT, image_bytes
 
-LEVELS = {"errors": 0, "checks": 1, "progress": 1, "storage": 2, "format": 3, "writer": 4, "reader": 4, "cli": 5}
+LEVELS = {
+    "errors": 0,
+    "checks": 1,
+    "progress": 1,
+    "storage": 2,
+    "format": 3,
+    "writer": 4,
+    "reader": 4,
+    "cli": 5,
+}
 
 
 def imported(path):

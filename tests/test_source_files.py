@@ -238,10 +238,10 @@ def test_recognition(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"images": "x"}, "--images is an option of coco and table, but the source is read as im"),
-        ({"format": "images", "key_column": "x"}, "--key-column is an option of table"),
+        ({"images": "x"}, "--images is an option of tfrecord, "),
+        ({"format": "images", "key_column": "x"}, "--key-column is an option of tfrecord, table"),
         ({"format": "coco", "shuffle": False}, "--no-shuffle is an option of images"),
-        ({"format": "jpeg"}, "format must be one of coco, images, table"),
+        ({"format": "jpeg"}, "format must be one of mnist"),
         ({"encoding": "klingon"}, "--encoding must name an encoding"),
         ({"split": "train"}, "The source has no splits"),
     ],

@@ -49,8 +49,7 @@ def convert(
     for name in options:
         choice("An option of convert", name, [f.name for f in dataclasses.fields(Options)])
     wanted = Options(storage_options=storage_options, **options)
-    settings.check_destination()
-    with sources.read(src, wanted) as source:
+    with sources.read(src, wanted, settings.check_destination().url()) as source:
         identity = repr(dataclasses.replace(wanted, storage_options=None))
         run = jobs.run_whole if part is None else parts.run_part
         cut = partial(tasks.cut, shard_bytes=settings.packing.shard_bytes)

@@ -1,5 +1,7 @@
 """A block: whole samples as tar bytes, compressed and checked by itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import xxhash
@@ -59,6 +61,18 @@ def expand(stored: bytes, block: Block, compression: str) -> bytes:
     if len(raw) != block.raw_size:
         raise CorruptError(f"it does not expand to the {block.raw_size} bytes in the index")
     return raw
+
+
+@contextmanager
+def naming(url: str, block: Block, foreign: bool) -> Iterator[None]:
+    """Say which shard and block a fault lies in."""
+    try:
+        yield
+    except CorruptError as error:
+        advice = "Copy it again, or index the tars anew" if foreign else "Copy this shard again"
+        raise CorruptError(
+            f"{url}: the block at byte {block.offset} is damaged: {error}. {advice}."
+        ) from None
 
 
 def samples(raw: bytes, count: int, *, foreign: bool = False) -> list[Sample]:

@@ -73,7 +73,7 @@ def _main_field(fields: tuple[str, ...]) -> str | None:
 def read_header(data: bytes) -> Header:
     """Read an image's format and size without decoding it."""
     try:
-        image = _open(data)
+        image = opened(data)
         orientation = _orientation(image)
     except Exception as error:  # Pillow's plugins raise nearly anything on bad bytes.
         raise _unreadable(error) from None
@@ -95,7 +95,7 @@ def check(data: bytes) -> Header:
 def decode(data: bytes, mode: str | None = "RGB") -> Image.Image:
     """Decode an image upright, in a Pillow mode or, with None, in its own."""
     try:
-        image = _open(data)
+        image = opened(data)
         orientation = _orientation(image)
         image.load()
         return upright(image if mode is None else _convert(image, mode), orientation)
@@ -108,7 +108,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 
-def _open(data: bytes) -> Image.Image:
+def opened(data: bytes) -> Image.Image:
     """As `Image.open`, whose limit on pixels is a global setting and too low for new cameras."""
     for factory, accept in _openers():
         if accept(data[:16]) is True:

@@ -167,9 +167,10 @@ def parse_extension(kind: bytes, body: bytes) -> dict[bytes, bytes]:
     at = 0
     while at < len(body):
         digits = body[at : at + 12].partition(b" ")[0]
-        if not digits.isdigit() or int(digits) <= len(digits) + 1:
+        length = int(digits) if digits.isdigit() else 0
+        if length <= len(digits) + 1 or body[at + length - 1 : at + length] != b"\n":
             raise CorruptError("a PAX header is malformed")
-        name, _, value = body[at + len(digits) + 1 : at + int(digits) - 1].partition(b"=")
+        name, _, value = body[at + len(digits) + 1 : at + length - 1].partition(b"=")
         said[name] = value
-        at += int(digits)
+        at += length
     return said

@@ -16,6 +16,7 @@ from typing import Any
 
 from shards.checks import choice
 from shards.errors import OptionError, SourceError
+from shards.writer import fingerprints
 from shards.writer.sources import names, scaling, splits
 from shards.writer.sources.base import COLUMN_OPTIONS, Options, Source, Split
 from shards.writer.sources.files import Files, open_files
@@ -43,27 +44,30 @@ _FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quali
 
 
 @contextmanager
-def read(src: Any, options: Options) -> Iterator[Source]:
-    """Understand a source: files, or a Dataset."""
+def read(src: Any, options: Options, dst: str) -> Iterator[Source]:
+    """Understand a source: files, or a Dataset. The URL `dst` is no part of it."""
     _check_encoding(options.encoding)
     if options.format is not None:
         _check_options(choice("format", options.format, FORMATS), options)
     if hasattr(src, "index") and hasattr(src, "metadata"):  # The writer cannot import Dataset.
         choice("The format of a Dataset", options.format or "webdataset", ["webdataset"])
         _check_options("webdataset", options)
-        yield _as_asked(_module("webdataset").read_view(src, options), options)
+        yield _as_asked(_module("webdataset").read_view(src, options), options, src.content_id)
         return
-    with open_files(src, options) as files:
+    with open_files(src, options, dst) as files:
         name, files = _recognise(files, options)
         _check_options(name, options)
-        yield _as_asked(_module(name).read(files, options), options)
+        source = _module(name).read(files, options)
+        # Each item of an image folder shows its own file, so mending one keeps the other shards.
+        seen = [e for e in files.seen if name != "images" or not names.is_image(e.name)]
+        yield _as_asked(source, options, fingerprints.of_values(seen))
 
 
-def _as_asked(source: Source, options: Options) -> Source:
+def _as_asked(source: Source, options: Options, stamp: str) -> Source:
     chosen = splits.select([split.name for split in source.splits], options.split)
     kept = [split for split in source.splits if split.name in chosen]
     scaled = [scaling.applied(split, options, _scales(source.format, split)) for split in kept]
-    return dataclasses.replace(source, splits=scaled)
+    return dataclasses.replace(source, splits=scaled, stamp=stamp)
 
 
 def _scales(name: str, split: Split) -> dict[str, scaling.Scale]:

@@ -76,7 +76,7 @@ class Source:
     format: str
     splits: list[Split]
     notes: list[str] = default(default_factory=list)  # What was found, assumed or passed over.
-    stamp: str | None = None  # Changes when anything does that `make` reads and items do not show.
+    stamp: str = ""  # Changes when anything does that `make` reads and items do not show.
 
 
 def picture(data: bytes) -> Picture:

@@ -72,7 +72,7 @@ def read(files: Files, options: Options) -> Source:
             f"{files.storage.url()} holds no COCO file, which is JSON with a list of images. "
             "Check the path."
         )
-    grouped = _by_split(sources)
+    grouped = splits.grouped(sources)
     chosen = splits.select(grouped, options.split)
     needed = [name for split in chosen for name in grouped[split]]
     loaded = {name: coco_file.load(files.storage, name, options.encoding) for name in needed}
@@ -115,16 +115,6 @@ def read(files: Files, options: Options) -> Source:
         beside = sorted(name for name in unlisted if posixpath.dirname(name) in folders)
         source.notes.extend(names.passed_over(beside, "that no COCO file lists"))
     return source
-
-
-def _by_split(sources: list[str]) -> dict[str, list[str]]:
-    """Where some files name a split, each of the others is a split named like it."""
-    named = {name: splits.of_path(name) for name in sources}
-    grouped = defaultdict(list)
-    for name, split in named.items():
-        own = names.stem(posixpath.basename(name)) if any(named.values()) else ""
-        grouped[split or own].append(name)
-    return dict(sorted(grouped.items()))
 
 
 def _gather(

@@ -25,6 +25,7 @@ class Files:
     place: listing.Place | None = None  # Of that folder, unless it is inside an archive.
     options: Options = field(default_factory=Options)
     stack: ExitStack = field(default_factory=ExitStack)  # Closes when the conversion ends.
+    seen: list[Entry] = field(default_factory=list)  # All that was listed for it, anywhere.
 
     @cached_property
     def unpacked(self) -> "Files":
@@ -50,11 +51,24 @@ class Files:
 
 
 @contextmanager
-def open_files(src: Any, options: Options) -> Iterator[Files]:
-    """List a file, folder, glob or brace pattern, or a list of them. Each must name some file."""
+def open_files(src: Any, options: Options, without: str = "") -> Iterator[Files]:
+    """List a file, folder, glob or brace pattern, or a list of them. Each must name some file.
+
+    A folder within the source that has the URL `without` is left out.
+    """
     place, storage, entries = listing.gather(src, options.storage_options)
+    if without.startswith(root := storage.url().rstrip("/") + "/"):
+        inside = without.removeprefix(root) + "/"
+        entries = [entry for entry in entries if not entry.name.startswith(inside)] or entries
     with ExitStack() as stack:
-        yield Files(storage=storage, entries=entries, place=place, options=options, stack=stack)
+        yield Files(
+            storage=storage,
+            entries=entries,
+            place=place,
+            options=options,
+            stack=stack,
+            seen=[*entries],
+        )
 
 
 def text_of(storage: Storage, name: str, encoding: str | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from shards.errors import SourceError
-from shards.storage import Storage
+from shards.storage import Entry, Storage
 from shards.writer.sources import folders, image_rows, names, splits
 from shards.writer.sources.base import Options, Source, Split, picture
 from shards.writer.sources.files import Files, text_of
@@ -23,6 +23,7 @@ class _Image(NamedTuple):
     cls: int | None
     sides: dict[str, str]  # The file for each further field.
     row: bytes | None
+    entry: Entry  # By which a rerun sees that the file has changed.
 
 
 def recognise(files: Files, options: Options) -> bool:
@@ -40,6 +41,7 @@ def claimed(files: Files, options: Options) -> set[str]:
 def read(files: Files, options: Options) -> Source:
     """A sample for each image."""
     sizes = {entry.name: entry.size for entry in files.entries}
+    entries = {entry.name: entry for entry in files.entries}
     images = list(filter(names.is_image, sizes))
     if not images:
         raise SourceError(
@@ -63,7 +65,9 @@ def read(files: Files, options: Options) -> Source:
             keyed.sort(key=lambda pair: _rank(pair[0], options.seed))
         for key, (name, _, label) in keyed:
             cls = None if label is None else numbers[label]
-            image = _Image(name, key, cls, sides.get(name, {}), rows.by_image.get(name))
+            image = _Image(
+                name, key, cls, sides.get(name, {}), rows.by_image.get(name), entries[name]
+            )
             lengths = [sizes[name], *(sizes[side] for side in image.sides.values())]
             lengths += [0] * (cls is not None) + [len(image.row or b"")] * bool(image.row)
             yield Item(files.storage.url(name), sum(lengths) + 1024 * len(lengths), image)

@@ -73,8 +73,11 @@ class _Addressed(Storage):
         return storage.read(name, start, size)
 
     def size(self, name: str) -> int:
-        storage, name = self._route(name)
-        return storage.size(name)
+        return self.entry(name).size
+
+    def entry(self, name: str) -> Entry:
+        storage, own = self._route(name)
+        return storage.entry(own)._replace(name=name)
 
     def _route(self, name: str) -> tuple[Storage, str]:
         return (self._own[name], "") if name in self._own else (self._folder, name)
@@ -139,7 +142,7 @@ def _gather_from_web(
     }
     storage = _Addressed(root.open(options), own)
     try:
-        return root, storage, [Entry(name, storage.size(name), "") for name in sorted(named)]
+        return root, storage, [storage.entry(name) for name in sorted(named)]
     except NotFoundError as error:
         raise NotFoundError(
             f"{error} A web server cannot be listed, so name the files, as in part-{{00..15}}.csv."
@@ -163,7 +166,7 @@ def _find(place: Place, opened: Callable[[Place], Storage]) -> Iterator[_Found]:
 def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
     name = posixpath.basename(place.path)
     with suppress(NotFoundError):
-        return _Found(place.parent, [Entry(name, opened(place.parent).size(name), "")])
+        return _Found(place.parent, [opened(place.parent).entry(name)])
     storage = opened(place)
     if entries := visible(storage):
         return _Found(place, entries)
@@ -185,7 +188,7 @@ def _matching(place: Place, opened: Callable[[Place], Storage]) -> _Found:
             if is_hidden(name):
                 continue
             if not os.path.isdir(storage.url(name)):
-                entries.append(Entry(name, storage.size(name), ""))
+                entries.append(storage.entry(name))
             elif pattern[-1] != "**":
                 inside = visible(open_storage(storage.url(name)))
                 entries += [entry._replace(name=f"{name}/{entry.name}") for entry in inside]

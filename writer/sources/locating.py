@@ -36,6 +36,7 @@ class Gallery:
             place = listing.Place.of(options.images)
             if not (place.on_web and not names.extension(place.path)):
                 given = files.stack.enter_context(open_files(options.images, options))
+                files.seen.extend(given.seen)
                 return given if _has_images(given) else given.unpacked
         elif _has_images(files) or place is None or _has_images(files.unpacked):
             return files if _has_images(files) else files.unpacked
@@ -43,6 +44,7 @@ class Gallery:
             place, self._annotations_in = place.parent, folder
         storage = place.open(options.storage_options)
         entries = [] if place.on_web else listing.visible(storage)
+        files.seen.extend(entry for entry in entries if names.is_image(entry.name))
         return replace(files, storage=storage, entries=entries, place=place)
 
     def find(

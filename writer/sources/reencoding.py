@@ -47,7 +47,7 @@ def _decoded(source: Picture, size: tuple[int, int]) -> tuple[Image.Image, bytes
     if source.header.extension == "jpg":
         orientation = source.header.orientation
         size = (size[1], size[0]) if orientation > 4 else size
-        image: Image.Image = Image.open(io.BytesIO(source.data), formats=["JPEG"])
+        image = images.opened(source.data)
         # The decoder shrinks by up to 8 for free. The box leaves out what it pads.
         _, box = image.draft(None, size) or (None, None)
     else:

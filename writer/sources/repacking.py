@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shards.errors import CorruptError, SourceError
+from shards.errors import SourceError
 from shards.format import blocks, index, manifest, tar
 from shards.format.blocks import Block, Sample
 from shards.storage import Storage
@@ -137,14 +137,9 @@ def _read_block(
 ) -> list[Sample]:
     shard, block = place
     stored = storage.read(shard.path, block.offset, block.size)
-    try:
+    with blocks.naming(storage.url(shard.path), block, foreign):
         raw = blocks.expand(stored, block, shard.compression)
         return blocks.samples(raw, block.samples, foreign=foreign)
-    except CorruptError as error:
-        raise CorruptError(
-            f"{storage.url(shard.path)}: the block at byte {block.offset} is damaged: {error}. "
-            "Copy this shard again."
-        ) from None
 
 
 def _make(read: Callable[[Any], Iterable[Sample]], piece: _Piece) -> Iterator[Record]:

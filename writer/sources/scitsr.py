@@ -10,7 +10,7 @@ import msgspec
 
 from shards.errors import SourceError
 from shards.storage import Entry, Storage
-from shards.writer.sources import grids, images, names, structure
+from shards.writer.sources import grids, images, names, splits, structure
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files, text_of
 from shards.writer.sources.locating import Gallery
@@ -69,7 +69,7 @@ def read(files: Files, options: Options) -> Source:
     above = files.place.parent if "" in folders and files.place else files.place  # Holds img/.
     gallery = Gallery(replace(files, place=above))
     parts = defaultdict(list)
-    for split, grouped in structure.by_split([f"{folder}/" for folder in folders]).items():
+    for split, grouped in splits.grouped([f"{folder}/" for folder in folders]).items():
         for folder in grouped:
             entries = folders[folder[:-1]]
             paths = [f"{names.stem(posixpath.basename(entry.name))}.png" for entry in entries]

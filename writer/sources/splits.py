@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from shards.errors import OptionError
+from shards.writer.sources.names import stem
 
 _KINDS = {
     "trainval": "trainval",
@@ -34,6 +35,16 @@ def kind(name: str) -> str | None:
     """What a split is for, however it is spelled: `validation` and `val2017` both give `val`."""
     found = _FOLDER.fullmatch(name.lower())
     return _KINDS[found[1]] if found else None
+
+
+def grouped(paths: Collection[str]) -> dict[str, list[str]]:
+    """Files or folders by the split in their names. Among those, one without is its own split."""
+    any_named = any(map(of_path, paths))
+    found: dict[str, list[str]] = {}
+    for path in paths:
+        own = stem(path.strip("/").rpartition("/")[2]) if any_named else ""
+        found.setdefault(of_path(path) or own, []).append(path)
+    return dict(sorted(found.items()))
 
 
 def select(names: Collection[str], wanted: str | None) -> list[str]:

@@ -50,16 +50,6 @@ Parse = Callable[[Any], grids.Table]
 _Located = tuple[Described, str, str] | Problem  # A record, its key and its image.
 
 
-def by_split(paths: list[str]) -> dict[str, list[str]]:
-    """Files or folders by the split in their names. Among those, one without is its own split."""
-    any_named = any(map(splits.of_path, paths))
-    grouped: dict[str, list[str]] = {}
-    for path in paths:
-        own = names.stem(path).strip("/").replace("/", "_") if any_named else ""
-        grouped.setdefault(splits.of_path(path) or own, []).append(path)
-    return grouped
-
-
 def source(
     format: str, files: Files, gallery: Gallery, parts: Mapping[str, list[Part]], parse: Parse
 ) -> Source:

@@ -39,7 +39,7 @@ def read(files: Files, options: Options) -> Source:
     """A sample for each record. All are read once beforehand, for their classes and types."""
     storage = files.storage
     found = _record_files(files) or [entry.name for entry in files.entries]
-    groups, notes = table._splits(sorted(found, key=listing.natural))
+    groups, notes = table.by_split(sorted(found, key=listing.natural))
     columns, survey = tfrecord_rows.Columns(), tfrecord_objects.Survey()
     counts = dict.fromkeys((name for group in groups.values() for name in group), 0)
     first = None

@@ -112,6 +112,7 @@ def _around(files: Files, path: str) -> Files:
     for place in (stated, files.place):
         storage = place.open(files.options.storage_options)
         if entries := listing.visible(storage):
+            files.seen.extend(entries)
             return replace(files, storage=storage, entries=entries, place=place)
     return files
 

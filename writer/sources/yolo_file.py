@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import yaml
+
 from shards.errors import SourceError
 from shards.format.images import Header
 from shards.storage import Storage
@@ -70,10 +72,6 @@ def config(storage: Storage, name: str, encoding: str | None) -> Config:
 
 
 def _loaded(text: str) -> dict[Any, Any]:
-    try:
-        import yaml
-    except ImportError:
-        raise SourceError("YOLO's YAML needs PyYAML: pip install 'shardstream[formats]'.") from None
     if len(text) > _MOST_YAML_BYTES:
         raise ValueError("it is longer than the limit of 1 MiB")
     try:

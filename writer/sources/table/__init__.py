@@ -46,7 +46,7 @@ def recognise(files: Files, options: Options) -> bool:
 def read(files: Files, options: Options) -> Source:
     """Understand the tables. All splits get one schema and one list of classes."""
     survey, names = _tables(files)
-    groups, notes = _splits(names)
+    groups, notes = by_split(names)
     table = survey(files.storage, [name for group in groups.values() for name in group], options)
     notes += table.notes + _compare(table, groups, files.storage)
     if not table.typed and not table.schema.names:
@@ -121,7 +121,7 @@ def _tables(files: Files) -> tuple[_Survey, list[str]]:
     return next(iter(examples)), sorted(found, key=listing.natural)
 
 
-def _splits(names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+def by_split(names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The files of each split, and notes on those that are left over or missing."""
     parts = {name: part for name in names if (part := _PART.fullmatch(name))}
     # Hugging Face puts any split's name before the number: test_matched is not test_mismatched.

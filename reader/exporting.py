@@ -44,8 +44,6 @@ def export(
     path = os.path.abspath(os.path.expanduser(out))
     dataset = Dataset(url, data=data, storage_options=storage_options)
     found = manifest.read(open_storage(url, storage_options))
-    if data is None and manifest.ELSEWHERE in found.requires:
-        raise OptionError(f"{dataset!r} is only an index. Say where its tars are with --data.")
     if not os.fspath(out).lower().endswith(".parquet"):
         return Export(path, "files", len(dataset), _to_folder(dataset, path, overwrite))
     if rows.METADATA in found.metadata:

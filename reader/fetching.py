@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -14,11 +14,12 @@ from shards.reader.metering import Meter
 from shards.reader.plan.arrays import Ints, run_edges, slices
 from shards.reader.plan.passes import Catalog
 from shards.reader.plan.records import Window
+from shards.reader.pool import Pool, Samples
 
-Fetch = Callable[[int, Ints], Future[list[Sample]]]
+Fetch = Callable[[int, Ints], Future[Samples]]
 
 _MOST_AHEAD = 32 << 20  # Beyond the window that is being handed on.
-_STEP_BYTES = 1 << 20  # Each time this much has been handed on, more is fetched.
+_STEPS_AHEAD = 8  # More is fetched each time this part of it has been handed on.
 
 
 @dataclass
@@ -26,9 +27,10 @@ class _Upcoming:
     """A window whose blocks are being fetched."""
 
     emit: Ints
-    size: float  # Of its samples, in bytes.
+    ids: Ints  # Of the samples that it loads, in ascending order.
+    size: float  # Of those samples, in bytes.
     waiting: deque[tuple[int, Ints, float]]
-    sent: deque[tuple[Ints, Future[list[Sample]]]] = field(default_factory=deque)
+    sent: list[Future[Samples]] = field(default_factory=list)
 
 
 class Fetcher:
@@ -48,9 +50,8 @@ class Fetcher:
     def __iter__(self) -> Iterator[Sample]:
         return chain.from_iterable(self._pieces())
 
-    def _pieces(self) -> Iterator[Iterator[Sample]]:
-        pool: dict[int, Sample] = {}
-        pooled_bytes = 0.0
+    def _pieces(self) -> Iterator[list[Sample]]:
+        pool, pooled_bytes = Pool(), 0.0
         while self._upcoming or self._plan_next():
             window = self._upcoming.popleft()
             pooled_bytes += window.size
@@ -59,19 +60,20 @@ class Fetcher:
                 self._send(window)
             self._fetch_ahead(limit)
             since = time.perf_counter()
-            while window.sent:
-                ids, future = window.sent.popleft()
-                pool.update(zip(ids.tolist(), future.result(), strict=True))
-                del future  # It would keep its samples alive.
+            wait(window.sent, return_when=FIRST_EXCEPTION)
             self._meter.fetch_seconds += time.perf_counter() - since
+            pool.add(window.ids, [future.result() for future in window.sent])
+            window.sent.clear()  # They would keep their samples alive.
+            places = pool.places_of(window.emit)
             sample_bytes = pooled_bytes / len(pool)
-            count = max(int(_STEP_BYTES / sample_bytes), 1)
-            for start in range(0, len(window.emit), count):
-                piece = window.emit[start : start + count].tolist()
-                yield map(pool.pop, piece)
+            count = max(int(self._ahead / _STEPS_AHEAD / sample_bytes), 1)
+            for start in range(0, len(places), count):
+                piece = places[start : start + count]
+                yield pool.take(piece)
                 pooled_bytes -= len(piece) * sample_bytes
                 self._held -= len(piece) * sample_bytes
                 self._fetch_ahead(limit)
+            pool.forget(places)
 
     def _fetch_ahead(self, limit: float) -> None:
         while self._held < limit:
@@ -82,15 +84,16 @@ class Fetcher:
 
     def _send(self, window: _Upcoming) -> None:
         block, ids, size = window.waiting.popleft()
-        window.sent.append((ids, self._fetch(block, ids)))
+        window.sent.append(self._fetch(block, ids))
         self._held += size
 
     def _plan_next(self) -> bool:
         window = next(self._windows, None)
         if window is None:
             return False
-        requests = deque(by_block(window.load, self._catalog))
-        self._upcoming.append(_Upcoming(window.emit, sum(size for *_, size in requests), requests))
+        requests = deque(by_block(ids := np.sort(window.load), self._catalog))
+        size = sum(size for *_, size in requests)
+        self._upcoming.append(_Upcoming(window.emit, ids, size, requests))
         return True
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shards.checks import whole
 from shards.errors import OptionError, StateError
 from shards.reader import frameworks
+from shards.reader.collate import for_sending
 from shards.reader.mailbox import Mailbox
 from shards.reader.metering import Stats, Tally
 from shards.reader.plan.records import Layout, Position
@@ -42,7 +43,11 @@ class _Steps(IterableDataset[list[Step]]):
         info = get_worker_info()
         steps = self._work.steps(position, Seat(layout, rank, info.id if info else 0))
         while parcel := list(islice(steps, self._count)):
-            yield parcel
+            yield (
+                [step._replace(batch=for_sending(step.batch)) for step in parcel]
+                if info
+                else parcel
+            )
 
 
 def _in_turn(parcels: Iterator[list[Step]], workers: int) -> Iterator[Step]:

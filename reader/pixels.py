@@ -1,13 +1,14 @@
 """Image bytes to pixels, decoding no more finely than the result needs."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
-import simplejpeg
 import torch
 from PIL import Image
 
 from shards.format import images
+from shards.reader import jpeg
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom in the upright image.
 Size = tuple[int, int]  # Height and width.
@@ -18,9 +19,9 @@ Framing = Callable[[int, int], tuple[Box, Size]]
 
 def decode(data: bytes, mode: str = "RGB") -> np.ndarray:
     """The upright image as uint8 [height, width, channels]."""
-    if _is_jpeg(data) and mode == "RGB":
+    if jpeg.is_jpeg(data) and mode == "RGB":
         header = images.read_header(data)
-        pixels = _jpeg(data, header, 1)
+        pixels = _jpeg(data, header, 1, header.height)
         if pixels is not None:
             return pixels
     pixels = np.array(images.decode(data, mode))
@@ -30,13 +31,13 @@ def decode(data: bytes, mode: str = "RGB") -> np.ndarray:
 def framed(data: bytes, framing: Framing) -> torch.Tensor:
     """A part of an image, resized with antialiasing, as uint8 [3, height, width]."""
     pixels, shrink = None, 1
-    if _is_jpeg(data):
+    if jpeg.is_jpeg(data):
         header = images.read_header(data)
         width, height = header.width, header.height
         (left, top, right, bottom), size = framing(height, width)
         spare = min((bottom - top) / size[0], (right - left) / size[1])
         shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-        pixels = _jpeg(data, header, shrink)
+        pixels = _jpeg(data, header, shrink, bottom)
         if pixels is None:
             pixels, shrink = np.array(images.decode(data)), 1
     else:
@@ -51,30 +52,18 @@ def framed(data: bytes, framing: Framing) -> torch.Tensor:
     return crop[0].contiguous()
 
 
-def _is_jpeg(data: bytes) -> bool:
-    return data.startswith(b"\xff\xd8\xff")
-
-
 def _covered(start: float, stop: float, length: int) -> slice:
     first = min(round(start), length - 1)
     return slice(first, max(round(stop), first + 1))
 
 
-def _jpeg(data: bytes, header: images.Header, shrink: int) -> np.ndarray | None:
-    """Decode at 1/shrink of the size, or return None for a file that Pillow should judge."""
-    stored = (
-        (header.width, header.height) if header.orientation > 4 else (header.height, header.width)
-    )
-    height, width = (-(-side // shrink) for side in stored)
-    try:
-        if simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK"):
-            return None
-        # Strictly: the lenient mode would accept half a file.
-        pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, min_factor=shrink)
-    except (ValueError, KeyError):
-        return None
-    if pixels.shape[:2] != (height, width):
-        return None
+def _jpeg(data: bytes, header: images.Header, shrink: int, bottom: float) -> np.ndarray | None:
+    """The upright pixels down to `bottom` at least, at 1/shrink of the size."""
+    height, width = header.height, header.width
     if header.orientation == 1:
-        return pixels
+        return jpeg.decode(data, (height, width), shrink, math.ceil(bottom))
+    stored = (width, height) if header.orientation > 4 else (height, width)
+    pixels = jpeg.decode(data, stored, shrink, stored[0])
+    if pixels is None:
+        return None
     return np.array(images.upright(Image.fromarray(pixels), header.orientation))

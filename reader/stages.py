@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ class Pipeline:
     stages: tuple[Stage, ...] = ()
     draws: bool = False  # Whether a stage may use the global random generators.
     skip: bool = False
+    # Does the first stage's work on many samples at once, and tells whether it has done all of it.
+    shortcut: Callable[[list[Sample]], bool] | None = None
+    plain: bool = True  # Whether the shortcut is all that there is to do, for sound samples.
 
     def then(self, stage: Stage, *, draws: bool) -> "Pipeline":
         inner = getattr(stage, "f", stage)
@@ -56,16 +59,19 @@ class Pipeline:
         stage = getattr(stage, "run", stage)  # A PipelineStage of webdataset's.
         if not callable(stage):
             raise OptionError(f"A stage must be callable, got {stage!r}.")
-        return Pipeline((*self.stages, stage), self.draws or draws, self.skip)
+        return replace(self, stages=(*self.stages, stage), draws=self.draws or draws, plain=False)
 
     def run(self, samples: list[Sample], skipped: list[str]) -> list[Any]:
         """What the stages make of some samples. Each that is skipped adds a line to `skipped`."""
+        stages = self.stages[1:] if self.shortcut and self.shortcut(samples) else self.stages
+        if not stages:
+            return samples
         feed = _Feed(samples)
         results: list[Any] = []
         with _generators_kept() if self.draws else nullcontext():
             while waiting := len(feed.waiting):
                 try:
-                    self._drain(feed, results)
+                    _drain(stages, feed, results)
                 except (OptionError, StorageError, CorruptError):
                     raise
                 except Exception as error:
@@ -79,15 +85,16 @@ class Pipeline:
                     raise OptionError("A stage ended without taking a sample.")
         return results
 
-    def _drain(self, feed: _Feed, results: list[Any]) -> None:
-        flow: Iterable[Any] = feed.samples()
-        for stage in self.stages:
-            flow = stage(iter(flow))
-        for result in flow:
-            if feed.key is None:
-                raise OptionError(f"A stage buffers or multiplies samples. {_ADVICE}")
-            feed.key = None
-            results.append(result)
+
+def _drain(stages: tuple[Stage, ...], feed: _Feed, results: list[Any]) -> None:
+    flow: Iterable[Any] = feed.samples()
+    for stage in stages:
+        flow = stage(iter(flow))
+    for result in flow:
+        if feed.key is None:
+            raise OptionError(f"A stage buffers or multiplies samples. {_ADVICE}")
+        feed.key = None
+        results.append(result)
 
 
 @contextmanager

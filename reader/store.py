@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shards.errors import OptionError, StorageError
-from shards.format import blocks, index, manifest
+from shards.format import blocks, columns, index, manifest
 from shards.format.blocks import Block, Sample
 from shards.reader.caching import Cache
 from shards.reader.metering import Meter
@@ -61,10 +61,6 @@ class Store:
         known = dict(zip(index.SAMPLE_SCHEMA.names, index.SAMPLE_SCHEMA.types, strict=True))
         return pa.schema({name: known.get(name, pa.null()) for name in names}).empty_table()
 
-    def read(self, number: int, meter: Meter | None = None) -> list[Sample]:
-        """Fetch a block, check it, and return its samples."""
-        return self.parse(number, self.expanded(number, meter))
-
     def expanded(self, number: int, meter: Meter | None = None) -> bytes:
         """A block's checked tar bytes."""
         block = self.block(number)
@@ -80,6 +76,11 @@ class Store:
             foreign = manifest.FOREIGN in self.manifest.requires
             return blocks.samples(raw, block.samples, foreign=foreign)
 
+    def parse_small(self, number: int, raw: bytes) -> pa.RecordBatch | None:
+        """The samples as columns, if they are small and alike."""
+        foreign = manifest.FOREIGN in self.manifest.requires
+        return None if foreign else columns.of_block(raw, self.block(number).samples)
+
     def block(self, number: int) -> Block:
         return Block(*self.blocks[number].item())
 
@@ -87,7 +88,8 @@ class Store:
     def shard_storage(self) -> Storage:
         if self._data is None and manifest.ELSEWHERE in self.manifest.requires:
             raise OptionError(
-                f"{self.storage.url()} holds only an index. Say where its tars are with data=..."
+                f"{self.storage.url()} holds only an index. Say where its tars are with --data, "
+                "or data=... in Python."
             )
         return self._data or self.storage
 

@@ -106,9 +106,9 @@ class Stream(IterableDataset[Any]):
         info = get_worker_info()
         seat = self._seat(info.num_workers, info.id) if info else self._seat(1)
         work, position = self._work, self._start(seat.layout)
-        if work.pipeline.stages or work.collate or work.pads(seat.layout.ranks):
+        if not work.pipeline.plain or work.collate or work.pads(seat.layout.ranks):
             return self._batches(position, seat)
-        return work.samples(position, seat)
+        return self._samples(position, seat)
 
     def __repr__(self) -> str:
         return f"<Stream of {self._planning}, {len(self._work.pipeline.stages)} stages>"
@@ -138,7 +138,12 @@ class Stream(IterableDataset[Any]):
         decoder = Decoder(
             handlers, pre=pre, post=post, only=only, columns=columns, allow_pickle=allow_pickle
         )
-        return self._then(filters.map(decoder, handler=handler), draws=decoder.draws)
+        stream = self._then(filters.map(decoder, handler=handler), draws=decoder.draws)
+        work = stream._work
+        if len(work.pipeline.stages) == 1 and (quick := decoder.shortcut(work.supply.field_names)):
+            pipeline = replace(work.pipeline, shortcut=quick, plain=quick.complete)
+            stream._work = replace(work, pipeline=pipeline)
+        return stream
 
     def map(self, f: Callable[[Any], Any], handler: ErrorHandler = reraise_exception) -> Self:
         """Replace each sample by f(sample), or leave it out if that is None."""
@@ -199,6 +204,11 @@ class Stream(IterableDataset[Any]):
             len(range(steps.start, min(steps.stop, plan.filled(seat.rank))))
             for plan, steps in planner.segments(position, seat.layout)
         )
+
+    def _samples(self, position: Position, seat: Seat) -> Iterator[Any]:
+        for piece in self._work.pieces(position, seat):
+            log_skipped(piece.skipped)
+            yield from piece.batch
 
     def _batches(self, position: Position, seat: Seat) -> Iterator[Any]:
         for step in self._work.steps(position, seat):

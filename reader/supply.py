@@ -1,8 +1,11 @@
 """From the planner's ids to samples."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shards.errors import OptionError
 from shards.format import images
@@ -11,6 +14,7 @@ from shards.reader.metering import Meter
 from shards.reader.plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
 from shards.reader.plan.packing import AspectPacker
 from shards.reader.plan.passes import Catalog
+from shards.reader.pool import Samples, as_list
 from shards.reader.view import View, chain
 
 SEED = "__seed__"  # Carries a sample's seed as far as the stages.
@@ -37,6 +41,11 @@ class Supply:
         self._fields, names = _resolve(view, fields)
         self.columns = view.columns(names)
 
+    @property
+    def field_names(self) -> list[str]:
+        """The stored fields that samples may have."""
+        return self.view.field_names if self._fields is None else self._fields
+
     def prepare(self) -> int:
         """Learn what all workers must agree on. Return how many reads each should have going."""
         _ = [store.whole_shards for store in self.view.stores]
@@ -46,33 +55,53 @@ class Supply:
         """The view's number of each of the catalog's blocks."""
         return blocks if self._blocks is None else self._blocks[blocks]
 
-    def load(self, block: int, ids: Ints, seed: int | None, meter: Meter | None) -> list[Sample]:
+    def load(self, block: int, ids: Ints, seed: int | None, meter: Meter | None) -> Samples:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
         number = int(ids[0]) // self.catalog.positions
         positions = ids - number * self.catalog.positions
         rows = self.view.rows_at(positions)
-        samples = self.view.read(block if self._blocks is None else int(self._blocks[block]), meter)
-        places = rows - self._first_rows[block]
-        if not np.array_equal(places, np.arange(len(samples))):
-            samples = [dict(samples[place]) for place in places.tolist()]  # A row may come twice.
-        if self._fields is not None:
-            samples = [_selected(sample, self._fields) for sample in samples]
-        extras = {}
+        samples = self._stored(block, rows - self._first_rows[block], meter)
+        extras: dict[str, Any] = {}
         if self.columns.num_columns:
             span = self.columns.slice(positions[0], positions[-1] - positions[0] + 1)
-            extras = span.take(positions - positions[0]).to_pydict()
+            span = span.take(positions - positions[0])
+            extras = {name: span[name].combine_chunks() for name in span.column_names}
         if self._mixed:
             source = next(n for n, own in enumerate(self.catalog.sources) if block in own)
-            extras["__source__"] = [source] * len(ids)
+            extras["__source__"] = np.full(len(ids), source)
         if self.aspects is not None:
-            extras["__shape__"] = [self.aspects.shapes[n] for n in self.aspects.buckets[positions]]
+            samples = as_list(samples)
+            for sample, bucket in zip(samples, self.aspects.buckets[positions], strict=True):
+                sample["__shape__"] = self.aspects.shapes[bucket]
         if seed is not None:
-            key = int(generator(seed, Purpose.TRANSFORM, number).randint(1 << 62, dtype=np.int64))
-            extras[SEED] = scramble(rows, key).tolist()
+            extras[SEED] = scramble(rows, _transform_key(seed, number))
         for name, values in extras.items():
-            for sample, value in zip(samples, values, strict=True):
-                sample[name] = value
+            if isinstance(samples, list):
+                for sample, value in zip(samples, values.tolist(), strict=True):
+                    sample[name] = value
+            else:
+                samples = samples.append_column(name, pa.array(values))
         return samples
+
+    def _stored(self, block: int, places: Ints, meter: Meter | None) -> Samples:
+        """The wanted fields of some of a block's samples."""
+        store, number = self.view.home_of(block if self._blocks is None else self._blocks[block])
+        raw = store.expanded(number, meter)
+        every = np.array_equal(places, np.arange(store.block(number).samples))
+        if (small := store.parse_small(number, raw)) is not None:
+            if self._fields is not None:
+                stored = dict(zip(small.schema.names, small.columns, strict=True))
+                small = pa.record_batch(_selected(stored, self._fields))
+            return small if every else small.take(places)
+        samples = store.parse(number, raw)
+        if not every:
+            samples = [dict(samples[place]) for place in places.tolist()]  # A row may come twice.
+        return samples if self._fields is None else [_selected(s, self._fields) for s in samples]
+
+
+@lru_cache(maxsize=16)
+def _transform_key(seed: int, number: int) -> int:
+    return int(generator(seed, Purpose.TRANSFORM, number).randint(1 << 62, dtype=np.int64))
 
 
 def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None, list[str]]:

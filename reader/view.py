@@ -10,7 +10,6 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import index, manifest
 from shards.format.blocks import Sample
-from shards.reader.metering import Meter
 from shards.reader.store import Store
 
 
@@ -83,13 +82,18 @@ class View:
         """The first row of each block, and then the number of rows."""
         return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
 
-    def read(self, block: int, meter: Meter | None = None) -> list[Sample]:
+    def read(self, block: int) -> list[Sample]:
         """The samples of a block, whether the view shows them or not."""
+        store, number = self.home_of(block)
+        return store.parse(number, store.expanded(number))
+
+    def home_of(self, block: int) -> tuple[Store, int]:
+        """The store that holds a block, and its number there."""
         for store in self.stores:
             if block < len(store.blocks):
                 break
             block -= len(store.blocks)
-        return store.read(block, meter)
+        return store, block
 
     def fingerprint(self) -> str:
         """A digest of the stores' contents and of the rows that are shown."""

@@ -18,8 +18,11 @@ from shards.reader.fetching import Fetcher
 from shards.reader.metering import Meter, Usage
 from shards.reader.plan.planner import Planner
 from shards.reader.plan.records import Layout, Plan, Position, Share
+from shards.reader.pool import Samples, as_list
 from shards.reader.stages import Pipeline
 from shards.reader.supply import Supply
+
+_PIECE_BYTES = 1 << 19
 
 
 class Step(NamedTuple):
@@ -58,11 +61,14 @@ class Work:
         """Single samples on a single rank have no batch to fill and nobody to keep up with."""
         return self.pad and (ranks > 1 or self.collate is not None)
 
-    def samples(self, position: Position, seat: Seat) -> Generator[Sample, None, None]:
-        """The worker's samples as they are read, for a stream that does nothing more to them."""
+    def pieces(self, position: Position, seat: Seat) -> Generator[Step, None, None]:
+        """Single samples, many to a step, for a stream that at most decodes plain values."""
+        size = max(int(_PIECE_BYTES / self.supply.catalog.sample_bytes.max(initial=1)), 1)
         for plan, steps in self._segments(position, seat):
             with self._reading(plan.share(seat.rank, steps), seat.layout, Meter()) as samples:
-                yield from samples
+                while piece := list(islice(samples, size)):
+                    skipped: list[str] = []
+                    yield Step(self.pipeline.run(piece, skipped), skipped=skipped)
 
     def steps(self, position: Position, seat: Seat) -> Generator[Step, None, None]:
         """The worker's steps in the rest of the epoch."""
@@ -78,7 +84,7 @@ class Work:
                     yield self._step(batch, spare, seat.layout)._replace(usage=meter.take(since))
                     since = time.perf_counter()
 
-    def load(self, block: int, ids: np.ndarray, meter: Meter | None = None) -> list[Sample]:
+    def load(self, block: int, ids: np.ndarray, meter: Meter | None = None) -> Samples:
         return self.supply.load(block, ids, self.seed if self.pipeline.draws else None, meter)
 
     def _segments(self, position: Position, seat: Seat) -> Iterator[tuple[Plan, range]]:
@@ -93,7 +99,7 @@ class Work:
     def _reading(self, share: Share, layout: Layout, meter: Meter) -> Iterator[Iterator[Sample]]:
         threads = ThreadPoolExecutor(self.threads, "shards-fetch")
         ahead = layout.window // len(share.lanes)
-        fetch = partial(threads.submit, self.load, meter=meter)
+        fetch = partial(threads.submit, partial(self.load, meter=meter))
         lanes = [
             iter(Fetcher(each, self.supply.catalog, fetch, meter, ahead)) for each in share.lanes
         ]
@@ -104,8 +110,7 @@ class Work:
 
     def _step(self, samples: list[Any], spare: "_Spare", layout: Layout) -> Step:
         skipped: list[str] = []
-        if self.pipeline.stages:
-            samples = self.pipeline.run(samples, skipped)
+        samples = self.pipeline.run(samples, skipped)
         kept, pads = len(samples), self.pads(layout.ranks)
         if not kept:
             if not pads:
@@ -150,9 +155,10 @@ class _Spare:
         first = self._first_id()
         offset = first - first % catalog.positions
         block = int(catalog.blocks_of(np.array(first)))
-        yield from self._work.load(block, np.array([first]))
+        yield from as_list(self._work.load(block, np.array([first])))
         for each in chain(range(block, len(catalog.starts) - 1), range(block)):
-            yield from self._work.load(each, np.arange(*catalog.starts[each : each + 2]) + offset)
+            ids = np.arange(*catalog.starts[each : each + 2]) + offset
+            yield from as_list(self._work.load(each, ids))
 
     def _first_id(self) -> int:
         ranks = chain([self._seat.rank], range(self._seat.layout.ranks))

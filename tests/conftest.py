@@ -21,16 +21,7 @@ settings.load_profile("seeded")
 # No test may reach a real AWS account or the metadata address, whatever the user has set up.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
-os.environ.update(
-    AWS_ACCESS_KEY_ID=servers.S3_KEY,
-    AWS_SECRET_ACCESS_KEY=servers.S3_SECRET,
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    OMP_NUM_THREADS="1",
-)
+os.environ.update(servers.DUMMY_AWS, OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session")

@@ -90,3 +90,30 @@ class Run:
 
     def positions(self, steps=None):
         return [each % self._catalog.positions for each in self.ids(steps)]
+
+
+def table_batches():
+    """Padding and balance for 80,000 images of tables, of 26 KB each, on 8 ranks."""
+    columns = table_sizes(80_000)
+    heights, widths = columns["height"].astype(int), columns["width"].astype(int)
+    plans = planner(catalog([40] * 2000, sample_bytes=26_000), Buckets(budget=4e6))
+    run = Run(plans, plans.origin(), layout(8, 2, 32, budget=4e6, window=256 << 20))
+    costs = np.array([[len(b) * heights[b].max() * widths[b].max() for b in s] for s in run.steps])
+    return {
+        "padding": 1 - (heights * widths).sum() / costs.sum(),
+        "balance": np.mean(costs.mean(axis=1) / costs.max(axis=1)),
+    }
+
+
+def photo_batches():
+    """Aspect buckets for 20,000 photos of 3 MB on 4 ranks, with the default window."""
+    ratios = np.exp(np.random.default_rng(0).normal(0.1, 0.35, 20_000))
+    columns = {"height": np.sqrt(12e6 / ratios).round(), "width": np.sqrt(12e6 * ratios).round()}
+    aspects = packer(AspectBuckets(), columns)
+    plans = Planner(catalog=catalog([1] * 20_000, sample_bytes=3e6), seed=0, packer=aspects)
+    run = Run(plans, plans.origin(), layout(4, 2, 8, window=256 << 20))
+    return {
+        "full": np.mean([len(batch) == 8 for batch in run.batches]),
+        "shapes_in_a_batch": max(len(set(aspects.buckets[batch])) for batch in run.batches),
+        "reads_per_block": len(run.reads) / 20_000,
+    }

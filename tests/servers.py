@@ -17,6 +17,15 @@ from shards.cli.demo.server import FileServer, RangeHandler
 from tests.support import require
 
 S3_KEY, S3_SECRET = "dummy-key", "dummy-secret"
+DUMMY_AWS = {
+    "AWS_ACCESS_KEY_ID": S3_KEY,
+    "AWS_SECRET_ACCESS_KEY": S3_SECRET,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
 
 
 def free_port():

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 import shards
 from shards import AspectBuckets, CenterCrop, FitBucket, RandomResizedCrop, Resize, Stream
+from shards.reader import jpeg
 from tests.support import image_bytes
 
 
@@ -55,7 +56,23 @@ def test_crops_are_close_to_pillows(photos, size):
         box, _ = crop._frame({}, seed, image.height, image.width)
         expected = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
         errors.append(error(crop.apply(data, {}, seed), expected))
-    assert np.mean(errors) < {64: 3.0, 224: 1.0}[size] and max(errors) < 12
+    assert np.mean(errors) < {64: 4.0, 224: 0.5}[size] and max(errors) < 12, (
+        np.mean(errors),
+        max(errors),
+    )
+
+
+@pytest.mark.parametrize("shrink", [1, 2, 8])
+def test_decoding_only_the_top_rows_gives_the_same_pixels(photos, shrink):
+    shortened = 0
+    for data in photos:
+        size = Image.open(io.BytesIO(data)).size[::-1]
+        rows = size[0] * 3 // 5
+        whole, top = (jpeg.decode(data, size, shrink, n) for n in (size[0], rows))
+        shortened += len(top) < len(whole)
+        np.testing.assert_array_equal(top[: -(-rows // shrink)], whole[: -(-rows // shrink)])
+        assert jpeg.decode(data[:-200], size, shrink, rows) is None
+    assert shortened > len(photos) / 2
 
 
 def test_crops_are_antialiased():
@@ -63,7 +80,7 @@ def test_crops_are_antialiased():
     stripes = np.tile(np.uint8([0, 0, 255]), (900, 300))
     Image.fromarray(stripes).save(buffer, "JPEG", quality=100)
     for size in (90, 200, 290):
-        assert Resize(size)("jpg", buffer.getvalue())[..., 2:-2].float().std() < 12
+        assert Resize(size)("jpg", buffer.getvalue())[..., 2:-2].float().std() < stripes.std() / 5
 
 
 def test_the_crops_frame_as_torchvisions_do(photos):

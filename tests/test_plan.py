@@ -1,7 +1,5 @@
 """The planner's promises, over random datasets, batching and layouts."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -9,8 +7,16 @@ from hypothesis import strategies as st
 
 from shards import AspectBuckets, Buckets, ShardsError
 from shards.reader.plan.arrays import interleave
-from shards.reader.plan.planner import Planner
-from tests.planning import SAMPLE_BYTES, Run, catalog, layout, packer, planner, table_sizes
+from tests.planning import (
+    SAMPLE_BYTES,
+    Run,
+    catalog,
+    layout,
+    photo_batches,
+    planner,
+    table_batches,
+    table_sizes,
+)
 
 BUDGET = 900_000
 BUCKETS = [
@@ -226,31 +232,10 @@ def test_interleaving_is_exact_where_products_overflow():
 
 
 def test_table_images_pad_little_and_ranks_cost_the_same():
-    columns = table_sizes(80_000)
-    plans = planner(catalog([40] * 2000), Buckets(by=("height", "width"), budget=4e6))
-    place = layout(8, 2, 32, budget=4e6)
-    run = epoch_of(plans, place, 0)
-    costs = np.array(
-        [
-            [
-                len(b) * int(columns["height"][b].max()) * int(columns["width"][b].max())
-                for b in step
-            ]
-            for step in run.steps
-        ]
-    )
-    padding = 1 - (columns["height"].astype(int) * columns["width"]).sum() / costs.sum()
-    assert padding <= 0.11
-    assert np.mean(costs.mean(axis=1) / costs.max(axis=1)) >= 0.93
+    found = table_batches()
+    assert found["padding"] <= 0.11 and found["balance"] >= 0.93
 
 
 def test_aspect_batches_are_full_although_a_window_holds_few_photos():
-    chance = np.random.default_rng(0)
-    ratios = np.exp(chance.normal(0.1, 0.35, 20_000))
-    columns = {"height": np.sqrt(12e6 / ratios).round(), "width": np.sqrt(12e6 * ratios).round()}
-    aspects = packer(AspectBuckets(), columns)
-    plans = Planner(catalog=catalog([1] * 20_000, sample_bytes=3e6), seed=0, packer=aspects)
-    run = epoch_of(plans, layout(4, 2, 8, window=256 << 20), 0)
-    assert all(len(set(aspects.buckets[batch])) == 1 for batch in run.batches)
-    assert Counter(map(len, run.batches))[8] / len(run.batches) >= 0.95
-    assert len(run.reads) == 20_000
+    found = photo_batches()
+    assert found["full"] >= 0.95 and found["shapes_in_a_batch"] == found["reads_per_block"] == 1

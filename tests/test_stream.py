@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 import time
+from operator import itemgetter
 
 import numpy as np
 import psutil
@@ -13,6 +14,8 @@ import pyarrow.compute as pc
 import pytest
 import torch
 import webdataset as wds
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shards
@@ -107,6 +110,35 @@ def test_the_trainers_generators_are_untouched(data, workers):
 
     stream = Stream(data, batch_size=8, shuffle=True).map(draw)
     assert after(lambda: list(Loader(stream, workers))) == after(lambda: None)
+
+
+SAMPLES = st.dictionaries(
+    st.text("a.%/é", min_size=1, max_size=3),
+    st.sampled_from([("txt",), ("txt", "cls"), ("txt", "x.txt"), ("x.txt",), ("txt", "bin")]),
+    min_size=1,
+    max_size=12,
+)
+
+
+@given(SAMPLES, st.sampled_from([1, 5000, 10**6]), st.sampled_from([None, ("txt", "n")]))
+@settings(max_examples=120)
+def test_small_and_large_samples_of_any_shape_come_whole(tmp_path_factory, shapes, block, fields):
+    folder, expected = tmp_path_factory.mktemp("shapes"), []
+    with shards.Writer(folder, block_size=block) as writer:
+        for n, (key, names) in enumerate({"first": ("txt",), **shapes}.items()):
+            values = {"txt": key * n, "x.txt": "x", "cls": n, "bin": bytes(5000)}
+            sample = {"__key__": key, **{name: values[name] for name in names}}
+            writer.write(sample, {"n": n or None})
+            chosen = {name: sample[name] for name in ("__key__", "txt") if name in sample}
+            expected.append(chosen | {"n": n or None} if fields else sample)
+    stream = Stream(folder, shuffle=True, window=8000, fields=fields).decode()
+    assert sorted(stream, key=itemgetter("__key__")) == sorted(expected, key=itemgetter("__key__"))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_batch_multiplier_changes_no_batch(data, workers):
+    stream = Stream(data, batch_size=7, shuffle=True)
+    assert keys(Loader(stream, workers, batch_multiplier=4)) == keys(Loader(stream, workers))
 
 
 def test_fields_may_be_stored_fields_or_columns(data):

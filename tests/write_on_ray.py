@@ -37,7 +37,7 @@ try:
     shards.write(range(30), make, FOLDER / "written", **options)
     shards.convert(FOLDER / "src", FOLDER / "converted", engine="ray", shard_size=1)
     try:
-        shards.write(range(9), lambda item: [] if 1 / (item - 4) else [], FOLDER / "x", **options)
+        shards.write(range(9), lambda item: [] * (1 // (item - 4)), FOLDER / "x", **options)
     except shards.ShardsError as error:
         print(error)
 finally:

@@ -87,6 +87,7 @@ class Publication:
         if manifest.FOREIGN not in self.requires:
             self._unpublished[written.shard.path] = written.shard.size
         self.schema = index.unify([self.schema, written.samples.schema])
+        written = written._replace(blocks=written.blocks.copy())  # Ray's arrays are read-only.
         written.blocks["shard"] = len(self._shards)
         self._shards.append(written.shard)
         self._fields.update(written.fields)

@@ -57,7 +57,7 @@ def load(storage: Storage, name: str) -> Receipt | None:
     if (found := get(storage, name, _Stored)) is None:
         return None
     written = [
-        Written(shard, np.frombuffer(blocks, index.BLOCK_ROW).copy(), unpacked(samples), fields)
+        Written(shard, np.frombuffer(blocks, index.BLOCK_ROW), unpacked(samples), fields)
         for shard, blocks, samples, fields in found[0]
     ]
     with suppress(NotFoundError):

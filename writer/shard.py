@@ -103,12 +103,16 @@ class ShardWriter:
         keys = [sample.key for sample in samples]
         contents = [data for sample in samples for data in sample.contents]
         raw = tar.pack(self._names(keys, [sample.shape for sample in samples]), contents)
-        stored = self._compressor.submit(blocks.compress, raw, self._packing.compression)
-        self._compressing.append((stored, len(raw), len(keys)))
-        self._digests.append(manifest.digest(raw))
+        self._compressing.append(
+            (self._compressor.submit(self._compress, raw), len(raw), len(keys))
+        )
         self._add_columns(samples)
         self._keys += keys
         self._store(_COMPRESSING_BYTES // len(raw))
+
+    def _compress(self, raw: bytes) -> bytes:
+        self._digests.append(manifest.digest(raw))  # There is one thread, so these stay in order.
+        return blocks.compress(raw, self._packing.compression)
 
     def _names(self, keys: list[str], shapes: list[Shape]) -> list[bytes]:
         """The names of the samples' members, made a field at a time where all have the same."""

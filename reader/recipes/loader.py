@@ -16,10 +16,11 @@ from shards.reader.stream import Stream
 class RecipeLoader(Loader):
     """A Loader that knows how many samples it delivers, and can fake its input."""
 
-    def __init__(self, stream: Stream, job: Job) -> None:
-        shared = job._shared
+    def __init__(self, dataset: Stream, job: Job, **_: Any) -> None:
+        # Lightning's `predict` builds a copy from attributes, and passes DataLoader's options too.
+        self.job, shared = job, job._shared
         super().__init__(
-            stream,
+            dataset,
             num_workers=shared.num_workers,
             batch_multiplier=shared.batch_multiplier,
             pin_memory=shared.pin_memory,

@@ -14,7 +14,6 @@ Sample = dict[str, Any]
 
 SUFFIXES = {"zstd": ".tar.zst", "none": ".tar"}
 _FRAME_BYTES = 16 << 20
-_ZSTD_LEVEL = 3
 
 
 class Block(NamedTuple):
@@ -37,10 +36,17 @@ def compress(raw: bytes, compression: str) -> bytes:
     """The stored form of some tar bytes."""
     if compression == "none":
         return raw
-    compressor = zstandard.ZstdCompressor(level=_ZSTD_LEVEL, write_content_size=True)
+    compressor = zstandard.ZstdCompressor(level=_level_for(raw), write_content_size=True)
     view = memoryview(raw)
     starts = range(0, len(raw), _FRAME_BYTES)
     return b"".join(compressor.compress(view[start : start + _FRAME_BYTES]) for start in starts)
+
+
+def _level_for(raw: bytes) -> int:
+    """On JPEGs and the like, zstd's usual level takes five times as long to save 2%."""
+    step = len(raw) // 8 + 1
+    probe = b"".join(raw[at : at + 2048] for at in range(step // 2, len(raw), step))
+    return 3 if len(zstandard.compress(probe, 1)) < 0.85 * len(probe) else -1
 
 
 def expand(stored: bytes, block: Block, compression: str) -> bytes:
@@ -77,53 +83,18 @@ def naming(url: str, block: Block, foreign: bool) -> Iterator[None]:
 
 def samples(raw: bytes, count: int, *, foreign: bool = False) -> list[Sample]:
     """The `count` samples in a block's tar bytes, each with "__key__" and bytes by field."""
-    names, starts, ends = tar.members(raw)
-    contents = [raw[start:end] for start, end in zip(starts, ends, strict=True)]
-    found = None if foreign else _uniform(names, contents, count)
-    if found is None:
-        found = _mixed(names, contents, foreign)
-    if len(found) != count:
-        raise CorruptError(f"it holds {len(found)} samples where the index says {count}")
-    return found
-
-
-def _uniform(names: list[bytes], contents: list[bytes], count: int) -> list[Sample] | None:
-    """The samples, a field at a time, if all have the same fields. Else None."""
-    width, rest = divmod(len(names), count)
-    if rest or not width:
-        return None
-    endings = ["." + _text(name).partition(".")[2] + "\0" for name in names[:width]]
-    first, *others = (_text(b"\0".join(names[n::width])) + "\0" for n in range(width))
-    stems = first.split(endings[0])[:-1]
-    if len(stems) != count or first.count(".") != count * endings[0].count("."):
-        return None
-    if any(e.join(stems) + e != text for e, text in zip(endings[1:], others, strict=True)):
-        return None
-    field = endings[0][1:-1]
-    found_keys = map(keys.unescape, stems) if "%" in first else stems
-    pairs = zip(found_keys, contents[::width], strict=True)
-    found: list[Sample] = [{"__key__": key, field: data} for key, data in pairs]
-    for n in range(1, width):
-        field = endings[n][1:-1]
-        for sample, data in zip(found, contents[n::width], strict=True):
-            sample[field] = data
-    return found
-
-
-def _mixed(names: list[bytes], contents: list[bytes], foreign: bool) -> list[Sample]:
     found: list[Sample] = []
     last = None
-    for name, data in zip(map(_text, names), contents, strict=True):
-        parts = keys.split_foreign(name) if foreign else name.partition(".")[::2]
+    for name, start, end in zip(*tar.members(raw, count), strict=True):
+        text = name.decode(errors="replace")
+        parts = keys.split_foreign(text) if foreign else text.partition(".")[::2]
         if parts is None:
             continue
         stem, field = parts
         if stem != last or field in found[-1]:
-            found.append({"__key__": stem if foreign else keys.unescape(stem)})
+            found.append({"__key__": stem if foreign or "%" not in stem else keys.unescape(stem)})
             last = stem
-        found[-1][field] = data
+        found[-1][field] = raw[start:end]
+    if len(found) != count:
+        raise CorruptError(f"it holds {len(found)} samples where the index says {count}")
     return found
-
-
-def _text(name: bytes) -> str:
-    return name.decode(errors="replace")

@@ -38,7 +38,8 @@ def encode(field: str, value: Any) -> bytes:
 
 def plain_type(field: str) -> type | None:
     """`str` for a field that stores text as UTF-8, and `int` for one that stores digits."""
-    return {_text: str, _integer: int}.get(_encoder(field))
+    encoder = _encoder(field)
+    return str if encoder is _text else int if encoder is _integer else None
 
 
 @lru_cache(maxsize=1024)

@@ -13,10 +13,11 @@ RECORD = 512
 END_MARKER = bytes(2 * RECORD)
 
 _NAME_BYTES = 100
+_SCANNED_BYTES = 32 << 10  # Past this in a sample, walking from header to header is quicker.
 _LARGEST_SIZE = 8**11 - 1
 _PADDING = [bytes(-size % RECORD) for size in range(RECORD)]
 _SHIFTS = np.arange(30, -1, -3)
-_PLACES = 1 << _SHIFTS
+_PLACES = 2.0**_SHIFTS  # Exact, and floats multiply faster.
 _USTAR = np.frombuffer(b"ustar\x0000", np.uint64)[0]
 _HEADER = np.dtype(
     {
@@ -96,29 +97,31 @@ def is_ours(header: bytes) -> bool:
     return all(header[a:b] == ours[a:b] for a, b in ((100, 124), (136, 148), (157, RECORD)))
 
 
-def members(data: bytes) -> Members:
-    """Find the regular files in tar bytes that hold whole members."""
+def members(data: bytes, count: int) -> Members:
+    """Find the regular files in tar bytes that hold `count` whole samples."""
     if len(data) % RECORD:
         raise CorruptError("its length is not a whole number of tar records")
-    return _scan(data) or _walk(data)
+    found = scan(data) if len(data) < _SCANNED_BYTES * max(count, 1) else None
+    return _walk(data) if found is None else Members(*(each.tolist() for each in found))
 
 
-def _scan(data: bytes) -> Members | None:
-    """Read all headers at once, if they are plain and no member's contents look like one."""
+def scan(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """`members` as arrays, if all headers are plain and no member's contents look like one."""
+    if len(data) % RECORD:
+        return None
     records = np.frombuffer(data, _HEADER)
     at = np.flatnonzero(records["magic"] == _USTAR)
     if not len(at) or at[0] != 0:
         return None
-    headers = np.frombuffer(data, f"V{RECORD}")[at].view(_HEADER)
-    digits = headers["size"] - ord("0")
-    if digits.max() > 7 or headers["prefix"].any() or (headers["kind"] != ord("0")).any():
+    digits = records["size"][at] - ord("0")
+    if digits.max() > 7 or records["prefix"][at].any() or (records["kind"][at] != ord("0")).any():
         return None
     starts = (at + 1) * RECORD
-    ends = starts + digits @ _PLACES
+    ends = starts + (digits @ _PLACES).astype(np.int64)
     following = (ends + RECORD - 1) // RECORD
     if following[-1] != len(records) or (following[:-1] != at[1:]).any():
         return None
-    return Members(headers["name"].tolist(), starts.tolist(), ends.tolist())
+    return records["name"][at], starts, ends
 
 
 def _walk(data: bytes) -> Members:

@@ -34,12 +34,27 @@ def decode(field: str, data: bytes, allow_pickle: bool = False) -> Any:
     return data if decoder is None else decoder(data)
 
 
+def plain_decoder(field: str) -> Callable[[bytes], Any] | None:
+    """The decoder of a field that holds text, a number or JSON."""
+    return _PLAIN.get(field.rpartition(".")[2].lower())
+
+
+def is_special(field: str) -> bool:
+    """Whether a field is compressed, or has a decoder that is not plain."""
+    extension = field.rpartition(".")[2].lower()
+    return extension in ("gz", "npy", "npz", *_DECODERS) and extension not in _PLAIN
+
+
 def _refused(field: str) -> OptionError:
     return OptionError(
         f"Field {field.lstrip('.')!r} holds a pickle, which can run any code when it is decoded. "
         "Leave it out with fields= or only=, or pass allow_pickle=True to decode if you trust "
         "the dataset."
     )
+
+
+def _identifier(data: bytes) -> int | str:
+    return int(data) if data.lstrip(b"-").isdigit() else data.decode()
 
 
 def _json(data: bytes) -> Any:
@@ -71,11 +86,14 @@ def _tensors(data: bytes) -> Any:
     return import_module("torch").load(io.BytesIO(data), weights_only=False)
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
+_PLAIN: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(INTEGERS, int),
-    "id": lambda data: int(data) if data.lstrip(b"-").isdigit() else data.decode(),
+    "id": _identifier,
     **dict.fromkeys(("json", "jsn"), _json),
+}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **_PLAIN,
     **dict.fromkeys(("ten", "tb"), _tenbin),
     **dict.fromkeys(MESSAGE_PACKS, msgspec.msgpack.decode),
     **dict.fromkeys(("pkl", "pickle", "pyd"), pickle.loads),

@@ -273,7 +273,7 @@ def tar_entries(file: Forwards) -> Iterator[TarEntry]:
             target = os.fsdecode(extended.get(b"linkpath", header[157:257].partition(b"\0")[0]))
             folder = posixpath.dirname(_relative(os.fsdecode(name))) if kind == b"2" else ""
             yield TarEntry(name, begin, start, 0, names.cleaned(posixpath.join(folder, target)))
-        elif kind in b"0\x007" and not name.endswith(b"/"):
+        elif kind in b"0\x007" and (size or not name.endswith(b"/")):
             yield TarEntry(name, begin, start, size, None)
         extended, begin = {}, at
 

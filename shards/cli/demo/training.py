@@ -52,7 +52,8 @@ def _train(rank: int, ranks: int, url: str, rendezvous: Path) -> None:
     model = nn.parallel.DistributedDataParallel(_Classifier(len(dataset.metadata["classes"])))
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
     for epoch in range(_EPOCHS):
-        losses, seen = [], []
+        losses: list[float] = []
+        seen: list[str] = []
         for batch in loader:
             scores = model(batch["image"], batch["image_mask"])
             loss = nn.functional.cross_entropy(scores, batch["cls"])

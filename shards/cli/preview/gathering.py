@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shards.errors import OptionError
-from shards.format import manifest
 from shards.format.blocks import Sample
 from shards.reader.dataset import Dataset, views_of
 
@@ -27,10 +25,6 @@ class Gathered:
         self._dataset = Dataset(url, data=data, storage_options=options)
         (store,) = views_of([self._dataset])[0].stores
         self.manifest = store.manifest
-        if data is None and count and manifest.ELSEWHERE in self.manifest.requires:
-            raise OptionError(
-                f"{store.storage.url()} holds only an index. Say where its tars are with --data."
-            )
         # A page gets passed around, so it tells no more than this of where the dataset lies.
         self.name = store.storage.url().rstrip("/").rpartition("/")[2]
         self.seed = seed

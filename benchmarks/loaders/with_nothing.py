@@ -1,0 +1,28 @@
+"""What no loader can beat: moving the bytes, and nothing else."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import zstandard
+
+from benchmarks import samples
+
+
+def write_photos(folder: Path, dst: str) -> None:
+    """Copy the photos into one file, and wait for the disk as a writer must."""
+    os.makedirs(dst)
+    with open(Path(dst, "photos"), "wb") as file:
+        for _, path, _ in samples.photos(folder):
+            file.write(path.read_bytes())
+        os.fsync(file.fileno())
+
+
+def jpegs(url: str) -> Iterator[int]:
+    """Read and decompress shardstream's blocks, in one thread."""
+    files = [os.open(path, os.O_RDONLY) for path in sorted(Path(url).glob("shard-*"))]
+    decompressor = zstandard.ZstdDecompressor()
+    for block in pq.read_table(sorted(Path(url).glob("blocks-*"))).to_pylist():
+        decompressor.decompress(os.pread(files[block["shard"]], block["size"], block["offset"]))
+        yield block["samples"]

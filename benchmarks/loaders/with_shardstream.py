@@ -1,0 +1,54 @@
+"""shardstream with its defaults: zstd, checksums, and shuffling through a window of 256 MiB."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import shards
+from benchmarks import samples
+from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
+from shards import Loader, RandomResizedCrop, Stream, Writer, convert
+
+
+def write_small(count: int, dst: str) -> None:
+    with Writer(dst) as writer:
+        for key, text, label in samples.small(count):
+            writer.write({"__key__": key, "txt": text, "cls": label})
+
+
+def write_photos(folder: Path, dst: str, max_side: int | None = None) -> None:
+    convert(folder, dst, shuffle=False, max_side=max_side, workers=WORKERS)
+
+
+def small(url: str) -> Iterator[int]:
+    return (1 for _ in Stream(url, shuffle=True).decode())
+
+
+def _batches(url: str) -> shards.Loader:
+    return Loader(Stream(url, batch_size=SMALL_BATCH, shuffle=True).decode(), WORKERS)
+
+
+def batches(url: str) -> Iterator[int]:
+    return (len(batch["cls"]) for batch in _batches(url))
+
+
+def resume(url: str) -> Callable[[], object]:
+    before = _batches(url)
+    before.skip(len(before) * 9 // 10)
+    state = before.state_dict()
+
+    def first_batch() -> object:
+        loader = _batches(url)
+        loader.load_state_dict(state)
+        return (batches := iter(loader)), next(batches)
+
+    return first_batch
+
+
+def jpegs(url: str) -> Iterator[int]:
+    return (1 for _ in Stream(url, shuffle=True))
+
+
+def crops(url: str) -> Iterator[int]:
+    stream = Stream(url, batch_size=CROP_BATCH, shuffle=True, fields=("image", "cls"))
+    loader = Loader(stream.decode(RandomResizedCrop(SIDE)), WORKERS)
+    return (len(batch["image"]) for batch in loader)

@@ -1,0 +1,25 @@
+"""torchvision's ImageFolder, decoding to uint8 tensors as its notes on performance advise."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image, read_file
+from torchvision.transforms import v2
+
+from benchmarks.loaders import CROP_BATCH, SIDE, WORKERS
+
+_CROP = v2.RandomResizedCrop(SIDE)
+
+
+def cropped(jpeg: bytes | torch.Tensor) -> torch.Tensor:
+    """Also for the peers that leave decoding to the user."""
+    data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) if type(jpeg) is bytes else jpeg
+    return _CROP(decode_image(data, "RGB"))
+
+
+def crops(url: str) -> Iterator[int]:
+    folder = ImageFolder(url, cropped, loader=read_file)
+    loader = DataLoader(folder, CROP_BATCH, shuffle=True, num_workers=WORKERS)
+    return (len(images) for images, _ in loader)

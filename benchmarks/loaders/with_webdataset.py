@@ -1,0 +1,64 @@
+"""webdataset on plain tars, with batches formed in the workers as its guide advises."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import webdataset as wds
+from torchvision.transforms import v2
+
+from benchmarks import samples
+from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
+from shards.storage import open_storage
+
+
+def _write(rows: Iterable[dict[str, Any]], dst: str, mtime: int | None = 0) -> None:
+    os.makedirs(dst)
+    # Without mtime=0, it spends two more tar records on each member.
+    with wds.ShardWriter(f"{dst}/%06d.tar", maxsize=24 << 20, mtime=mtime, verbose=0) as writer:
+        for row in rows:
+            writer.write(row)
+    Path(dst, "tars.json").write_text(json.dumps(sorted(os.listdir(dst))))
+
+
+def write_small(count: int, dst: str, mtime: int | None = 0) -> None:
+    _write(
+        ({"__key__": k, "txt": text, "cls": n} for k, text, n in samples.small(count)), dst, mtime
+    )
+
+
+def write_photos(folder: Path, dst: str) -> None:
+    rows = samples.photos(folder)
+    _write(({"__key__": k, "jpg": path.read_bytes(), "cls": n} for k, path, n in rows), dst)
+
+
+def tars(url: str) -> list[str]:
+    return [f"{url}/{name}" for name in json.loads(open_storage(url).read("tars.json"))]
+
+
+def _shuffled(url: str) -> Any:
+    # It has no S3 client. The bucket is public, so curl fetches the tars.
+    urls = [tar.replace("s3:/", os.environ["AWS_ENDPOINT_URL"]) for tar in tars(url)]
+    return wds.WebDataset(urls, shardshuffle=100).shuffle(1000)
+
+
+def small(url: str) -> Iterator[int]:
+    return (1 for _ in _shuffled(url).decode())
+
+
+def batches(url: str) -> Iterator[int]:
+    pipeline = _shuffled(url).decode().to_tuple("txt", "cls").batched(SMALL_BATCH)
+    return (len(n) for _, n in wds.WebLoader(pipeline, batch_size=None, num_workers=WORKERS))
+
+
+def jpegs(url: str) -> Iterator[int]:
+    return (1 for _ in _shuffled(url))
+
+
+def crops(url: str) -> Iterator[int]:
+    crop = v2.Compose([v2.RandomResizedCrop(SIDE), v2.PILToTensor()])
+    pipeline = _shuffled(url).decode("pil").to_tuple("jpg", "cls").map_tuple(crop, None)
+    loader = wds.WebLoader(pipeline.batched(CROP_BATCH), batch_size=None, num_workers=WORKERS)
+    return (len(images) for images, _ in loader)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shards.checks import whole
 from shards.errors import OptionError, StateError
-from shards.reader import frameworks
+from shards.reader import forking, frameworks
 from shards.reader.collate import for_sending
 from shards.reader.mailbox import Mailbox
 from shards.reader.metering import Stats, Tally
@@ -232,6 +232,8 @@ class Loader(DataLoader[Any]):
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
             return self._stream._work.steps(self._start, Seat(layout, rank, 0))
         self._steps.order(self._start, layout, rank)
+        if self.num_workers:
+            self._inner.multiprocessing_context = forking.watched(self.multiprocessing_context)
         return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:

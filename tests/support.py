@@ -67,6 +67,10 @@ def torchrun(ranks, script, *args):
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += ["-m", f"tests.{script}", *map(str, args)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | loopback, timeout=240
-    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=240)
+        finally:
+            process.terminate()  # Killed, torchrun would leave its ranks running.
+    return subprocess.CompletedProcess(command, process.returncode, out, err)

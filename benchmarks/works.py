@@ -15,17 +15,13 @@ from tests.servers import S3Server
 
 OURS = "shardstream"
 PEERS = ["litdata", "mosaic", "webdataset"]
-_SLOW_WRITERS = {
-    "webdataset": 5,
-    "webdataset_defaults": 10,
-    "litdata": 1,
-}  # They get fewer samples.
+_SLOW_WRITERS = {"webdataset": 5, "webdataset_defaults": 10}  # They get fewer samples.
 _READS_FROM = {"litdata_full_shuffle": "litdata", "nothing": OURS}
 
 
 @dataclass
 class Bench:
-    """Takes every measurement `rounds` times, the loaders in turn, so that all meet the same noise."""
+    """Takes each measurement `rounds` times, the loaders in turn, so that all meet one noise."""
 
     folder: Path
     source: Path

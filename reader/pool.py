@@ -5,6 +5,7 @@ the processor's cache, which costs more than all the reading.
 """
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow as pa
 from shards.format.blocks import Sample
 from shards.reader.plan.arrays import Ints
 
-Samples = pa.RecordBatch | list[Sample]
+Samples: TypeAlias = pa.RecordBatch | list[Sample]
 
 _QUICK = (pa.large_binary(), pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
 
@@ -26,7 +27,7 @@ class Pool:
         return len(self._ids)
 
     def add(self, ids: Ints, pieces: Sequence[Samples]) -> None:
-        every = [piece for piece in (self._held, *pieces) if len(piece)]
+        every: list[Any] = [piece for piece in (self._held, *pieces) if len(piece)]
         self._ids = np.concatenate([self._ids, ids])
         if all(isinstance(p, pa.RecordBatch) and p.schema == every[0].schema for p in every):
             (self._held,) = pa.Table.from_batches(every).combine_chunks().to_batches()

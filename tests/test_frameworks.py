@@ -18,7 +18,6 @@ from tests.support import ROOT, all_keys, image_bytes, keys, numbered, torchrun
 COUNT, STEPS = 43, 6  # Two ranks with batches of 4 take 6 steps.
 EXAMPLES = ("lightning", "accelerate", "trainer", "checkpoint")
 EVERY = list(range(COUNT))
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +30,7 @@ def folder(tmp_path_factory):
         for n in EVERY:
             writer.write({"__key__": f"{n:02d}", "png": image_bytes(8 + n, seed=n), "cls": n})
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (OFFLINE | {"HF_HOME": str(folder / "home")}).items():
-            patch.setenv(name, value)
+        patch.setenv("HF_HOME", str(folder / "home"))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield folder
 

@@ -296,7 +296,7 @@ def test_a_batch_that_asks_for_code_is_refused(tmp_path):
 )
 def test_25_megabytes_of_pixels_stream_in_small_items(tmp_path, name, write):
     write(tmp_path / name)
-    with sources.read(tmp_path / name, Options()) as source:
+    with sources.read(tmp_path / name, Options(), "out") as source:
         tracemalloc.start()
         counts = [item.samples for item in source.splits[0].items]
         peak = tracemalloc.get_traced_memory()[1]

@@ -188,7 +188,7 @@ def test_shards_are_near_their_size_and_the_same_for_any_workers(tmp_path):
 def test_an_item_carries_only_its_own_rows(tmp_path):
     texts = pa.array([f"{n:0100}" for n in range(3000)])
     src = saved(tmp_path / "t.parquet", {"t": texts, "d": texts.dictionary_encode()})
-    with sources.read(src, Options(format="table")) as source:
+    with sources.read(src, Options(format="table"), "out") as source:
         items = list(source.splits[0].items)
     assert sum(item.samples for item in items) == 3000
     assert all(len(pickle.dumps(item)) < item.size for item in items[:-1])

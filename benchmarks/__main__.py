@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path, help="a folder of JPEGs, which are repeated")
     parser.add_argument("coco", type=Path, help="a COCO source, for real boxes")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="of 500,000 texts and 8,000 photos")
     options = parser.parse_args()
     os.environ.update(DUMMY_AWS, LITDATA_DISABLE_VERSION_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1")

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-LONGEST_SECONDS = 10.0  # A slow loader is stopped within its epoch.
+LONGEST_SECONDS = 20.0  # A slow loader is stopped within its epoch.
 
 
 def measure(
@@ -39,7 +39,7 @@ def measure(
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
             time.sleep(0.05)
-        if process.wait() or not out.exists():
+        if process.wait(600) or not out.exists():
             log.seek(0)
             raise subprocess.SubprocessError(f"{loader}.{function} failed:\n{log.read()[-3000:]}")
         return json.loads(out.read_text()) | {"peak_bytes": peak}

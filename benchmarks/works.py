@@ -19,6 +19,12 @@ _SLOW_WRITERS = {"webdataset": 5, "webdataset_defaults": 10}  # They get fewer s
 _READS_FROM = {"litdata_full_shuffle": "litdata", "nothing": OURS}
 
 
+def _warm(folder: Path) -> None:
+    """Bring files into the page cache, so that no loader is measured on the disk's speed."""
+    for path in {path.resolve() for path in folder.rglob("*") if path.is_file()}:
+        path.read_bytes()
+
+
 @dataclass
 class Bench:
     """Takes each measurement `rounds` times, the loaders in turn, so that all meet one noise."""
@@ -42,6 +48,7 @@ class Bench:
         shutil.rmtree(dst, ignore_errors=True)
         count = self.texts // _SLOW_WRITERS.get(loader, 1) if kind == "small" else self.photos
         what = count if kind == "small" else str(self.folder / "photos-torchvision")
+        _warm(self.source)
         function = "write_small" if kind == "small" else "write_photos"
         seconds = measure(loader, function, what, str(dst), *more)["seconds"]
         size = sum(path.stat().st_size for path in dst.iterdir())
@@ -50,6 +57,7 @@ class Bench:
     def read(self, work: str, function: str, kind: str, loaders: list[str], **options: Any) -> None:
         for loader in loaders:
             url = str(self.folder / f"{kind}-{_READS_FROM.get(loader, loader)}")
+            _warm(Path(url))
             self.note(work, loader, measure(loader, function, url, **options))
 
     def beside_the_peers(self) -> None:

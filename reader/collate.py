@@ -1,18 +1,15 @@
 """Samples to a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from shards.errors import OptionError
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
-_INLINE_BYTES = 128 << 10  # Up to here, a copy through a pipe is quicker than shared memory.
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -34,27 +31,6 @@ def pad_collate(samples: Sequence[Any], value: float = 0) -> Any:
         return {name: padded, f"{name}_mask": mask}
 
     return _by_field(samples, column)
-
-
-def for_sending(batch: Any) -> Any:
-    """A worker's batch with small tensors that pickle by value: sharing each takes 0.5 ms."""
-    if type(batch) is dict:
-        return {name: for_sending(value) for name, value in batch.items()}
-    if type(batch) is tuple:
-        return tuple(map(for_sending, batch))
-    if type(batch) is torch.Tensor:
-        with suppress(TypeError, RuntimeError):  # NumPy has no form for some.
-            if batch.nbytes <= _INLINE_BYTES:
-                return _Inline(batch.numpy())
-    return batch
-
-
-class _Inline:
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.tensor, (self._array,)
 
 
 def _by_field(samples: Sequence[Any], column: Callable[[Any, list[Any]], dict[Any, Any]]) -> Any:
@@ -98,9 +74,11 @@ def _stacked(name: Any, values: list[Any]) -> Any:
             "batch. Resize it, or use collate=shards.pad_collate."
         )
     tensors = [_tensor(each) for each in values]
-    if tensors[0].nbytes * len(tensors) <= _INLINE_BYTES:
-        return torch.stack(tensors)
-    return default_collate(tensors)  # In a worker, into shared memory.
+    if all(each.dtype == torch.uint8 and each.is_cpu for each in tensors):
+        # NumPy asks for huge pages, which saves a batch of photos most of its page faults.
+        batch = np.empty((len(tensors), *tensors[0].shape), np.uint8)
+        return torch.stack(tensors, out=torch.from_numpy(batch))
+    return torch.stack(tensors)
 
 
 def _padded(

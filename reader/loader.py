@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shards.checks import whole
 from shards.errors import OptionError, StateError
 from shards.reader import forking, frameworks
-from shards.reader.collate import for_sending
 from shards.reader.mailbox import Mailbox
 from shards.reader.metering import Stats, Tally
 from shards.reader.plan.records import Layout, Position
+from shards.reader.sending import Sender
 from shards.reader.stream import Stream, log_skipped
 from shards.reader.working import Seat, Step, Work
 
@@ -42,12 +42,11 @@ class _Steps(IterableDataset[list[Step]]):
         position, layout, rank = self._orders.get()
         info = get_worker_info()
         steps = self._work.steps(position, Seat(layout, rank, info.id if info else 0))
+        if info:
+            sender = Sender()
+            steps = (step._replace(batch=sender.packed(step.batch)) for step in steps)
         while parcel := list(islice(steps, self._count)):
-            yield (
-                [step._replace(batch=for_sending(step.batch)) for step in parcel]
-                if info
-                else parcel
-            )
+            yield parcel
 
 
 def _in_turn(parcels: Iterator[list[Step]], workers: int) -> Iterator[Step]:

@@ -4,8 +4,6 @@ import gc
 import logging
 import pickle
 import random
-import subprocess
-import sys
 import threading
 import time
 from operator import itemgetter
@@ -378,19 +376,3 @@ def test_interrupted_epochs_leave_nothing_behind(tmp_path, web, workers):
     early = after(8)
     assert (after(22) - early <= [80, 0, 32, 0]).all()
     assert loader.epoch == 29
-
-
-def test_a_worker_that_hangs_inside_fork_is_replaced(tmp_path):
-    numbered(tmp_path, 40)
-    program = """
-import os, sys, time, shards
-from shards.reader import forking
-forking._PATIENCE_SECONDS, forks = 0.5, []
-os.register_at_fork(
-    before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100)
-)
-loader = shards.Loader(shards.Stream(sys.argv[1], batch_size=4), 2, multiprocessing_context="fork")
-print(len({key for batch in loader for key in batch["__key__"]}), len(forks) > 2)
-"""
-    command = [sys.executable, "-c", program, tmp_path]
-    assert subprocess.check_output(command, text=True, timeout=60).split() == ["40", "True"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from litdata import StreamingDataLoader, StreamingDataset
-from litdata.streaming import Cache
+from litdata.streaming import Cache, downloader
 
 from benchmarks import samples
 from benchmarks.loaders import CROP_BATCH, SMALL_BATCH, WORKERS
@@ -34,6 +34,7 @@ def write_photos(folder: Path, dst: str) -> None:
 def _shuffled(url: str, **options: Any) -> Any:
     if "://" in url:
         options["cache_dir"] = tempfile.mkdtemp()
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # MinIO on loopback has no TLS.
     return StreamingDataset(url, shuffle=True, **options)
 
 

@@ -36,7 +36,9 @@ class _Cropped(StreamingDataset):
 
 def _shuffled(url: str, batch_size: int, kind: Any = StreamingDataset) -> Any:
     place = {"remote": url, "local": tempfile.mkdtemp()} if "://" in url else {"local": url}
-    return kind(**place, batch_size=batch_size, shuffle=True, keep_zip=True)
+    dataset = kind(**place, batch_size=batch_size, shuffle=True, keep_zip=True)
+    dataset.streams[0]._downloader.clean_up()  # Or forked workers would share one connection.
+    return dataset
 
 
 def small(url: str) -> Iterator[int]:

@@ -5,9 +5,10 @@ python -m benchmarks.planning
 
 import json
 import multiprocessing
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -34,7 +35,9 @@ def _cost(samples: int, buckets: Buckets | None, resumed: bool) -> dict[str, flo
     plan, steps = next(planner().segments(position, now))
     next(plan.share(300, steps[3::8]).lanes[0])
     seconds = time.perf_counter() - start
-    return {"seconds": seconds, "peak_bytes": resource.getrusage(0).ru_maxrss * 1024}
+    # Not ru_maxrss: that starts from the peak of the parent process.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return {"seconds": seconds, "peak_bytes": int(peak) * 1024}
 
 
 def measure() -> dict[str, dict[str, float]]:

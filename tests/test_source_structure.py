@@ -239,3 +239,6 @@ def test_max_side_scales_the_boxes_and_marks_the_bands_that_it_closes(tmp_path):
     stored = tables_of(source, tmp_path / "out", max_side=25)
     assert stored["a"]["cells"][0]["bbox"] == [2.5, 1.25, 22.5, 3.75]
     assert [row["has_bands"] for row in index_of(tmp_path / "out")] == [True, False]
+    for n, full in enumerate([tmp_path / "full", shards.Dataset(tmp_path / "full")]):
+        assert tables_of(full, tmp_path / f"repacked{n}", max_side=25) == stored
+        assert [row["has_bands"] for row in index_of(tmp_path / f"repacked{n}")] == [True, False]

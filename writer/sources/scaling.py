@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
-from shards.format import fields, images
+from shards.format import bands, fields, images
 from shards.writer.encoding import Picture
 from shards.writer.sources import reencoding
 from shards.writer.sources.base import Options, Split, picture
@@ -88,6 +88,9 @@ class _Scaling:
                 done["json"] = self._described(fields.encode("json", done["json"]), before, size)
             sides = dict(zip(("width", "height"), size, strict=True))
             columns = {name: sides.get(name, value) for name, value in (columns or {}).items()}
+            table = json.loads(done.get("json", "0")) if bands.COLUMN in columns else None
+            if isinstance(table, dict) and table.get("layout"):  # Shrinking can close a thin band.
+                columns[bands.COLUMN] = bands.of_table(table, *size) is not None
         new = reencoding.reencoded(old, size, self.quality)
         if isinstance(given, Picture):
             done[field] = new

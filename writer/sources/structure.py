@@ -11,7 +11,7 @@ import pyarrow as pa
 from shards.errors import NotFoundError, SampleError, SourceError
 from shards.format import bands, images, index
 from shards.storage import Entry, Storage
-from shards.writer.sources import grids, names, reencoding, splits
+from shards.writer.sources import grids, names, splits
 from shards.writer.sources.base import Source, Split, picture
 from shards.writer.sources.files import Files
 from shards.writer.sources.locating import Gallery
@@ -70,7 +70,7 @@ def source(
             Split(
                 name=split,
                 items=_items(_located(parts[split], entries, keys, gallery.storage)),
-                make=partial(_make, gallery.storage, parse, files.options.max_side),
+                make=partial(_make, gallery.storage, parse),
                 count=len(entries),
                 schema=SCHEMA,
             )
@@ -124,9 +124,7 @@ def _items(located: Iterable[_Located]) -> Iterator[Item]:
         yield Item(where, size, group, len(group))
 
 
-def _make(
-    storage: Storage, parse: Parse, max_side: int | None, group: list[_Located]
-) -> Iterator[Record | Problem]:
+def _make(storage: Storage, parse: Parse, group: list[_Located]) -> Iterator[Record | Problem]:
     for each in group:
         if isinstance(each, Problem):
             yield each
@@ -144,16 +142,12 @@ def _make(
             yield Problem(record.where, "it is nested too deeply")
         else:
             sample = {"__key__": key, "image": image, "json": text}
-            yield sample, _columns(table, image.header, max_side)
+            yield sample, _columns(table, image.header)
 
 
-def _columns(table: grids.Table, header: images.Header, max_side: int | None) -> dict[str, Any]:
+def _columns(table: grids.Table, header: images.Header) -> dict[str, Any]:
     if not (layout := table["layout"]):
         return {bands.COLUMN: False}
-    # A thin band can vanish when the image shrinks, so this looks at the table as it will be.
-    size = reencoding.fitted(header, max_side)
-    if size != (header.width, header.height):
-        table = grids.scaled(table, size[0] / header.width, size[1] / header.height, size)
     rows, cols = len(layout), len(layout[0])
-    banded = bands.of_table(table, *size) is not None
+    banded = bands.of_table(table, header.width, header.height) is not None
     return {"rows": rows, "cols": cols, "cells": rows * cols, bands.COLUMN: banded}

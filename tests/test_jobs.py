@@ -181,6 +181,21 @@ def test_convert_keeps_its_shards_when_an_image_is_mended(tmp_path):
         dst.rename(dst.with_name(f".{dst.name}"))
 
 
+def test_a_rerun_sees_that_an_image_which_a_table_names_has_changed(tmp_path):
+    table = "file,text\n" + "".join(f"{n}.png,{'word ' * 20_000}\n" for n in range(4))
+    files = {f"{n}.png": image_bytes(seed=n) for n in range(4)}
+    src = lay_out(tmp_path / "in", files | {"t.csv": table, "3.png": b"<html>"})
+    options = {"image_column": "file", "images": str(src), "shard_size": 1, "workers": 1}
+    with pytest.raises(ShardsError, match="line 5"):
+        shards.convert(src / "t.csv", tmp_path / "out", **options)
+    mended = {"1.png": image_bytes(9, 9), "3.png": files["3.png"]}
+    lay_out(src, mended)
+    done = shards.convert(src / "t.csv", tmp_path / "out", **options)
+    assert "Kept 2 shards" in done.notes[-1]
+    stored = Dataset(tmp_path / "out")
+    assert [stored[row]["image"] for row in range(4)] == list((files | mended).values())
+
+
 def test_parts_of_a_conversion_from_the_command_line(tmp_path, bucket):
     files = {
         f"{s}/{c}/{n}.png": image_bytes() for s in ("train", "val") for c in "ab" for n in "12"

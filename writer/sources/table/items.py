@@ -27,6 +27,7 @@ class Piece(NamedTuple):
     first: int  # The number of its first row in the split.
     unit: str
     places: Sequence[int]
+    stamps: list[tuple[int, int] | None]  # Of the linked files, so that a rerun sees them change.
 
 
 def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> Iterator[Item]:
@@ -43,8 +44,9 @@ def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> I
             start = before = 0
             while start < len(ends):
                 stop = max(int(ends.searchsorted(before + ITEM_BYTES, "right")), start + 1)
-                places = batch.places[start:stop]
-                piece = Piece(packed(batch.rows[start:stop]), name, number, batch.unit, places)
+                places, part = batch.places[start:stop], batch.rows[start:stop]
+                stamps = _stamps(part, name, roles, linked)
+                piece = Piece(packed(part), name, number, batch.unit, places, stamps)
                 where = f"{url}, {batch.unit}s {places[0]} to {places[-1]}"
                 yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
                 number += stop - start
@@ -86,10 +88,10 @@ def _sizes(batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked) -> np
     for column, holding in roles.fields.values():
         array = batch[column]
         if holding == "file":
-            data, path = pc.struct_field(array, "bytes"), pc.struct_field(array, "path")
-            members.append(_lengths(data) + _linked(path, data.is_null(), name, linked))
+            held = _lengths(pc.struct_field(array, "bytes"))
+            members.append(held + _linked(*_links(array, holding), name, linked))
         elif holding == "path":
-            members.append(_linked(array, array.is_valid(), name, linked))
+            members.append(_linked(*_links(array, holding), name, linked))
         else:
             members.append(_spelled(array) if holding == "json" else _lengths(array))
     return tar.RECORD * (1 + np.ceil(np.array(members) / tar.RECORD)).sum(axis=0)
@@ -114,8 +116,26 @@ def _spelled(array: pa.Array) -> np.ndarray:
     return counts * mean / counts[:_PROBES].mean()
 
 
-def _linked(paths: pa.Array, used: pa.Array, name: str, linked: Linked) -> np.ndarray:
-    named = plain(paths).filter(used).drop_null().to_pylist()
-    probes = named[:: max(len(named) // _PROBES, 1)]
-    sizes = [size for path in probes if (size := linked.size(name, str(path))) is not None]
+def _links(array: pa.Array, holding: str) -> tuple[list[str], pa.Array]:
+    """The files that a column names, and which of its rows name one."""
+    paths, used = array, array.is_valid()
+    if holding == "file":
+        paths, used = pc.struct_field(array, "path"), pc.struct_field(array, "bytes").is_null()
+    return list(map(str, plain(paths).filter(used).drop_null().to_pylist())), used
+
+
+def _linked(paths: list[str], used: pa.Array, name: str, linked: Linked) -> np.ndarray:
+    probes = paths[:: max(len(paths) // _PROBES, 1)]
+    sizes = [size for path in probes if (size := linked.size(name, path)) is not None]
     return np.asarray(used.cast(pa.int8()), float) * (fmean(sizes) if sizes else 0)
+
+
+def _stamps(
+    batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked
+) -> list[tuple[int, int] | None]:
+    return [
+        linked.stamp(name, path)
+        for column, holding in roles.fields.values()
+        if holding in ("file", "path")
+        for path in _links(batch[column], holding)[0]
+    ]

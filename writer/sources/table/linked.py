@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shards.errors import NotFoundError, SourceError
 from shards.storage import Storage, open_storage
+from shards.writer import fingerprints
 from shards.writer.sources.base import Options
 
 
@@ -36,6 +37,13 @@ class Linked:
         with suppress(NotFoundError, SourceError):
             storage, name = self._locate(table, path)
             return storage.size(name)
+        return None
+
+    def stamp(self, table: str, path: str) -> tuple[int, int] | None:
+        """What changes with a local file. Asking a server about each would double the requests."""
+        with suppress(SourceError):
+            storage, name = self._locate(table, path)
+            return fingerprints.of_file(storage.url(name))
         return None
 
     def _locate(self, table: str, path: str) -> tuple[Storage, str]:

@@ -193,7 +193,7 @@ def test_a_rerun_sees_that_an_image_which_a_table_names_has_changed(tmp_path):
     done = shards.convert(src / "t.csv", tmp_path / "out", **options)
     assert "Kept 2 shards" in done.notes[-1]
     stored = Dataset(tmp_path / "out")
-    assert [stored[row]["image"] for row in range(4)] == list((files | mended).values())
+    assert [stored[row]["png"] for row in range(4)] == list((files | mended).values())
 
 
 def test_parts_of_a_conversion_from_the_command_line(tmp_path, bucket):

@@ -86,12 +86,16 @@ class Bench:
         """On a Bench that was made with so many."""
         self.write("write small", "small", OURS)
         self.write("write photos", "photos", OURS)
+        self.write("write 320", "320", OURS, 320)
         for _ in range(self.rounds):
-            for work, kind in [("small",) * 2, ("batches", "small"), ("jpegs", "photos")]:
-                self.read(work, work, kind, [OURS])
-        self.read("crops", "crops", "photos", [OURS])
+            for work in ("small", "batches"):
+                self.read(work, work, "small", [OURS])
+            for work in ("jpegs", "crops"):
+                self.read(work, work, "photos", [OURS])
+            self.read("crops 320", "crops", "320", [OURS])
         self.read("resume", "resume", "small", [OURS])
         self.read("memory", "crops", "photos", [OURS], memory=True)
+        self.from_s3("crops s3", [OURS])
 
     def from_s3(self, work: str, loaders: list[str]) -> None:
         """No loader has a cache when it starts. MinIO shares the machine's cores."""

@@ -30,6 +30,13 @@ class Piece(NamedTuple):
     stamps: list[tuple[int, int] | None]  # Of the linked files, so that a rerun sees them change.
 
 
+class _Links(NamedTuple):
+    """Of each row of a column: the file that it names, and whether it lacks bytes of its own."""
+
+    paths: list[str | None]
+    used: list[bool]
+
+
 def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> Iterator[Item]:
     """The rows of one split's files. A bad row takes a number too, so mending it moves no key."""
     number = 0
@@ -40,12 +47,18 @@ def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> I
                 yield Item(batch.where, 0, batch, 0)
                 number += 1
                 continue
-            ends = np.cumsum(_sizes(batch.rows, name, roles, linked), dtype=np.int64)
+            links = {
+                column: _links(batch.rows[column], holding)
+                for column, holding in roles.fields.values()
+                if holding in ("file", "path")
+            }
+            ends = np.cumsum(_sizes(batch.rows, links, name, roles, linked), dtype=np.int64)
             start = before = 0
             while start < len(ends):
                 stop = max(int(ends.searchsorted(before + ITEM_BYTES, "right")), start + 1)
                 places, part = batch.places[start:stop], batch.rows[start:stop]
-                stamps = _stamps(part, name, roles, linked)
+                named = [path for each in links.values() for path in each.paths[start:stop]]
+                stamps = [linked.stamp(name, path) for path in named if path is not None]
                 piece = Piece(packed(part), name, number, batch.unit, places, stamps)
                 where = f"{url}, {batch.unit}s {places[0]} to {places[-1]}"
                 yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
@@ -77,7 +90,9 @@ def unpacked(data: bytes) -> pa.RecordBatch:
     return pa.ipc.open_stream(data, options=options).read_next_batch()
 
 
-def _sizes(batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked) -> np.ndarray:
+def _sizes(
+    batch: pa.RecordBatch, links: dict[str, _Links], name: str, roles: Roles, linked: Linked
+) -> np.ndarray:
     """About how many tar bytes each row takes."""
     moved = {column for column, holding in roles.fields.values() if holding in ("bytes", "file")}
     text = np.zeros(len(batch))
@@ -89,9 +104,9 @@ def _sizes(batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked) -> np
         array = batch[column]
         if holding == "file":
             held = _lengths(pc.struct_field(array, "bytes"))
-            members.append(held + _linked(*_links(array, holding), name, linked))
+            members.append(held + _linked(links[column], name, linked))
         elif holding == "path":
-            members.append(_linked(*_links(array, holding), name, linked))
+            members.append(_linked(links[column], name, linked))
         else:
             members.append(_spelled(array) if holding == "json" else _lengths(array))
     return tar.RECORD * (1 + np.ceil(np.array(members) / tar.RECORD)).sum(axis=0)
@@ -116,26 +131,17 @@ def _spelled(array: pa.Array) -> np.ndarray:
     return counts * mean / counts[:_PROBES].mean()
 
 
-def _links(array: pa.Array, holding: str) -> tuple[list[str], pa.Array]:
-    """The files that a column names, and which of its rows name one."""
+def _links(array: pa.Array, holding: str) -> _Links:
     paths, used = array, array.is_valid()
     if holding == "file":
         paths, used = pc.struct_field(array, "path"), pc.struct_field(array, "bytes").is_null()
-    return list(map(str, plain(paths).filter(used).drop_null().to_pylist())), used
+    flags = used.to_pylist()
+    pairs = zip(plain(paths).to_pylist(), flags, strict=True)
+    return _Links([str(path) if flag and path is not None else None for path, flag in pairs], flags)
 
 
-def _linked(paths: list[str], used: pa.Array, name: str, linked: Linked) -> np.ndarray:
-    probes = paths[:: max(len(paths) // _PROBES, 1)]
+def _linked(links: _Links, name: str, linked: Linked) -> np.ndarray:
+    named = [path for path in links.paths if path is not None]
+    probes = named[:: max(len(named) // _PROBES, 1)]
     sizes = [size for path in probes if (size := linked.size(name, path)) is not None]
-    return np.asarray(used.cast(pa.int8()), float) * (fmean(sizes) if sizes else 0)
-
-
-def _stamps(
-    batch: pa.RecordBatch, name: str, roles: Roles, linked: Linked
-) -> list[tuple[int, int] | None]:
-    return [
-        linked.stamp(name, path)
-        for column, holding in roles.fields.values()
-        if holding in ("file", "path")
-        for path in _links(batch[column], holding)[0]
-    ]
+    return np.array(links.used, float) * (fmean(sizes) if sizes else 0)

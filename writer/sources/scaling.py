@@ -84,13 +84,13 @@ class _Scaling:
         done = {name: value for name, value in sample.items() if name != field}
         if size != before:
             _refuse_companions(done, before)
-            if "json" in done:
-                done["json"] = self._described(fields.encode("json", done["json"]), before, size)
             sides = dict(zip(("width", "height"), size, strict=True))
             columns = {name: sides.get(name, value) for name, value in (columns or {}).items()}
-            table = json.loads(done.get("json", "0")) if bands.COLUMN in columns else None
-            if isinstance(table, dict) and table.get("layout"):  # Shrinking can close a thin band.
-                columns[bands.COLUMN] = bands.of_table(table, *size) is not None
+            if "json" in done:
+                text = fields.encode("json", done["json"])
+                done["json"], scaled = self._described(text, before, size)
+                if bands.COLUMN in columns and scaled.get("layout"):  # A thin band can close.
+                    columns[bands.COLUMN] = bands.of_table(scaled, *size) is not None
         new = reencoding.reencoded(old, size, self.quality)
         if isinstance(given, Picture):
             done[field] = new
@@ -98,15 +98,19 @@ class _Scaling:
             done[_renamed(field, old, new)] = new.data
         return done, columns
 
-    def _described(self, text: bytes, before: tuple[int, int], size: tuple[int, int]) -> bytes:
+    def _described(
+        self, text: bytes, before: tuple[int, int], size: tuple[int, int]
+    ) -> tuple[bytes, dict[str, Any]]:
+        """The `json` to store, and what it holds if it was scaled."""
         if not self.scales and not _MAYBE_GEOMETRY.search(text):
-            return text
+            return text, {}
         try:
             described = json.loads(text)
             for marker, scale in self.scales.items():
                 if isinstance(described, dict) and isinstance(described.get(marker), list):
                     factors = size[0] / before[0], size[1] / before[1]
-                    return msgspec.json.encode(scale(described, *factors, size))
+                    scaled = scale(described, *factors, size)
+                    return msgspec.json.encode(scaled), scaled
             name = _geometry_in(described, None)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise SampleError(f"the geometry in its json cannot be scaled ({error!r})") from None
@@ -114,7 +118,7 @@ class _Scaling:
             raise OptionError(
                 f"its json has {name!r} in pixels, in a layout that cannot be scaled with the image"
             )
-        return text
+        return text, {}
 
 
 def _geometry_in(value: Any, under: str | None) -> str | None:

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shards.errors import ShardsError as ShardsError
-    from shards.reader.collate import pad_collate as pad_collate
-    from shards.reader.crops import CenterCrop as CenterCrop
-    from shards.reader.crops import FitBucket as FitBucket
-    from shards.reader.crops import RandomResizedCrop as RandomResizedCrop
-    from shards.reader.crops import Resize as Resize
-    from shards.reader.dataset import Dataset as Dataset
-    from shards.reader.dataset import concat as concat
-    from shards.reader.loader import Loader as Loader
-    from shards.reader.mixing import mix as mix
+    from shards.reader.dataset.dataset import Dataset as Dataset
+    from shards.reader.dataset.dataset import concat as concat
+    from shards.reader.decode.crops import CenterCrop as CenterCrop
+    from shards.reader.decode.crops import FitBucket as FitBucket
+    from shards.reader.decode.crops import RandomResizedCrop as RandomResizedCrop
+    from shards.reader.decode.crops import Resize as Resize
+    from shards.reader.loader.loader import Loader as Loader
+    from shards.reader.pipeline.collate import pad_collate as pad_collate
     from shards.reader.plan.options import AspectBuckets as AspectBuckets
     from shards.reader.plan.options import Buckets as Buckets
-    from shards.reader.stream import Stream as Stream
+    from shards.reader.stream.mix import mix as mix
+    from shards.reader.stream.stream import Stream as Stream
     from shards.writer.conversion import convert as convert
     from shards.writer.mapping import write as write
     from shards.writer.parts import commit as commit
@@ -28,20 +28,20 @@ if TYPE_CHECKING:
 _HOMES = {
     "AspectBuckets": "reader.plan.options",
     "Buckets": "reader.plan.options",
-    "CenterCrop": "reader.crops",
-    "Dataset": "reader.dataset",
-    "FitBucket": "reader.crops",
-    "Loader": "reader.loader",
-    "RandomResizedCrop": "reader.crops",
-    "Resize": "reader.crops",
+    "CenterCrop": "reader.decode.crops",
+    "Dataset": "reader.dataset.dataset",
+    "FitBucket": "reader.decode.crops",
+    "Loader": "reader.loader.loader",
+    "RandomResizedCrop": "reader.decode.crops",
+    "Resize": "reader.decode.crops",
     "ShardsError": "errors",
-    "Stream": "reader.stream",
+    "Stream": "reader.stream.stream",
     "Writer": "writer.sequential",
     "commit": "writer.parts",
-    "concat": "reader.dataset",
+    "concat": "reader.dataset.dataset",
     "convert": "writer.conversion",
-    "mix": "reader.mixing",
-    "pad_collate": "reader.collate",
+    "mix": "reader.stream.mix",
+    "pad_collate": "reader.pipeline.collate",
     "write": "writer.mapping",
 }
 __all__ = sorted(_HOMES)

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 
 from shards import AspectBuckets, Buckets
-from shards.reader.fetching import by_block
+from shards.reader.pipeline.prefetch import by_block
 from shards.reader.plan.arrays import edges_of
 from shards.reader.plan.packing import AspectPacker, BudgetPacker
 from shards.reader.plan.passes import Catalog

@@ -15,8 +15,8 @@ import zstandard
 
 from shards import Dataset, ShardsError, Stream, Writer
 from shards.format import blocks, limits, manifest, tar
-from shards.reader.store import Store
-from shards.reader.verifying import verify
+from shards.reader.dataset.store import Store
+from shards.reader.tools.verify import verify
 from shards.storage import open_storage
 from shards.writer.sources import archives
 from tests.support import cli, image_bytes, numbered

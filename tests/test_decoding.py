@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 import shards
 from shards import AspectBuckets, CenterCrop, FitBucket, RandomResizedCrop, Resize, Stream
-from shards.reader import jpeg
+from shards.reader.decode import jpeg
 from tests.support import image_bytes
 
 

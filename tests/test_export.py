@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shards
-from shards.reader import exporting
-from shards.reader.exporting import export
-from shards.reader.filenames import FileNames
+from shards.reader.tools import export as exporting
+from shards.reader.tools.export import export
+from shards.reader.tools.filenames import FileNames
 from shards.writer.indexing import index_tars
 from tests.source_support import lay_out
 from tests.support import cli, files_of, numbered

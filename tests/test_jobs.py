@@ -16,8 +16,8 @@ import pytest
 
 import shards
 from shards import Dataset, ShardsError
-from shards.reader.store import Store
-from shards.reader.verifying import verify
+from shards.reader.dataset.store import Store
+from shards.reader.tools.verify import verify
 from shards.storage import open_storage
 from shards.writer import fingerprints
 from tests.servers import S3Proxy

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shards import Loader, Stream
-from shards.reader.sending import Sender
+from shards.reader.loader.shared_memory import Sender
 from tests.support import numbered
 
 
@@ -16,8 +16,8 @@ def test_a_worker_that_hangs_inside_fork_is_replaced(tmp_path):
     numbered(tmp_path, 40)
     program = """
 import os, sys, time, shards
-from shards.reader import forking
-forking._PATIENCE_SECONDS, forks = 0.5, []
+from shards.reader.loader import fork
+fork._PATIENCE_SECONDS, forks = 0.5, []
 os.register_at_fork(
     before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100)
 )

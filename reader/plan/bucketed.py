@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shards.reader.plan.arrays import (
+from .arrays import (
     Ints,
     Purpose,
     counting,
@@ -21,9 +21,9 @@ from shards.reader.plan.arrays import (
     run_edges,
     slices,
 )
-from shards.reader.plan.packing import Packer
-from shards.reader.plan.passes import Catalog, Draw, portion, size_of
-from shards.reader.plan.records import Layout, Share, Window
+from .packing import Packer
+from .passes import Catalog, Draw, portion, size_of
+from .records import Layout, Share, Window
 
 _LONGEST_RUN = 256  # Of batches that are ordered by cost together.
 

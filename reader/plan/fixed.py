@@ -10,9 +10,9 @@ from itertools import chain, groupby, pairwise, repeat
 
 import numpy as np
 
-from shards.reader.plan.arrays import Ints, Purpose, counting, edges_of, generator, interleave
-from shards.reader.plan.passes import Draw, Stretch, portion, size_of
-from shards.reader.plan.records import Layout, Share, Window
+from .arrays import Ints, Purpose, counting, edges_of, generator, interleave
+from .passes import Draw, Stretch, portion, size_of
+from .records import Layout, Share, Window
 
 _CHUNK = 1 << 18
 _UNSHUFFLED_WINDOW = 2 << 20  # A larger one would only delay the first batch.

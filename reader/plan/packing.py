@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from shards.reader.plan.arrays import (
+from .arrays import (
     Ints,
     counting,
     edges_of,
@@ -14,8 +14,8 @@ from shards.reader.plan.arrays import (
     run_edges,
     slices,
 )
-from shards.reader.plan.options import AspectBuckets, Buckets, edges_by_column
-from shards.reader.plan.records import Layout
+from .options import AspectBuckets, Buckets, edges_by_column
+from .records import Layout
 
 _BATCH = 1 << 20  # The load of a full batch.
 _CHUNK = 1 << 15  # Samples sorted at once: few enough for the processor's cache.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shards.reader.plan.arrays import Ints, Purpose, counting, edges_of, generator, scramble
+from .arrays import Ints, Purpose, counting, edges_of, generator, scramble
 
 ARRANGEMENTS = 8  # Of a pass. A bucketed epoch takes the first in which its batches fit.
 

@@ -10,11 +10,12 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from shards.errors import OptionError
-from shards.reader.plan.bucketed import BucketPlan
-from shards.reader.plan.fixed import FixedPlan, step_count
-from shards.reader.plan.packing import Packer
-from shards.reader.plan.passes import ARRANGEMENTS, Backlog, Catalog
-from shards.reader.plan.records import Layout, Leg, Plan, Position
+
+from .bucketed import BucketPlan
+from .fixed import FixedPlan, step_count
+from .packing import Packer
+from .passes import ARRANGEMENTS, Backlog, Catalog
+from .records import Layout, Leg, Plan, Position
 
 _TRIAL_SAMPLES = 1_000_000  # Up to this many are packed to settle a bucketed epoch's length.
 

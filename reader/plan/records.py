@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
 
-from shards.reader.plan.arrays import Ints
+from .arrays import Ints
 
 # Any change to the order that a plan gives needs a new version, and the old one kept for
 # the states that were stored with it.

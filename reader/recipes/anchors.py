@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from shards.reader.recipes.overlaps import Floats, Grid, Ints
+from .overlaps import Floats, Grid, Ints
 
 POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
 

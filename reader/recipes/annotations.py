@@ -10,9 +10,10 @@ import numpy as np
 
 from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
-from shards.reader.dataset import Dataset
-from shards.reader.recipes.building import Source, open_source
-from shards.reader.recipes.common import vision
+
+from ..dataset.dataset import Dataset
+from .building import Source, open_source
+from .common import vision
 
 Id = int | float | str
 # The limit keeps areas finite, and rasterising a polygon takes memory in step with its length.

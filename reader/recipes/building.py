@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from shards.checks import choice
 from shards.errors import OptionError
-from shards.reader.dataset import Dataset, concat
-from shards.reader.recipes.job import MODES, Job, Shared
-from shards.reader.recipes.loader import RecipeLoader
-from shards.reader.stream import Stream
 from shards.storage import Location
+
+from ..dataset.dataset import Dataset, concat
+from ..stream.stream import Stream
+from .job import MODES, Job, Shared
+from .loader import RecipeLoader
 
 Recipe = Callable[..., Stream]
 Source = Dataset | Location | Iterable[Dataset | Location]

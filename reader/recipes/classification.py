@@ -11,11 +11,12 @@ import torch
 from shards.checks import choice, whole
 from shards.errors import OptionError
 from shards.format.blocks import Sample
-from shards.reader.crops import CenterCrop, RandomResizedCrop
-from shards.reader.dataset import Dataset
-from shards.reader.recipes import common
-from shards.reader.recipes.job import Job
-from shards.reader.stream import Stream
+
+from ..dataset.dataset import Dataset
+from ..decode.crops import CenterCrop, RandomResizedCrop
+from ..stream.stream import Stream
+from . import common
+from .job import Job
 
 _DTYPES = ("float32", "float16", "bfloat16")
 

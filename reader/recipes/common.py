@@ -12,7 +12,8 @@ import torch
 
 from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
-from shards.reader.dataset import Dataset
+
+from ..dataset.dataset import Dataset
 
 UNLABELLED = -1
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from shards.checks import choice
 from shards.errors import NotFoundError, OptionError, StorageError
-from shards.reader.dataset import Dataset, concat
-from shards.reader.recipes.building import build_loader
-from shards.reader.recipes.job import MODES
-from shards.reader.recipes.loader import RecipeLoader
+
+from ..dataset.dataset import Dataset, concat
+from .building import build_loader
+from .job import MODES
+from .loader import RecipeLoader
 
 _KEYS = ("recipe", "train", "val", "options")
 _BATCH_SIZES = {"batch_size", "global_batch_size"}

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shards.reader.recipes.overlaps import Floats, Grid, Ints
+from .overlaps import Floats, Grid, Ints
 
 _SIDE = 300
 _GRIDS = (38, 19, 10, 5, 3, 1)

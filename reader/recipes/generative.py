@@ -6,10 +6,11 @@ import torch
 
 from shards.checks import choice, whole
 from shards.format.blocks import Sample
-from shards.reader.crops import Resize
-from shards.reader.recipes.common import image_and, image_of, label_of
-from shards.reader.recipes.job import Job
-from shards.reader.stream import Stream
+
+from ..decode.crops import Resize
+from ..stream.stream import Stream
+from .common import image_and, image_of, label_of
+from .job import Job
 
 # Pillow's weights for grey, in 65,536ths. They add up to one, so a grey image stays as it is.
 _LUMA = torch.tensor([19595, 38470, 7471], dtype=torch.int32).view(3, 1, 1)

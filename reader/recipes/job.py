@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 
 from shards.checks import whole
 from shards.errors import OptionError
-from shards.reader import ranks
-from shards.reader.dataset import Dataset
-from shards.reader.plan.options import Buckets
-from shards.reader.stream import Stream
+
+from ..dataset.dataset import Dataset
+from ..plan.options import Buckets
+from ..stream import ranks
+from ..stream.stream import Stream
 
 MODES = ("train", "eval", "infer")
 

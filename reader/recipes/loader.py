@@ -8,9 +8,10 @@ from copy import copy
 from typing import Any
 
 from shards.errors import OptionError
-from shards.reader.loader import Loader
-from shards.reader.recipes.job import Job
-from shards.reader.stream import Stream
+
+from ..loader.loader import Loader
+from ..stream.stream import Stream
+from .job import Job
 
 
 class RecipeLoader(Loader):

@@ -14,11 +14,12 @@ from torch.nn.functional import interpolate, pad
 from shards.checks import whole
 from shards.errors import OptionError
 from shards.format.blocks import Sample
-from shards.reader.recipes import annotations, common, masks
-from shards.reader.recipes.anchors import Anchors, Sampling, targets
-from shards.reader.recipes.annotations import Object
-from shards.reader.recipes.job import Job
-from shards.reader.stream import Stream
+
+from ..stream.stream import Stream
+from . import annotations, common, masks
+from .anchors import Anchors, Sampling, targets
+from .annotations import Object
+from .job import Job
 
 _MOST_LEVELS = 12
 

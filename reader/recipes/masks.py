@@ -6,8 +6,9 @@ import msgspec
 import numpy as np
 
 from shards.errors import SampleError
-from shards.reader.recipes.annotations import Coordinate, Object, decoded
-from shards.reader.recipes.common import vision
+
+from .annotations import Coordinate, Object, decoded
+from .common import vision
 
 BORDER = 2
 

@@ -12,12 +12,13 @@ import torch
 from shards.checks import whole
 from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
-from shards.reader.recipes import annotations, common
-from shards.reader.recipes.annotations import Id
-from shards.reader.recipes.default_boxes import default_boxes, targets
-from shards.reader.recipes.job import Job
-from shards.reader.recipes.overlaps import areas
-from shards.reader.stream import Stream
+
+from ..stream.stream import Stream
+from . import annotations, common
+from .annotations import Id
+from .default_boxes import default_boxes, targets
+from .job import Job
+from .overlaps import areas
 
 # The IoU that every box must exceed. None leaves the image whole, and -1 is no threshold.
 _CROP_MODES = (None, 0.1, 0.3, 0.5, 0.7, 0.9, -1)

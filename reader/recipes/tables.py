@@ -12,11 +12,12 @@ from shards.checks import whole
 from shards.errors import OptionError
 from shards.format import bands
 from shards.format.blocks import Sample
-from shards.reader.collate import pad_collate
-from shards.reader.plan.options import Buckets
-from shards.reader.recipes import common, table_targets
-from shards.reader.recipes.job import Job
-from shards.reader.stream import Stream
+
+from ..pipeline.collate import pad_collate
+from ..plan.options import Buckets
+from ..stream.stream import Stream
+from . import common, table_targets
+from .job import Job
 
 _BUCKETED = ("width", "height", "cells")
 _NO_BAND = "a row or column without a band"

@@ -26,7 +26,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a dataset's samples to a Parquet file, or to a folder of files."""
-    from shards.reader import exporting
+    from shards.reader.tools import export as exporting
 
     options = storage_options(storage_option)
     done = exporting.export(dataset, out, data=data, overwrite=overwrite, storage_options=options)

@@ -15,7 +15,7 @@ from shards.cli.common import (
 from shards.errors import OptionError
 
 if TYPE_CHECKING:
-    from shards.reader.forecast import Forecast
+    from shards.reader.tools.forecast import Forecast
 
 
 def plan(
@@ -42,8 +42,8 @@ def plan(
     import msgspec
 
     from shards import AspectBuckets, Buckets, Dataset
-    from shards.reader.forecast import forecast
-    from shards.reader.planning import Planning
+    from shards.reader.stream.schedule import Planning
+    from shards.reader.tools.forecast import forecast
 
     columns = [name.strip() for name in by.split(",")]
     given = {"max_batch_size": max_batch_size, "edges": edges, "oversize": oversize}

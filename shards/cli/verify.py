@@ -24,8 +24,8 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check every file and block against the index, and name what is damaged."""
-    from shards.reader import verifying
-    from shards.reader.store import Store
+    from shards.reader.dataset.store import Store
+    from shards.reader.tools import verify as verifying
     from shards.storage import open_storage
 
     options = storage_options(storage_option)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shards.format.blocks import Sample
-from shards.reader.dataset import Dataset, views_of
+from shards.reader.dataset.dataset import Dataset, views_of
 
 _SAMPLES_PER_BLOCK = 3
 _INDEX_PARTS = 4

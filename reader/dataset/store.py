@@ -11,9 +11,10 @@ import pyarrow as pa
 from shards.errors import OptionError, StorageError
 from shards.format import blocks, columns, index, manifest
 from shards.format.blocks import Block, Sample
-from shards.reader.caching import Cache
-from shards.reader.metering import Meter
 from shards.storage import Storage, retry
+
+from ..pipeline.stats import Meter
+from .cache import Cache
 
 
 class Store:

@@ -9,15 +9,16 @@ import msgspec
 from shards.checks import choice, whole
 from shards.errors import OptionError, StateError
 from shards.format import manifest
-from shards.reader import bucketing
-from shards.reader.dataset import Dataset
-from shards.reader.mixing import Mix, mix
-from shards.reader.plan.options import AspectBuckets, Buckets
-from shards.reader.plan.packing import AspectPacker
-from shards.reader.plan.planner import Planner
-from shards.reader.plan.records import PLANNER_VERSION, Layout, Position
-from shards.reader.supply import Supply
 from shards.storage import Location
+
+from ..dataset.dataset import Dataset
+from ..pipeline.sample_reader import Supply
+from ..plan.options import AspectBuckets, Buckets
+from ..plan.packing import AspectPacker
+from ..plan.planner import Planner
+from ..plan.records import PLANNER_VERSION, Layout, Position
+from . import bucket_columns
+from .mix import Mix, mix
 
 _MISMATCHES = {
     "planner": "planner version. Use the release of shardstream that stored it",
@@ -49,14 +50,14 @@ class Planning:
         if steps_per_epoch is not None:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
         mixed = source if isinstance(source, Mix) else mix([source], [1])
-        views = [bucketing.without_oversize(view, buckets) for view in mixed.views]
+        views = [bucket_columns.without_oversize(view, buckets) for view in mixed.views]
         for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
             if weight and not len(view) and len(views) > 1:
                 raise OptionError(f"Source {number} of the mix has a weight but no samples.")
         self.supply = Supply(views, fields, isinstance(source, Mix))
         packer, self._buckets_digest = None, ""
         if buckets is not None:
-            packer, self._buckets_digest = bucketing.packer_for(self.supply.view, buckets)
+            packer, self._buckets_digest = bucket_columns.packer_for(self.supply.view, buckets)
         if isinstance(packer, AspectPacker):
             self.supply.aspects = packer
         self.planner = Planner(

@@ -10,7 +10,8 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import index, manifest
 from shards.format.blocks import Sample
-from shards.reader.store import Store
+
+from .store import Store
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,13 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import images
 from shards.format.blocks import Sample
-from shards.reader.metering import Meter
-from shards.reader.plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
-from shards.reader.plan.packing import AspectPacker
-from shards.reader.plan.passes import Catalog
-from shards.reader.pool import Samples, as_list
-from shards.reader.view import View, chain
+
+from ..dataset.view import View, chain
+from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
+from ..plan.packing import AspectPacker
+from ..plan.passes import Catalog
+from .shuffle_buffer import Samples, as_list
+from .stats import Meter
 
 SEED = "__seed__"  # Carries a sample's seed as far as the stages.
 

@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 
 from shards.format import images
-from shards.reader import jpeg
+
+from . import jpeg
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom in the upright image.
 Size = tuple[int, int]  # Height and width.

@@ -11,7 +11,8 @@ import torch
 
 from shards.errors import CorruptError, OptionError, SampleError, StorageError
 from shards.format.blocks import Sample
-from shards.reader.supply import SEED
+
+from .sample_reader import SEED
 
 Stage = Callable[[Iterator[Any]], Iterable[Any]]
 

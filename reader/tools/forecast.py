@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shards.reader.fetching import by_block
-from shards.reader.plan.arrays import Ints, edges_of, narrow
-from shards.reader.plan.packing import volume
-from shards.reader.plan.records import Layout, Plan
-from shards.reader.planning import Planning
-from shards.reader.view import View
+from ..dataset.view import View
+from ..pipeline.prefetch import by_block
+from ..plan.arrays import Ints, edges_of, narrow
+from ..plan.packing import volume
+from ..plan.records import Layout, Plan
+from ..stream.schedule import Planning
 
 
 @dataclass(frozen=True, kw_only=True)

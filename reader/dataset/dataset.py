@@ -16,11 +16,12 @@ import pyarrow.compute as pc
 from shards.checks import byte_size
 from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
 from shards.format.blocks import Sample
-from shards.reader import joining
-from shards.reader.caching import Cache
-from shards.reader.store import Store
-from shards.reader.view import View, chain
 from shards.storage import Location, open_storage
+
+from .cache import Cache
+from .join import join
+from .store import Store
+from .view import View, chain
 
 _LABEL_LISTS = ("classes", "categories")
 
@@ -152,7 +153,7 @@ class Dataset:
         `missing` is "raise", "drop" or "null" for samples that have no row, and `repeated` is
         "raise", "first" or "last" for those that have several.
         """
-        return Dataset._of(joining.join(self._view, table, on, missing, repeated))
+        return Dataset._of(join(self._view, table, on, missing, repeated))
 
     def _position(self, item: Any) -> int:
         try:

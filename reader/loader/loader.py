@@ -13,13 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shards.checks import whole
 from shards.errors import OptionError, StateError
-from shards.reader import forking, frameworks
-from shards.reader.mailbox import Mailbox
-from shards.reader.metering import Stats, Tally
-from shards.reader.plan.records import Layout, Position
-from shards.reader.sending import Sender
-from shards.reader.stream import Stream, log_skipped
-from shards.reader.working import Seat, Step, Work
+
+from .. import frameworks
+from ..pipeline.stats import Stats, Tally
+from ..pipeline.worker import Seat, Step, Work
+from ..plan.records import Layout, Position
+from ..stream.shared_value import Mailbox
+from ..stream.stream import Stream, log_skipped
+from . import fork
+from .shared_memory import Sender
 
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
@@ -232,7 +234,7 @@ class Loader(DataLoader[Any]):
             return self._stream._work.steps(self._start, Seat(layout, rank, 0))
         self._steps.order(self._start, layout, rank)
         if self.num_workers:
-            self._inner.multiprocessing_context = forking.watched(self.multiprocessing_context)
+            self._inner.multiprocessing_context = fork.watched(self.multiprocessing_context)
         return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:

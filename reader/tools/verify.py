@@ -14,8 +14,9 @@ from shards.errors import CorruptError, NotFoundError, OptionError
 from shards.format import blocks, images, index, manifest, tar, values
 from shards.format.blocks import Sample
 from shards.progress import progress_bar
-from shards.reader.plan.arrays import edges_of, run_edges, slices
-from shards.reader.store import Store
+
+from ..dataset.store import Store
+from ..plan.arrays import edges_of, run_edges, slices
 
 
 class Verdict(NamedTuple):

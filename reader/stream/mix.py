@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shards.errors import OptionError
-from shards.reader.dataset import Dataset, views_of
-from shards.reader.view import View
 from shards.storage import Location
+
+from ..dataset.dataset import Dataset, views_of
+from ..dataset.view import View
 
 
 @dataclass(frozen=True, eq=False)

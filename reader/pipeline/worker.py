@@ -14,13 +14,14 @@ import numpy as np
 
 from shards.errors import SampleError
 from shards.format.blocks import Sample
-from shards.reader.fetching import Fetcher
-from shards.reader.metering import Meter, Usage
-from shards.reader.plan.planner import Planner
-from shards.reader.plan.records import Layout, Plan, Position, Share
-from shards.reader.pool import Samples, as_list
-from shards.reader.stages import Pipeline
-from shards.reader.supply import Supply
+
+from ..plan.planner import Planner
+from ..plan.records import Layout, Plan, Position, Share
+from .prefetch import Fetcher
+from .sample_reader import Supply
+from .shuffle_buffer import Samples, as_list
+from .stages import Pipeline
+from .stats import Meter, Usage
 
 _PIECE_BYTES = 1 << 19
 

@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 from shards.errors import ConflictError, OptionError, StorageError
 from shards.format import index, manifest, rows
 from shards.format.blocks import Sample
-from shards.reader.dataset import Dataset
-from shards.reader.filenames import FileNames
 from shards.storage import Location, open_storage
+
+from ..dataset.dataset import Dataset
+from .filenames import FileNames
 
 _GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 15

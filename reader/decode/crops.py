@@ -14,8 +14,9 @@ from shards.checks import whole
 from shards.errors import OptionError
 from shards.format import images
 from shards.format.blocks import Sample
-from shards.reader import pixels
-from shards.reader.pixels import Box, Size
+
+from . import pixels
+from .pixels import Box, Size
 
 
 class Crop(ABC):

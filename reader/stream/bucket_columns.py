@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 
 from shards.errors import OptionError
 from shards.format import manifest
-from shards.reader.plan.arrays import narrow
-from shards.reader.plan.options import AspectBuckets, Buckets, edges_by_column
-from shards.reader.plan.packing import AspectPacker, BudgetPacker, Packer, volume
-from shards.reader.view import View
+
+from ..dataset.view import View
+from ..plan.arrays import narrow
+from ..plan.options import AspectBuckets, Buckets, edges_by_column
+from ..plan.packing import AspectPacker, BudgetPacker, Packer, volume
 
 _log = logging.getLogger("shards")
 

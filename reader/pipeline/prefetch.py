@@ -10,11 +10,12 @@ from itertools import chain
 import numpy as np
 
 from shards.format.blocks import Sample
-from shards.reader.metering import Meter
-from shards.reader.plan.arrays import Ints, run_edges, slices
-from shards.reader.plan.passes import Catalog
-from shards.reader.plan.records import Window
-from shards.reader.pool import Pool, Samples
+
+from ..plan.arrays import Ints, run_edges, slices
+from ..plan.passes import Catalog
+from ..plan.records import Window
+from .shuffle_buffer import Pool, Samples
+from .stats import Meter
 
 Fetch = Callable[[int, Ints], Future[Samples]]
 

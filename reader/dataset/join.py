@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from shards.checks import choice
 from shards.errors import OptionError
-from shards.reader.view import View
+
+from .view import View
 
 
 def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:

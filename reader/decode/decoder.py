@@ -13,8 +13,9 @@ from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
 from shards.format import images, values
 from shards.format.blocks import Sample
-from shards.reader import pixels
-from shards.reader.crops import Crop
+
+from . import pixels
+from .crops import Crop
 
 Handler = Callable[[str, bytes], Any]
 

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from shards.format.blocks import Sample
-from shards.reader.plan.arrays import Ints
+
+from ..plan.arrays import Ints
 
 Samples: TypeAlias = pa.RecordBatch | list[Sample]
 

@@ -14,18 +14,20 @@ from webdataset import filters, reraise_exception
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError
-from shards.reader import frameworks, ranks
-from shards.reader.collate import collate as default_collate
-from shards.reader.dataset import Dataset
-from shards.reader.decoding import Decoder, Handler
-from shards.reader.mailbox import Mailbox
-from shards.reader.mixing import Mix
-from shards.reader.plan.options import AspectBuckets, Buckets
-from shards.reader.plan.records import Layout, Position
-from shards.reader.planning import Planning
-from shards.reader.stages import Pipeline, Stage
-from shards.reader.working import Seat, Work
 from shards.storage import Location
+
+from .. import frameworks
+from ..dataset.dataset import Dataset
+from ..decode.decoder import Decoder, Handler
+from ..pipeline.collate import collate as default_collate
+from ..pipeline.stages import Pipeline, Stage
+from ..pipeline.worker import Seat, Work
+from ..plan.options import AspectBuckets, Buckets
+from ..plan.records import Layout, Position
+from . import ranks
+from .mix import Mix
+from .schedule import Planning
+from .shared_value import Mailbox
 
 ErrorHandler = Callable[[Exception], bool]
 

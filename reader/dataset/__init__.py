@@ -1,0 +1,1 @@
+"""Stored datasets, their views and their blocks. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""`Loader`: worker processes, and how their batches reach the trainer."""

@@ -1,0 +1,1 @@
+"""What one worker does: prefetch blocks, shuffle, run the stages and collate."""

@@ -1,0 +1,1 @@
+"""`Stream`: its sources, its schedule of steps, its states and its rank."""

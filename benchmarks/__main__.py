@@ -11,7 +11,7 @@ from typing import Any
 import shards
 from benchmarks import latency, planning, reporting, targets
 from benchmarks.works import Bench
-from tests.servers import DUMMY_AWS
+from tests.support.servers import DUMMY_AWS
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from shards import Buckets
 from shards.reader.plan.planner import Planner
-from tests.planning import catalog, layout, packer, photo_batches, table_batches, table_sizes
+from tests.support.plans import catalog, layout, packer, photo_batches, table_batches, table_sizes
 
 
 def _cost(samples: int, buckets: Buckets | None, resumed: bool) -> dict[str, float]:

@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks import samples
 from benchmarks.measuring import measure
-from tests.servers import S3Server
+from tests.support.servers import S3Server
 
 OURS = "shardstream"
 PEERS = ["litdata", "mosaic", "webdataset"]

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests import servers
-from tests.support import require
+from tests.support import servers
+from tests.support.common import require
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,97 @@
+"""What a released version stored still opens. The files in stored/ are never made again."""
+
+import json
+import random
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shards
+from tests.support.common import ROOT, cli
+
+V1 = ROOT / "tests" / "stored" / "v1"
+ODD_KEYS = ["v1.2/50%", "/a//b/", "__meta__", "größe 猫", "long" * 40]
+TABLE = pa.table(
+    {
+        "name": ["a", None],
+        "price": [Decimal("1.50"), Decimal("-0.25")],
+        "at": [datetime(2020, 1, 2, 3, 4, 5, tzinfo=UTC), None],
+        "blob": [b"\x00\xff", b""],
+        "nested": [{"x": [1.5, float("inf")]}, {"x": []}],
+    }
+)
+STREAMS = {
+    "fixed": lambda data: (data, {"batch_size": 3}),
+    "full": lambda data: (data.take(range(1, 30)), {"batch_size": 2, "drop_last": True}),
+    "buckets": lambda data: (data, {"buckets": shards.Buckets(by="tokens", budget=40)}),
+    "mix": lambda data: (
+        shards.mix([data.take(range(20)), data.take(range(20, 31))], [1, 2]),
+        {"batch_size": 3, "steps_per_epoch": 5},
+    ),
+}
+
+
+def sample(n):
+    key = ODD_KEYS[n] if n < len(ODD_KEYS) else f"{n:02d}"
+    return {"__key__": key, "cls": b"%d" % (n % 3), "txt": b"text %d" % n}
+
+
+def with_draw(sample):
+    return f"{sample['__key__'][:8]}:{random.randrange(100)}"
+
+
+def loader(name, rank, ranks, workers):
+    source, options = STREAMS[name](shards.Dataset(V1 / "written"))
+    options |= {"shuffle": True, "seed": 7, "window": 20_000, "rank": rank, "world_size": ranks}
+    return shards.Loader(shards.Stream(source, **options).map(with_draw), workers)
+
+
+def two_epochs(loader):
+    return [list(loader), list(loader)]
+
+
+@pytest.mark.parametrize("name", ["written", "indexed", "table"])
+def test_version_1_verifies(name):
+    assert cli("verify", V1 / name, "--decode").returncode == 0
+
+
+def test_version_1_gives_its_samples_index_and_metadata():
+    dataset = shards.Dataset(V1 / "written")
+    assert list(dataset)[:30] == [sample(n) for n in range(30)]
+    assert dataset.metadata == {"classes": ["a", "b", "c"]}
+    assert dataset.index().take([1, 30]).to_pydict() == {
+        "key": ["/a//b/", "picture"],
+        "cls": [1, None],
+        "width": [None, 3],
+        "height": [None, 2],
+        "tokens": [8, 5],
+        "score": [None, 0.5],
+    }
+    (picture,) = shards.Stream(dataset.take([30])).decode("rgb8")
+    assert picture["png"].tolist() == [[[255, 0, 0]] * 3] * 2
+    assert picture["npy"].tolist() == [0, 1, 2]
+
+
+def test_version_1_reads_another_writers_tar_by_the_same_rule():
+    assert list(shards.Dataset(V1 / "indexed")) == [
+        {"__key__": "a", "txt": b"1", "cls": b"1"},
+        {"__key__": "x/b", "seg.txt": b"1"},
+        {"__key__": "a", "txt": b"1"},
+    ]
+
+
+def test_version_1_gives_its_table_back(tmp_path):
+    assert cli("export", V1 / "table", tmp_path / "rows.parquet").returncode == 0
+    assert pq.read_table(tmp_path / "rows.parquet").equals(TABLE)
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_state_of_planner_1_goes_on_as_it_did(name):
+    """Each was stored after a step on three ranks and then one on two."""
+    stored = json.loads((V1 / "states.json").read_text())[name]
+    resumed = loader(name, 1, 2, 2)
+    resumed.load_state_dict(stored["state"])
+    assert two_epochs(resumed) == stored["batches"]

@@ -1,0 +1,158 @@
+"""Decoding and crops, with Pillow and torchvision as the oracles."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+import shards
+from shards import AspectBuckets, CenterCrop, FitBucket, RandomResizedCrop, Resize, Stream
+from shards.reader.decode import jpeg
+from tests.support.common import image_bytes
+
+
+@pytest.fixture(scope="module")
+def awkward(real_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awkward")
+    shards.convert(real_data / "images", folder)
+    return shards.Dataset(folder)
+
+
+@pytest.fixture(scope="module")
+def photos(real_data):
+    return [path.read_bytes() for path in sorted((real_data / "imagenet").iterdir())[::5]]
+
+
+def pillow(data):
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+
+
+def error(tensor, image):
+    return np.abs(tensor.permute(1, 2, 0).numpy() - np.asarray(image, float)).mean()
+
+
+def test_every_awkward_image_decodes_to_its_indexed_size(awkward):
+    stream = Stream(awkward, fields=("image", "height", "width"))
+    for sample, small in zip(stream.decode("rgb8"), stream.decode(Resize((24, 32))), strict=True):
+        assert sample["image"].shape == (sample["height"], sample["width"], 3)
+        expected = Image.fromarray(sample["image"]).resize((32, 24), Image.Resampling.BILINEAR)
+        assert small["image"].dtype == torch.uint8 and error(small["image"], expected) < 4
+
+
+def test_all_orientations_come_out_upright(awkward):
+    turned = awkward.take([n for n, key in enumerate(awkward.index()["key"]) if "exif" in str(key)])
+    crops = [s["jpg"].float() for s in Stream(turned).decode(CenterCrop((40, 60)))]
+    assert len(crops) == 9 and all((crop - crops[0]).abs().mean() < 3 for crop in crops)
+
+
+@pytest.mark.parametrize("size", [64, 224])
+def test_crops_are_close_to_pillows(photos, size):
+    crop, errors = RandomResizedCrop(size), []
+    for seed, data in enumerate(photos):
+        image = pillow(data)
+        box, _ = crop._frame({}, seed, image.height, image.width)
+        expected = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
+        errors.append(error(crop.apply(data, {}, seed), expected))
+    assert np.mean(errors) < {64: 4.0, 224: 0.5}[size] and max(errors) < 12, (
+        np.mean(errors),
+        max(errors),
+    )
+
+
+@pytest.mark.parametrize("shrink", [1, 2, 8])
+def test_decoding_only_the_top_rows_gives_the_same_pixels(photos, shrink):
+    shortened = 0
+    for data in photos:
+        size = Image.open(io.BytesIO(data)).size[::-1]
+        rows = size[0] * 3 // 5
+        whole, top = (jpeg.decode(data, size, shrink, n) for n in (size[0], rows))
+        shortened += len(top) < len(whole)
+        np.testing.assert_array_equal(top[: -(-rows // shrink)], whole[: -(-rows // shrink)])
+        assert jpeg.decode(data[:-200], size, shrink, rows) is None
+    assert shortened > len(photos) / 2
+
+
+def test_crops_are_antialiased():
+    buffer = io.BytesIO()
+    stripes = np.tile(np.uint8([0, 0, 255]), (900, 300))
+    Image.fromarray(stripes).save(buffer, "JPEG", quality=100)
+    for size in (90, 200, 290):
+        assert Resize(size)("jpg", buffer.getvalue())[..., 2:-2].float().std() < stripes.std() / 5
+
+
+def test_the_crops_frame_as_torchvisions_do(photos):
+    from torchvision.transforms import v2
+
+    for data in photos[:8]:
+        image = pillow(data)
+        assert error(Resize(200)("jpg", data), v2.Resize(200)(image)) < 4
+        assert (
+            error(CenterCrop(96, 128)("jpg", data), v2.CenterCrop(96)(v2.Resize(128)(image))) < 12
+        )
+    torch.manual_seed(0)
+    image, bounds = torch.empty(3, 300, 500), ((0.08, 1.0), (3 / 4, 4 / 3))
+    theirs = [v2.RandomResizedCrop.get_params(image, *bounds) for _ in range(2000)]
+    boxes = [RandomResizedCrop(8)._frame({}, seed, 300, 500)[0] for seed in range(2000)]
+    ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
+    np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), rtol=0.08)
+
+
+def test_fit_bucket_reports_where_it_cropped(tmp_path):
+    with shards.Writer(tmp_path) as writer:
+        for n, (width, height) in enumerate([(40, 32), (38, 32), (16, 70), (16, 75), (90, 16)]):
+            writer.write({"__key__": str(n), "png": image_bytes(width, height, seed=n)})
+    data = shards.Dataset(tmp_path)
+    stream = Stream(data, batch_size=2, buckets=AspectBuckets(area=32**2, step=16))
+    batches = list(stream.decode(FitBucket(random_crop=True)))
+    assert sorted(tuple(b["png"].shape) for b in batches) == [
+        (1, 3, 16, 64),
+        (2, 3, 32, 32),
+        (2, 3, 64, 16),
+    ]
+    for batch in batches:
+        for n, key in enumerate(batch["__key__"]):
+            whole, (top, left) = pillow(data[key]["png"]), batch["crop_offset"][n].tolist()
+            height, width = batch["__shape__"][n]
+            assert batch["original_size"][n].tolist() == [whole.height, whole.width]
+            assert error(batch["png"][n], whole.crop((left, top, left + width, top + height))) == 0
+
+
+def test_half_a_jpeg_is_an_error_and_stray_bytes_are_not(photos):
+    data = photos[0]
+    with pytest.raises(shards.ShardsError, match="not a readable image"):
+        Resize(32)("jpg", data[: len(data) // 2])
+    at = data.index(b"\xff\xdb")
+    stray = Resize(300)("jpg", data[:at] + b"\0\0\0" + data[at:])
+    assert (stray.float() - Resize(300)("jpg", data)).abs().mean() < 2
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("field", ["pkl", "pyd", "pth", "x.PKL", "pkl.gz", "npy", "npz"])
+def test_pickles_are_refused_unless_allowed(tmp_path, field):
+    value = Trap(tmp_path / "ran")
+    if field.startswith("np"):
+        buffer = io.BytesIO()
+        (np.save if field == "npy" else np.savez)(buffer, np.array([value]))
+        value = buffer.getvalue()
+    with shards.Writer(tmp_path / "d") as writer:
+        writer.write({"__key__": "a", field: value})
+    with pytest.raises(shards.ShardsError, match="allow_pickle=True"):
+        list(Stream(tmp_path / "d", on_error="skip").decode())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_allowed_pickle_is_decoded(tmp_path):
+    with shards.Writer(tmp_path) as writer:
+        writer.write({"__key__": "a", "pkl": pickle.dumps({1: 2}), "pth": torch.ones(2)})
+    (sample,) = Stream(tmp_path).decode(allow_pickle=True)
+    assert sample["pkl"] == {1: 2} and sample["pth"].tolist() == [1, 1]

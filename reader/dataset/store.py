@@ -13,7 +13,7 @@ from shards.format import blocks, columns, index, manifest
 from shards.format.blocks import Block, Sample
 from shards.storage import Storage, retry
 
-from ..pipeline.stats import Meter
+from ..pipeline.stats import UsageMeter
 from .cache import Cache
 
 
@@ -62,7 +62,7 @@ class Store:
         known = dict(zip(index.SAMPLE_SCHEMA.names, index.SAMPLE_SCHEMA.types, strict=True))
         return pa.schema({name: known.get(name, pa.null()) for name in names}).empty_table()
 
-    def expanded(self, number: int, meter: Meter | None = None) -> bytes:
+    def expanded(self, number: int, meter: UsageMeter | None = None) -> bytes:
         """A block's checked tar bytes."""
         block = self.block(number)
         before = retry.in_this_thread.retries

@@ -10,7 +10,7 @@ from multiprocessing.context import BaseContext, ForkContext, ForkProcess
 from multiprocessing.popen_fork import Popen
 from typing import Any
 
-_PATIENCE_SECONDS = 5.0
+_START_TIMEOUT_SECONDS = 5.0
 
 
 class _Process(ForkProcess):
@@ -18,17 +18,17 @@ class _Process(ForkProcess):
 
     @staticmethod
     def _Popen(process: Any) -> Popen:
-        patience = _PATIENCE_SECONDS
+        timeout = _START_TIMEOUT_SECONDS
         while True:
             parent, child = process._ends = multiprocessing.Pipe()
             with parent, child:
                 forked = Popen(process)
-                if wait([parent, forked.sentinel], patience):
+                if wait([parent, forked.sentinel], timeout):
                     parent.send_bytes(b"go")
                     return forked
                 forked.kill()
                 forked.wait()
-            patience *= 2  # The machine may only be slow.
+            timeout *= 2  # The machine may only be slow.
 
     def run(self) -> None:
         parent, child = self._ends

@@ -15,13 +15,13 @@ from shards.checks import whole
 from shards.errors import OptionError, StateError
 
 from .. import frameworks
-from ..pipeline.stats import Stats, Tally
-from ..pipeline.worker import Seat, Step, Work
+from ..pipeline.stats import Stats, StatsRecorder
+from ..pipeline.worker import Step, Worker, WorkerId
 from ..plan.records import Layout, Position
-from ..stream.shared_value import Mailbox
+from ..stream.shared_value import SharedValue
 from ..stream.stream import Stream, log_skipped
 from . import fork
-from .shared_memory import Sender
+from .shared_memory import BatchSender
 
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
@@ -29,23 +29,23 @@ _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "
 class _Steps(IterableDataset[list[Step]]):
     """What the workers run: the steps from wherever the Loader last said, some at a time."""
 
-    def __init__(self, work: Work, count: int) -> None:
-        self._work, self._count = work, count
+    def __init__(self, work: Worker, count: int) -> None:
+        self._worker, self._count = work, count
         self._sender = 0
 
     def order(self, position: Position, layout: Layout, rank: int) -> None:
-        # Ranks that got one Loader from their parent must not share a mailbox.
+        # Ranks that got one Loader from their parent must not share a shared value.
         if self._sender != os.getpid():
             self._sender = os.getpid()
-            self._orders: Mailbox[Any] = Mailbox(tuple[Position, Layout, int] | None, None)
+            self._orders: SharedValue[Any] = SharedValue(tuple[Position, Layout, int] | None, None)
         self._orders.put((position, layout, rank))
 
     def __iter__(self) -> Iterator[list[Step]]:
         position, layout, rank = self._orders.get()
         info = get_worker_info()
-        steps = self._work.steps(position, Seat(layout, rank, info.id if info else 0))
+        steps = self._worker.steps(position, WorkerId(layout, rank, info.id if info else 0))
         if info:
-            sender = Sender()
+            sender = BatchSender()
             steps = (step._replace(batch=sender.packed(step.batch)) for step in steps)
         while parcel := list(islice(steps, self._count)):
             yield parcel
@@ -111,9 +111,9 @@ class Loader(DataLoader[Any]):
         # Without a generator of its own, a DataLoader draws from the trainer's.
         options["generator"] = options.get("generator") or _Generator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
-        self._stream, self._planner = dataset, dataset._work.planner
+        self._stream, self._planner = dataset, dataset._worker.planner
         self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
-        self._steps = _Steps(dataset._work, self.batch_multiplier)
+        self._steps = _Steps(dataset._worker, self.batch_multiplier)
         try:
             super().__init__(dataset, **options)
             self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
@@ -123,7 +123,7 @@ class Loader(DataLoader[Any]):
         self.is_pad = False  # Whether the last batch only repeats a sample, to stay in step.
         self.skipped = 0  # Samples that on_error="skip" left out on this rank.
         self.repeated = 0  # Samples that this rank repeated to fill a batch.
-        self._tally = Tally()
+        self._recorder = StatsRecorder()
         self._iteration: object = None
         self._restored = False
         self._move(self._planner.origin())
@@ -136,7 +136,7 @@ class Loader(DataLoader[Any]):
     @property
     def stats(self) -> Stats:
         """How fast this rank is fed, and what holds it up."""
-        return self._tally.stats()
+        return self._recorder.stats()
 
     @property  # type: ignore[override]
     def dataset(self) -> Stream:
@@ -160,12 +160,14 @@ class Loader(DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Start this epoch next. A position that was restored within it is kept."""
         if whole("epoch", epoch, 0) != self.epoch or self._begun:
-            self._move(self._planner.at_epoch(self._position(), self._seat().layout, int(epoch)))
+            self._move(
+                self._planner.at_epoch(self._position(), self._worker_id().layout, int(epoch))
+            )
 
     def skip(self, steps: int) -> None:
         """Jump over steps without reading them, also from inside the loop. Do so on every rank."""
         steps = whole("steps", steps, 0)
-        layout, position = self._seat().layout, self._position()
+        layout, position = self._worker_id().layout, self._position()
         while steps > (left := self._planner.remaining(position, layout)):
             position = self._planner.at_epoch(position, layout, position.epoch + 1)
             steps = steps - left if self._planner.remaining(position, layout) else 0
@@ -173,18 +175,18 @@ class Loader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the trainer has taken. It is equal on all ranks."""
-        return self._stream._planning.state_of(self._position())
+        return self._stream._schedule.state_of(self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, which other ranks, workers or batch sizes may have stored."""
-        self._move(self._stream._planning.position_of(state))
+        self._move(self._stream._schedule.position_of(state))
         self._restored = True
 
     def __len__(self) -> int:
-        seat = self._seat()
+        worker_id = self._worker_id()
         if self._start.leg is not None:
-            self._start = self._planner.settled(self._start, seat.layout)
-        return self._stream._length(self._start, seat)
+            self._start = self._planner.settled(self._start, worker_id.layout)
+        return self._stream._length(self._start, worker_id)
 
     def __repr__(self) -> str:
         step = self._start.step + self._taken
@@ -196,15 +198,15 @@ class Loader(DataLoader[Any]):
         self._iteration = iteration = object()
         return self._batches(iteration, self._launch())
 
-    def _seat(self) -> Seat:
-        return self._stream._seat(max(self.num_workers, 1))
+    def _worker_id(self) -> WorkerId:
+        return self._stream._worker_id(max(self.num_workers, 1))
 
     def _follow(self, epoch: int) -> None:
         """Take a framework's word for the epoch."""
         if self._restored and self._iteration is not None and not self._begun:
             # Lightning's Trainer measures, restores, measures again, calls iter() and then this.
             # It ends this and every later epoch after the smaller number of steps.
-            layout, planner = self._seat().layout, self._planner
+            layout, planner = self._worker_id().layout, self._planner
             steps = self._start.step + planner.remaining(self._start, layout)
             if steps != (usual := planner.remaining(planner.origin(), layout)):
                 raise StateError(
@@ -227,18 +229,18 @@ class Loader(DataLoader[Any]):
 
     def _launch(self) -> Iterator[Step]:
         """Set the workers going from the present position."""
-        layout, rank, _ = self._seat()
+        layout, rank, _ = self._worker_id()
         self._start, self._running_layout = self._planner.settled(self._start, layout), layout
         self._moved = False
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
-            return self._stream._work.steps(self._start, Seat(layout, rank, 0))
+            return self._stream._worker.steps(self._start, WorkerId(layout, rank, 0))
         self._steps.order(self._start, layout, rank)
         if self.num_workers:
             self._inner.multiprocessing_context = fork.watched(self.multiprocessing_context)
         return _in_turn(iter(self._inner), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:
-        epoch, tally, since = self.epoch, self._tally, perf_counter()
+        epoch, recorder, since = self.epoch, self._recorder, perf_counter()
         while True:
             if self._iteration is not iteration:
                 raise OptionError("A newer iter(loader) has replaced this one. Use one at a time.")
@@ -252,9 +254,9 @@ class Loader(DataLoader[Any]):
                 self.set_epoch(epoch + 1)
                 return
             arrived = perf_counter()
-            tally.waiting_seconds += arrived - since
-            tally.samples += step.samples
-            tally.usage = tally.usage.plus(step.usage)
+            recorder.waiting_seconds += arrived - since
+            recorder.samples += step.samples
+            recorder.usage = recorder.usage.plus(step.usage)
             self._taken += 1
             self._begun = True
             self.skipped += len(step.skipped)
@@ -264,4 +266,4 @@ class Loader(DataLoader[Any]):
                 self.repeated += step.repeated
                 yield step.batch
             since = perf_counter()
-            tally.training_seconds += since - arrived
+            recorder.training_seconds += since - arrived

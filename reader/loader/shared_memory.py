@@ -13,7 +13,7 @@ _INLINE_BYTES = 128 << 10  # Up to here, a copy through the pipe is quickest.
 _HEADER_BYTES = 64  # Of a slab. The first byte says that the trainer has yet to copy it.
 
 
-class Sender:
+class BatchSender:
     """Sends tensors through a few slabs of shared memory, each used again once it is copied out."""
 
     def __init__(self) -> None:

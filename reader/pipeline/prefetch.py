@@ -14,8 +14,8 @@ from shards.format.blocks import Sample
 from ..plan.arrays import Ints, run_edges, slices
 from ..plan.passes import Catalog
 from ..plan.records import Window
-from .shuffle_buffer import Pool, Samples
-from .stats import Meter
+from .shuffle_buffer import Samples, ShuffleBuffer
+from .stats import UsageMeter
 
 Fetch = Callable[[int, Ints], Future[Samples]]
 
@@ -34,14 +34,19 @@ class _Upcoming:
     sent: list[Future[Samples]] = field(default_factory=list)
 
 
-class Fetcher:
+class Prefetcher:
     """Hands on the samples of some windows.
 
     The next window is fetched as the present one empties, so memory stays near one window.
     """
 
     def __init__(
-        self, windows: Iterator[Window], catalog: Catalog, fetch: Fetch, meter: Meter, ahead: int
+        self,
+        windows: Iterator[Window],
+        catalog: Catalog,
+        fetch: Fetch,
+        meter: UsageMeter,
+        ahead: int,
     ) -> None:
         self._windows, self._catalog, self._fetch, self._meter = windows, catalog, fetch, meter
         self._ahead = min(ahead, _MOST_AHEAD)
@@ -52,7 +57,7 @@ class Fetcher:
         return chain.from_iterable(self._pieces())
 
     def _pieces(self) -> Iterator[list[Sample]]:
-        pool, pooled_bytes = Pool(), 0.0
+        pool, pooled_bytes = ShuffleBuffer(), 0.0
         while self._upcoming or self._plan_next():
             window = self._upcoming.popleft()
             pooled_bytes += window.size

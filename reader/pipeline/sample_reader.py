@@ -16,12 +16,12 @@ from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scrambl
 from ..plan.packing import AspectPacker
 from ..plan.passes import Catalog
 from .shuffle_buffer import Samples, as_list
-from .stats import Meter
+from .stats import UsageMeter
 
 SEED = "__seed__"  # Carries a sample's seed as far as the stages.
 
 
-class Supply:
+class SampleReader:
     """The sources of a stream as one view in stored order, and the fields that it delivers."""
 
     def __init__(self, sources: Sequence[View], fields: Sequence[str] | None, mixed: bool) -> None:
@@ -56,7 +56,7 @@ class Supply:
         """The view's number of each of the catalog's blocks."""
         return blocks if self._blocks is None else self._blocks[blocks]
 
-    def load(self, block: int, ids: Ints, seed: int | None, meter: Meter | None) -> Samples:
+    def load(self, block: int, ids: Ints, seed: int | None, meter: UsageMeter | None) -> Samples:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
         number = int(ids[0]) // self.catalog.positions
         positions = ids - number * self.catalog.positions
@@ -84,7 +84,7 @@ class Supply:
                 samples = samples.append_column(name, pa.array(values))
         return samples
 
-    def _stored(self, block: int, places: Ints, meter: Meter | None) -> Samples:
+    def _stored(self, block: int, places: Ints, meter: UsageMeter | None) -> Samples:
         """The wanted fields of some of a block's samples."""
         store, number = self.view.home_of(block if self._blocks is None else self._blocks[block])
         raw = store.expanded(number, meter)

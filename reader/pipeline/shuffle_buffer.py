@@ -19,7 +19,7 @@ Samples: TypeAlias = pa.RecordBatch | list[Sample]
 _QUICK = (pa.large_binary(), pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
 
 
-class Pool:
+class ShuffleBuffer:
     def __init__(self) -> None:
         self._ids = np.empty(0, np.int64)
         self._held: pa.RecordBatch | np.ndarray = np.empty(0, object)

@@ -22,7 +22,7 @@ class Usage(NamedTuple):
         return Usage._make(map(add, self, other))
 
 
-class Meter:
+class UsageMeter:
     """A worker's usage since it was last taken. Its fetching threads count too."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Stats:
     held_up_by: str | None  # "fetching" or "decoding", if it waited over a twentieth of the time.
 
 
-class Tally:
+class StatsRecorder:
     """What a Loader has seen of its workers and its trainer."""
 
     def __init__(self) -> None:

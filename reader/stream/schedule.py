@@ -12,7 +12,7 @@ from shards.format import manifest
 from shards.storage import Location
 
 from ..dataset.dataset import Dataset
-from ..pipeline.sample_reader import Supply
+from ..pipeline.sample_reader import SampleReader
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
@@ -28,7 +28,7 @@ _MISMATCHES = {
 }
 
 
-class Planning:
+class Schedule:
     """Reads what planning needs of the index, once and in the main process."""
 
     def __init__(
@@ -54,14 +54,14 @@ class Planning:
         for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
             if weight and not len(view) and len(views) > 1:
                 raise OptionError(f"Source {number} of the mix has a weight but no samples.")
-        self.supply = Supply(views, fields, isinstance(source, Mix))
+        self.reader = SampleReader(views, fields, isinstance(source, Mix))
         packer, self._buckets_digest = None, ""
         if buckets is not None:
-            packer, self._buckets_digest = bucket_columns.packer_for(self.supply.view, buckets)
+            packer, self._buckets_digest = bucket_columns.packer_for(self.reader.view, buckets)
         if isinstance(packer, AspectPacker):
-            self.supply.aspects = packer
+            self.reader.aspects = packer
         self.planner = Planner(
-            catalog=self.supply.catalog,
+            catalog=self.reader.catalog,
             seed=seed if shuffle else None,
             weights=mixed.weights,
             packer=packer,
@@ -69,7 +69,7 @@ class Planning:
         )
         batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
         order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
-        self._summary = ", ".join([f"{len(self.supply.view):,} samples", *batching, order])
+        self._summary = ", ".join([f"{len(self.reader.view):,} samples", *batching, order])
 
     def __str__(self) -> str:
         return self._summary
@@ -77,11 +77,11 @@ class Planning:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """What a state must share with this stream."""
-        catalog = self.supply.catalog
+        catalog = self.reader.catalog
         sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
         return {
             "planner": PLANNER_VERSION,
-            "data": manifest.combine([self.supply.view.fingerprint(), repr(sizes)]),
+            "data": manifest.combine([self.reader.view.fingerprint(), repr(sizes)]),
             "seed": -1 if self.planner.seed is None else self.planner.seed,
             "buckets": self._buckets_digest,
         }
@@ -107,7 +107,7 @@ class Planning:
         return position
 
     def _consistent(self, position: Position) -> bool:
-        count, size = len(self.planner.weights), self.supply.catalog.positions
+        count, size = len(self.planner.weights), self.reader.catalog.positions
         legs = position.past + ((position.leg,) if position.leg else ())
         marks = [leg.starts for leg in legs] + ([] if position.leg else [position.starts])
         return (

@@ -13,7 +13,7 @@ T = TypeVar("T")
 _BYTES = 1 << 16
 
 
-class Mailbox(Generic[T]):
+class SharedValue(Generic[T]):
     """Holds one value in shared memory. The system frees that with its last user."""
 
     def __init__(self, kind: Any, value: T) -> None:

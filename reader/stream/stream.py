@@ -21,13 +21,13 @@ from ..dataset.dataset import Dataset
 from ..decode.decoder import Decoder, Handler
 from ..pipeline.collate import collate as default_collate
 from ..pipeline.stages import Pipeline, Stage
-from ..pipeline.worker import Seat, Work
+from ..pipeline.worker import Worker, WorkerId
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.records import Layout, Position
 from . import ranks
 from .mix import Mix
-from .schedule import Planning
-from .shared_value import Mailbox
+from .schedule import Schedule
+from .shared_value import SharedValue
 
 ErrorHandler = Callable[[Exception], bool]
 
@@ -70,7 +70,7 @@ class Stream(IterableDataset[Any]):
         self._parents_rank: tuple[int, int] | None = None
         self._unpickled_by = 0
         skip = choice("on_error", on_error, ("raise", "skip")) == "skip"
-        self._planning = planning = Planning(
+        self._schedule = schedule = Schedule(
             source,
             batch_size=batch_size,
             buckets=buckets,
@@ -81,16 +81,16 @@ class Stream(IterableDataset[Any]):
             steps_per_epoch=steps_per_epoch,
             fields=fields,
         )
-        self._work = Work(
-            supply=planning.supply,
-            planner=planning.planner,
+        self._worker = Worker(
+            reader=schedule.reader,
+            planner=schedule.planner,
             pipeline=Pipeline(skip=skip),
             seed=int(seed),
             collate=(collate or default_collate) if batched else None,
             pad=bool(pad),
-            threads=planning.supply.prepare(),
+            threads=schedule.reader.prepare(),
         )
-        self._epoch: Mailbox[int] = Mailbox(int, 0)
+        self._epoch: SharedValue[int] = SharedValue(int, 0)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating gives, also in persistent workers."""
@@ -98,22 +98,22 @@ class Stream(IterableDataset[Any]):
         self._epoch.put(whole("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        seat = self._seat(1)
-        if self._work.pad:  # The same in every epoch.
-            return self._length(self._work.planner.origin(), seat)
-        return self._length(self._start(seat.layout), seat)
+        worker_id = self._worker_id(1)
+        if self._worker.pad:  # The same in every epoch.
+            return self._length(self._worker.planner.origin(), worker_id)
+        return self._length(self._start(worker_id.layout), worker_id)
 
     def __iter__(self) -> Iterator[Any]:
         frameworks.refuse_second_split(self._rank)
         info = get_worker_info()
-        seat = self._seat(info.num_workers, info.id) if info else self._seat(1)
-        work, position = self._work, self._start(seat.layout)
-        if not work.pipeline.plain or work.collate or work.pads(seat.layout.ranks):
-            return self._batches(position, seat)
-        return self._samples(position, seat)
+        worker_id = self._worker_id(info.num_workers, info.id) if info else self._worker_id(1)
+        work, position = self._worker, self._start(worker_id.layout)
+        if not work.pipeline.plain or work.collate or work.pads(worker_id.layout.ranks):
+            return self._batches(position, worker_id)
+        return self._samples(position, worker_id)
 
     def __repr__(self) -> str:
-        return f"<Stream of {self._planning}, {len(self._work.pipeline.stages)} stages>"
+        return f"<Stream of {self._schedule}, {len(self._worker.pipeline.stages)} stages>"
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
@@ -136,15 +136,15 @@ class Stream(IterableDataset[Any]):
         allow_pickle: bool = False,
     ) -> Self:
         """Decode fields by their extension. Values that are not bytes always pass through."""
-        columns = self._work.supply.columns.column_names
+        columns = self._worker.reader.columns.column_names
         decoder = Decoder(
             handlers, pre=pre, post=post, only=only, columns=columns, allow_pickle=allow_pickle
         )
         stream = self._then(filters.map(decoder, handler=handler), draws=decoder.draws)
-        work = stream._work
-        if len(work.pipeline.stages) == 1 and (quick := decoder.shortcut(work.supply.field_names)):
+        work = stream._worker
+        if len(work.pipeline.stages) == 1 and (quick := decoder.shortcut(work.reader.field_names)):
             pipeline = replace(work.pipeline, shortcut=quick, plain=quick.complete)
-            stream._work = replace(work, pipeline=pipeline)
+            stream._worker = replace(work, pipeline=pipeline)
         return stream
 
     def map(self, f: Callable[[Any], Any], handler: ErrorHandler = reraise_exception) -> Self:
@@ -180,40 +180,42 @@ class Stream(IterableDataset[Any]):
 
     def _then(self, stage: Stage, *, draws: bool = True) -> Self:
         stream = copy.copy(self)
-        stream._work = replace(self._work, pipeline=self._work.pipeline.then(stage, draws=draws))
-        stream._epoch = Mailbox(int, self._epoch.get())
+        stream._worker = replace(
+            self._worker, pipeline=self._worker.pipeline.then(stage, draws=draws)
+        )
+        stream._epoch = SharedValue(int, self._epoch.get())
         return stream
 
     def _rank(self) -> tuple[int, int]:
         spawned = get_worker_info() is not None and self._unpickled_by == os.getpid()
         return self._given_rank or (self._parents_rank if spawned else None) or ranks.look_up()
 
-    def _seat(self, workers: int, worker: int = 0) -> Seat:
+    def _worker_id(self, workers: int, worker: int = 0) -> WorkerId:
         rank, count = self._rank()
-        layout = msgspec.structs.replace(self._planning.layout, ranks=count, workers=workers)
-        return Seat(layout, rank, worker)
+        layout = msgspec.structs.replace(self._schedule.layout, ranks=count, workers=workers)
+        return WorkerId(layout, rank, worker)
 
     def _start(self, layout: Layout) -> Position:
-        planner = self._work.planner
+        planner = self._worker.planner
         return planner.at_epoch(planner.origin(), layout, self._epoch.get())
 
-    def _length(self, position: Position, seat: Seat) -> int:
+    def _length(self, position: Position, worker_id: WorkerId) -> int:
         """The steps taken in an epoch, and those that remain."""
-        planner = self._work.planner
-        if self._work.pad:
-            return position.step + planner.remaining(position, seat.layout)
+        planner = self._worker.planner
+        if self._worker.pad:
+            return position.step + planner.remaining(position, worker_id.layout)
         return position.step + sum(
-            len(range(steps.start, min(steps.stop, plan.filled(seat.rank))))
-            for plan, steps in planner.segments(position, seat.layout)
+            len(range(steps.start, min(steps.stop, plan.filled(worker_id.rank))))
+            for plan, steps in planner.segments(position, worker_id.layout)
         )
 
-    def _samples(self, position: Position, seat: Seat) -> Iterator[Any]:
-        for piece in self._work.pieces(position, seat):
+    def _samples(self, position: Position, worker_id: WorkerId) -> Iterator[Any]:
+        for piece in self._worker.pieces(position, worker_id):
             log_skipped(piece.skipped)
             yield from piece.batch
 
-    def _batches(self, position: Position, seat: Seat) -> Iterator[Any]:
-        for step in self._work.steps(position, seat):
+    def _batches(self, position: Position, worker_id: WorkerId) -> Iterator[Any]:
+        for step in self._worker.steps(position, worker_id):
             log_skipped(step.skipped)
             if step.present:
                 yield step.batch

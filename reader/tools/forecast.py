@@ -10,7 +10,7 @@ from ..pipeline.prefetch import by_block
 from ..plan.arrays import Ints, edges_of, narrow
 from ..plan.packing import volume
 from ..plan.records import Layout, Plan
-from ..stream.schedule import Planning
+from ..stream.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,9 @@ class Forecast:
     classes_per_shuffled_batch: float | None  # The same batch sizes, after a full shuffle.
 
 
-def forecast(planning: Planning, layout: Layout, epoch: int, padded_by: Sequence[str]) -> Forecast:
+def forecast(schedule: Schedule, layout: Layout, epoch: int, padded_by: Sequence[str]) -> Forecast:
     """Run the plan of every rank. A batch is taken as padded along the columns `padded_by`."""
-    planner, view = planning.planner, planning.supply.view
+    planner, view = schedule.planner, schedule.reader.view
     position = planner.at_epoch(planner.origin(), layout, epoch)
     steps = planner.remaining(position, layout)
     extents = _complete(view, padded_by)
@@ -41,13 +41,13 @@ def forecast(planning: Planning, layout: Layout, epoch: int, padded_by: Sequence
     sizes, costs = np.zeros((2, layout.ranks, steps))
     fetched, distinct, data = [0] * layout.ranks, np.zeros(2), 0.0
     for plan, span in planner.segments(position, layout):
-        for rank, own, ids, counts, blocks in _shares(planning, plan, span, layout):
+        for rank, own, ids, counts, blocks in _shares(schedule, plan, span, layout):
             starts = edges_of(counts)[:-1]
             sizes[rank, own] = costs[rank, own] = counts
             if extents:
                 costs[rank, own] *= volume([np.maximum.reduceat(e[ids], starts) for e in extents])
                 data += volume([extent[ids] for extent in extents]).sum()
-            fetched[rank] += int(stored[planning.supply.stored_blocks(blocks)].sum())
+            fetched[rank] += int(stored[schedule.reader.stored_blocks(blocks)].sum())
             distinct += [_distinct(each[ids], counts) for each in classes + shuffled] or 0
     filled = sizes[sizes > 0] if steps else np.zeros(1)
     per_batch = (distinct / len(filled)).tolist() if classes else [None, None]
@@ -67,10 +67,10 @@ def forecast(planning: Planning, layout: Layout, epoch: int, padded_by: Sequence
 
 
 def _shares(
-    planning: Planning, plan: Plan, span: range, layout: Layout
+    schedule: Schedule, plan: Plan, span: range, layout: Layout
 ) -> Iterator[tuple[int, range, Ints, Ints, Ints]]:
     """For each worker: its rank, steps, samples, batch sizes and the blocks that it fetches."""
-    catalog = planning.supply.catalog
+    catalog = schedule.reader.catalog
     for rank in range(layout.ranks):
         filled = span[: plan.filled(rank)]
         for own in filter(None, (filled[n :: layout.workers] for n in range(layout.workers))):

@@ -42,7 +42,7 @@ def plan(
     import msgspec
 
     from shards import AspectBuckets, Buckets, Dataset
-    from shards.reader.stream.schedule import Planning
+    from shards.reader.stream.schedule import Schedule
     from shards.reader.tools.forecast import forecast
 
     columns = [name.strip() for name in by.split(",")]
@@ -57,7 +57,7 @@ def plan(
         raise OptionError("--max-batch-size, --edges and --oversize go with --budget.")
     elif aspect_area is not None:
         buckets, columns = AspectBuckets(area=aspect_area, step=aspect_step), []
-    planning = Planning(
+    schedule = Schedule(
         Dataset(dataset, storage_options=storage_options(storage_option)),
         batch_size=batch_size,
         buckets=buckets,
@@ -68,9 +68,9 @@ def plan(
         steps_per_epoch=None,
     )
     layout = msgspec.structs.replace(
-        planning.layout, ranks=whole("ranks", ranks), workers=whole("workers", workers, 0) or 1
+        schedule.layout, ranks=whole("ranks", ranks), workers=whole("workers", workers, 0) or 1
     )
-    found = forecast(planning, layout, whole("epoch", epoch, 0), columns)
+    found = forecast(schedule, layout, whole("epoch", epoch, 0), columns)
     report(vars(found), _rows(found, columns), as_json)
 
 

@@ -15,7 +15,7 @@ from urllib3 import BaseHTTPResponse as Response
 from shards.checks import choice
 from shards.errors import OptionError, StorageError
 from shards.storage.base import Entry, PerProcess, Storage
-from shards.storage.retry import Patience, TransientError, is_transient
+from shards.storage.retry import RetryPolicy, TransientError, is_transient
 
 T = TypeVar("T")
 
@@ -41,8 +41,8 @@ class HttpStorage(Storage):
         if not isinstance(given, dict) or not all(map(_is_header, [*given, *given.values()])):
             raise OptionError("headers must be a dict of names and values, each one line of text.")
         self._headers = urllib3.make_headers(basic_auth=unquote(login) or None) | given
-        self._patience = Patience(options)
-        timeout = self._patience.timeout_seconds
+        self._retry_policy = RetryPolicy(options)
+        timeout = self._retry_policy.timeout_seconds
         self._pool = PerProcess(
             partial(urllib3.PoolManager, maxsize=32, timeout=timeout, retries=False)
         )
@@ -99,7 +99,7 @@ class HttpStorage(Storage):
             finally:
                 _ours.reset(token)
 
-        return self._patience.run(request, self.url(name))
+        return self._retry_policy.run(request, self.url(name))
 
     def _follow(self, name: str, headers: dict[str, str]) -> Response:
         """The answer after any redirects. The user's headers go to their own server alone."""

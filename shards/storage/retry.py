@@ -33,7 +33,7 @@ def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
-class Patience:
+class RetryPolicy:
     """The storage options `retries` and `timeout`, which is how long a connection may be idle."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from botocore.config import Config
 from shards.checks import choice
 from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError, StorageError
 from shards.storage.base import Entry, PerProcess, Storage
-from shards.storage.retry import Patience, TransientError, is_transient
+from shards.storage.retry import RetryPolicy, TransientError, is_transient
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ def _connect(options: dict[str, Any]) -> Any:
     )
     config = Config(
         signature_version=botocore.UNSIGNED if options.get("anon") else None,
-        connect_timeout=Patience(options).timeout_seconds,
-        read_timeout=Patience(options).timeout_seconds,
+        connect_timeout=RetryPolicy(options).timeout_seconds,
+        read_timeout=RetryPolicy(options).timeout_seconds,
         max_pool_connections=32,
         retries={"total_max_attempts": 1},  # Ours also cover a body that is cut.
         # Blocks carry checksums of their own, and many S3 servers reject the newer kinds.
@@ -73,7 +73,7 @@ class S3Storage(Storage):
         self._bucket, _, self._prefix = url.partition("://")[2].rstrip("/").partition("/")
         if "@" in url and ":" in self._bucket:
             raise OptionError("An S3 URL takes no credentials. Use the AWS variables.")
-        self._patience = Patience(options)
+        self._retry_policy = RetryPolicy(options)
         self._client = PerProcess(partial(_connect, options))
 
     def url(self, name: str = "") -> str:
@@ -207,7 +207,7 @@ class S3Storage(Storage):
             except (exceptions.BotoCoreError, ValueError) as error:
                 raise StorageError(f"{self.url(name)}: {error}") from None
 
-        return self._patience.run(request, self.url(name))
+        return self._retry_policy.run(request, self.url(name))
 
     def _refusal(self, name: str, reply: dict[str, Any]) -> Exception:
         status = reply["ResponseMetadata"]["HTTPStatusCode"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shards import Loader, Stream
-from shards.reader.loader.shared_memory import Sender
+from shards.reader.loader.shared_memory import BatchSender
 from tests.support.common import numbered
 
 
@@ -17,7 +17,7 @@ def test_a_worker_that_hangs_inside_fork_is_replaced(tmp_path):
     program = """
 import os, sys, time, shards
 from shards.reader.loader import fork
-fork._PATIENCE_SECONDS, forks = 0.5, []
+fork._START_TIMEOUT_SECONDS, forks = 0.5, []
 os.register_at_fork(
     before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100)
 )
@@ -48,7 +48,7 @@ def test_large_batches_that_the_trainer_keeps_are_not_overwritten(tmp_path, opti
 
 
 def test_shared_memory_is_used_again_whatever_the_sizes():
-    sender, under_way = Sender(), []
+    sender, under_way = BatchSender(), []
     for size in np.random.default_rng(0).integers(200_000, 900_000, 100).tolist():
         sent = torch.arange(size // 4, dtype=torch.int32)
         under_way.append((sent, sender.packed(sent)))

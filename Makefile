@@ -2,14 +2,41 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
+CORE := $(wildcard shards/native/*.c shards/native/*.h)
+PACKAGE := pyproject.toml setup.py $(CORE)
 
-.PHONY: demo test lint minio benchmark
+.PHONY: demo test test-without-core sanitize fuzz lint minio benchmark
 
 demo: .venv/installed
 	$(BIN)/shards demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-without-core: .venv/installed-dev
+	SHARDS_NO_CORE=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/native $(ARGS)
+
+# The core under AddressSanitizer and UndefinedBehaviorSanitizer. These two need Linux and GCC.
+# Python's own allocator would hide overruns, and Python leaves memory unfreed when it exits.
+SANITIZED := build/sanitized/_core.abi3.so
+WITH_SANITIZERS = SHARDS_TEST_CORE=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)"
+FUZZ_SECONDS ?= 300
+FUZZ_SEED ?= 0
+
+sanitize: $(SANITIZED)
+	$(WITH_SANITIZERS) $(BIN)/pytest --capture=sys tests/native $(ARGS)
+
+fuzz: $(SANITIZED)
+	$(WITH_SANITIZERS) $(BIN)/python -m tests.native.fuzz $(FUZZ_SECONDS) $(FUZZ_SEED)
+
+$(SANITIZED): $(CORE) | .venv/installed-dev
+	mkdir -p $(@D)
+	$(CC) -shared -fPIC -O1 -g -Wall -Wextra -Wno-unused-parameter -Werror \
+		-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+		-DPy_LIMITED_API=0x030B0000 \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(filter %.c,$(CORE)) -ljpeg -lm -o $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,7 +47,7 @@ lint: .venv/installed-dev
 benchmark: .venv-bench/installed minio
 	.venv-bench/bin/python -m benchmarks $(PHOTOS) $(COCO) $(ARGS)
 
-.venv-bench/installed: pyproject.toml benchmarks/requirements.txt
+.venv-bench/installed: $(PACKAGE) benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --editable '.[vision]' -r benchmarks/requirements.txt
 	.venv-bench/bin/pip install --quiet --no-deps mosaicml-streaming
@@ -35,10 +62,10 @@ minio: .tools/minio/bin/minio
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
+.venv/installed: $(PACKAGE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
+.venv/installed-dev: $(PACKAGE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed

@@ -19,6 +19,7 @@ from benchmarks.works import OURS
 _TITLES = {
     "small": "Read small samples, one process",
     "batches": "The same in batches of 256, 2 workers",
+    "rows": "Read small samples by row, in random order",
     "jpegs": "Read JPEG bytes, undecoded",
     "crops": "JPEG to a random 224 crop, 2 workers",
     "crops s3": "The same from MinIO, cold",
@@ -87,7 +88,7 @@ def tables(results: dict[str, Any]) -> str:
         lines += [
             f"{work}, {n}: {rounded(_median(works, work, n) or 0)}"
             for n in loaders
-            if n not in _NAMES
+            if n not in _NAMES or work.endswith("without the core")
         ]
     rest = {name: value for name, value in results.items() if name not in ("works", "ten times")}
     return "\n".join([*lines, json.dumps(rest, indent=1)])
@@ -95,7 +96,7 @@ def tables(results: dict[str, Any]) -> str:
 
 def chart(results: dict[str, Any], path: Path) -> None:
     works = results["works"]
-    shown = [work for work in _TITLES if work not in ("crops 320", "write photos")]
+    shown = [work for work in _TITLES if work not in ("rows", "crops 320", "write photos")]
     with rc_context({"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": OURS}):
         figure = Figure((9, 5.4), layout="constrained")
         for axes, work in zip(figure.subplots(3, 2).flat, shown, strict=True):

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 TEXT_BYTES = 660
 
@@ -12,6 +13,12 @@ TEXT_BYTES = 660
 def small(count: int) -> Iterator[tuple[str, str, int]]:
     """A key, a text and a label."""
     return ((f"{n:08d}", TEXTS[n % len(TEXTS)], n % 1000) for n in range(count))
+
+
+def at_random(dataset: Any) -> Iterator[int]:
+    """Read 50,000 of a dataset's rows in random order."""
+    for row in random.Random(0).choices(range(len(dataset)), k=50_000):
+        yield bool(dataset[row])
 
 
 def _texts(count: int) -> list[str]:

@@ -16,6 +16,7 @@ from tests.support.servers import S3Server
 OURS = "shardstream"
 PEERS = ["litdata", "mosaic", "webdataset"]
 _SLOW_WRITERS = {"webdataset": 5, "webdataset_defaults": 10}  # They get fewer samples.
+_NO_CORE = {"SHARDS_NO_CORE": "1"}
 _READS_FROM = {"litdata_full_shuffle": "litdata", "nothing": OURS}
 
 
@@ -78,7 +79,11 @@ class Bench:
             self.read("jpegs", "jpegs", "photos", [OURS, *PEERS, "nothing"])
             self.read("crops", "crops", "photos", [*decoders, "torchvision"])
             self.read("crops 320", "crops", "320", [OURS])
-        self.read("resume", "resume", "small", [OURS, "litdata", "mosaic"])
+            self.read("resume", "resume", "small", [OURS, "litdata", "mosaic"])
+            self.read("rows", "rows", "small", [OURS, "nothing"])
+        self.read("rows", "rows", "small", ["litdata", "mosaic"])
+        for work, kind in (("small", "small"), ("batches", "small"), ("crops", "photos")):
+            self.read(f"{work} without the core", work, kind, [OURS], variables=_NO_CORE)
         self.read("memory", "crops", "photos", [*decoders, "torchvision"], memory=True)
         self.from_s3("crops s3", decoders)
 
@@ -94,6 +99,7 @@ class Bench:
                 self.read(work, work, "photos", [OURS])
             self.read("crops 320", "crops", "320", [OURS])
         self.read("resume", "resume", "small", [OURS])
+        self.read("rows", "rows", "small", [OURS])
         self.read("memory", "crops", "photos", [OURS], memory=True)
         self.from_s3("crops s3", [OURS])
 

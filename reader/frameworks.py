@@ -1,4 +1,6 @@
-"""Refusing what Accelerate, and the Hugging Face Trainer through it, would do to a stream.
+"""All that knows of Lightning, Accelerate and the Hugging Face Trainer.
+
+Tried with lightning 2.6.6, accelerate 1.16.0 and transformers 5.27.1.
 
 Accelerate asks a dataset nothing before it splits or replays it, so only the call stack tells.
 """
@@ -6,8 +8,52 @@ Accelerate asks a dataset nothing before it splits or replays it, so only the ca
 import sys
 from collections.abc import Callable
 from traceback import walk_stack
+from types import SimpleNamespace
+from typing import Any
 
-from shards.errors import OptionError
+from shards.errors import OptionError, StateError
+
+
+class LoaderHooks:
+    """The attributes of a Loader that are there only because a framework looks for them."""
+
+    _is_accelerate_prepared = True  # Accelerate's `prepare` then does not split it again,
+    use_stateful_dataloader = True  # and its `save_state` stores the position.
+
+    @property
+    def dataset(self: Any) -> Any:
+        """The Stream."""
+        _refuse_replay()
+        return self._stream
+
+    @dataset.setter
+    def dataset(self, stream: Any) -> None:
+        vars(self)["dataset"] = stream  # Where Lightning looks for it.
+
+    @property
+    def sampler(self) -> Any:
+        """Only there because Lightning announces each epoch to a loader's sampler."""
+        return SimpleNamespace(set_epoch=self._follow)
+
+    @sampler.setter
+    def sampler(self, _: Any) -> None:
+        """DataLoader sets one that a Loader never uses."""
+
+    def _follow(self: Any, epoch: int) -> None:
+        """Take a framework's word for the epoch."""
+        if self._restored and self._iteration is not None and not self._begun:
+            # Lightning's Trainer measures, restores, measures again, calls iter() and then this.
+            # It ends this and every later epoch after the smaller number of steps.
+            steps, usual = self._steps_now_and_usually()
+            if steps != usual:
+                raise StateError(
+                    f"The restored epoch has {steps} steps and the others have {usual}, but "
+                    "Lightning keeps one length and would lose samples. Resume with the ranks, "
+                    "workers and batch size of the checkpoint, or from one that was saved after "
+                    "an epoch's end, with max_epochs and not max_steps."
+                )
+        if not self._restored or epoch > self.epoch:  # Fabric counts from 0 after a resume.
+            self.set_epoch(epoch)
 
 
 def refuse_second_split(look_up_rank: Callable[[], tuple[int, int]]) -> None:
@@ -20,7 +66,7 @@ def refuse_second_split(look_up_rank: Callable[[], tuple[int, int]]) -> None:
         )
 
 
-def refuse_replay() -> None:
+def _refuse_replay() -> None:
     """Accelerate skips by running a loader's dataset anew, which knows no epoch or position."""
     if _inside_accelerate("skip_first_batches"):
         raise OptionError(

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.native import sanitized  # noqa: F401  # Before anything loads the core.
 from tests.support import servers
 from tests.support.common import require
 

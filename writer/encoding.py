@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from msgspec import Struct
 
+from shards import native
 from shards.errors import SampleError
-from shards.format import fields, images, index
+from shards.format import codecs, images, index, tar
 from shards.format.limits import KEY_BYTES, SAMPLE_BYTES, check_nesting
 
 _FIELD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,99}")
@@ -26,8 +28,7 @@ class Shape(Struct, frozen=True, eq=False):
     """What follows from the names of a sample's fields."""
 
     fields: tuple[str, ...]
-    # Each field, and the type that is stored in it without a look at its extension.
-    quick: list[tuple[str, type | None]]
+    plain_types: tuple[type | None, ...]  # Of each field's codec.
     json: list[int]
     main: int | None
     cls: int | None
@@ -50,10 +51,11 @@ class Encoder:
     def __init__(self, schema: pa.Schema = index.SAMPLE_SCHEMA) -> None:
         self._schema = schema
         self._shapes: dict[tuple[str, ...], Shape] = {}
+        self._last_shape = Shape(("__key__",), (None,), [], None, None)  # Which no sample has.
         self._fitting: set[tuple[str, type]] = set()
 
     def encode(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None) -> Encoded:
-        """This runs for every sample, so the usual cases are spelled out rather than called."""
+        """Check a sample, and encode its fields and the index columns `given` with it."""
         try:
             key = sample["__key__"]
         except (KeyError, TypeError, IndexError):
@@ -61,23 +63,16 @@ class Encoder:
         try:
             if type(key) is not str or not key.isascii() or not 0 < len(key) <= KEY_BYTES:
                 key = _checked_key(key)
-            header = None
-            if images.MAIN in sample and type(sample[images.MAIN]) is Picture:
-                sample, header = _under_its_extension(sample)
-            shape = self._shapes.get(tuple(sample)) or self._learn(tuple(sample))
-            contents, size = [], 0
-            for field, quick in shape.quick:
-                data = sample[field]
-                kind = type(data)
-                if kind is not bytes:
-                    if kind is quick is int:
-                        data = b"%d" % data
-                    elif kind is quick is str and data.isascii():
-                        data = data.encode()
-                    else:
-                        data = fields.encode(field, data)
-                contents.append(data)
-                size += len(data) + 1023 & -512  # A header, and the contents padded to a record.
+            header, shape, core = None, self._last_shape, native.core
+            if plain := core and core.encode_plain(sample, shape.fields, shape.plain_types):
+                contents, size = plain
+            else:
+                if images.MAIN in sample and type(sample[images.MAIN]) is Picture:
+                    sample, header = _under_its_extension(sample)
+                shape = self._shapes.get(tuple(sample)) or self._learn(tuple(sample))
+                self._last_shape = shape
+                contents = [codecs.encode(field, sample[field]) for field in shape.fields]
+                size = sum([tar.RECORD + tar.padded(len(data)) for data in contents])
             if size > SAMPLE_BYTES:
                 raise SampleError(f"it is larger than the limit of {SAMPLE_BYTES >> 30} GiB")
             for place in shape.json:
@@ -86,7 +81,7 @@ class Encoder:
             if shape.cls is not None:
                 cls = sample["cls"]
                 if type(cls) is not int or not -(2**63) <= cls < 2**63:
-                    cls = _class(contents[shape.cls])
+                    cls = codecs.index_columns("cls", contents[shape.cls])["cls"]
             encoded = Encoded(key, shape, contents, cls, None, size)
             if given or shape.main is not None:
                 self._add_columns(encoded, header, given or {})
@@ -109,7 +104,7 @@ class Encoder:
         main = images.main_field(stored)
         shape = Shape(
             stored,
-            [(name, fields.plain_type(name)) for name in stored],
+            tuple(codecs.codec_of(name).plain_type for name in stored),
             [n for n, name in enumerate(stored) if name.rpartition(".")[2] in ("json", "jsn")],
             None if main is None else stored.index(main),
             stored.index("cls") if "cls" in stored else None,
@@ -123,11 +118,12 @@ class Encoder:
     ) -> None:
         columns: dict[str, Any] = {} if sample.cls is None else {"cls": sample.cls}
         if (main := sample.shape.main) is not None:
-            # Stored images may be broken or of another kind: those have no size in the index.
-            if header is None or sample.shape.fields[main] != header.extension:
-                header = _header(sample.contents[main])
-            if header is not None:
+            field = sample.shape.fields[main]
+            if header is not None and field == header.extension:
                 columns["width"], columns["height"] = header.width, header.height
+            else:
+                with suppress(SampleError):  # A broken image is stored, with no size in the index.
+                    columns |= codecs.index_columns(field, sample.contents[main])
         for name, value in given.items():
             if hasattr(value, "tolist"):
                 value = value.tolist()
@@ -186,19 +182,3 @@ def _check_nesting(text: bytes) -> None:
         check_nesting(text)
     except ValueError as error:
         raise SampleError(str(error)) from None
-
-
-def _class(data: bytes) -> int:
-    try:
-        if -(2**63) <= (number := int(data)) < 2**63:
-            return number
-    except ValueError:
-        pass
-    raise SampleError(f"field 'cls' must be a whole number, got {data[:40]!r}")
-
-
-def _header(data: bytes) -> images.Header | None:
-    try:
-        return images.read_header(data)
-    except SampleError:
-        return None

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError, SampleError, SourceError, StorageError
-from shards.format import blocks, images, index, manifest
+from shards.format import blocks, codecs, index, manifest
 from shards.storage import Entry, Location, Storage, open_storage
 from shards.writer import engines
 from shards.writer.publishing import Publication
@@ -147,11 +147,7 @@ def _read(data: Storage, block_bytes: int, tar: Entry) -> tuple[Written, foreign
 def _row(sample: blocks.Sample) -> dict[str, Any]:
     """A sample's row in the index. A label or an image that cannot be read gives nulls."""
     row = {"key": sample["__key__"]}
-    with suppress(KeyError, ValueError):
-        if -(2**63) <= (label := int(sample["cls"])) < 2**63:
-            row["cls"] = label
-    if main := images.main_field(sample):
+    for field in codecs.indexed_fields(sample):
         with suppress(SampleError):
-            header = images.read_header(sample[main])
-            row["width"], row["height"] = header.width, header.height
+            row |= codecs.index_columns(field, sample[field])
     return row

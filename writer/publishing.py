@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shards.checks import choice
 from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError, StorageError
-from shards.format import fields, index, limits, manifest
+from shards.format import codecs, index, limits, manifest
 from shards.storage import Entry, Storage
 from shards.writer import leftovers
 from shards.writer.keyset import KeySet
@@ -73,7 +73,7 @@ class Publication:
     def describe(self, metadata: Mapping[str, Any] | None) -> None:
         """Set entries of the user's metadata."""
         try:
-            text = fields.encode("json", dict(metadata or {}))
+            text = codecs.encode("json", dict(metadata or {}))
             limits.check_nesting(text)
             plain = json.loads(text)
             json.dumps(plain, allow_nan=False)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +11,7 @@ from shards.errors import OptionError, ShardsError
 from shards.storage import Location, open_storage
 from shards.writer.encoding import Encoder
 from shards.writer.publishing import Publication
-from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter
+from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter, Written
 
 
 class Writer:
@@ -38,6 +39,9 @@ class Writer:
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
         self._shards = 0
+        # A full shard is compressed to its end, and synced or uploaded, while the next one fills.
+        self._finisher = ThreadPoolExecutor(1, "shards-finish")
+        self._finishing: Future[Written] | None = None
         self._state = "open"
 
     def write(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> None:
@@ -66,6 +70,8 @@ class Writer:
             raise self._unusable()
         try:
             self._end_shard()
+            self._add_finished_shard()
+            self._finisher.shutdown()
             self._publication.commit()
         except BaseException:
             self._abandon()
@@ -98,9 +104,14 @@ class Writer:
 
     def _end_shard(self) -> None:
         if self._shard is not None:
-            written = self._shard.finish()
+            self._add_finished_shard()
+            self._finishing = self._finisher.submit(_finish, self._shard, self._file.pop_all())
             self._shard = None
-            self._file.close()
+
+    def _add_finished_shard(self) -> None:
+        if self._finishing is not None:
+            written = self._finishing.result()
+            self._finishing = None
             self._publication.add(written)
 
     def _abandon(self) -> None:
@@ -109,8 +120,16 @@ class Writer:
         try:
             self._file.__exit__(*sys.exc_info())
         finally:
+            with suppress(Exception):  # The first error is the one to report.
+                self._add_finished_shard()  # So that its file is removed with the others.
+            self._finisher.shutdown()
             self._publication.abandon()
 
     def _unusable(self) -> OptionError:
         url = self._publication.storage.url()
         return OptionError(f"The Writer of {url} is {self._state}. Open a new one.")
+
+
+def _finish(shard: ShardWriter, file: ExitStack) -> Written:
+    with file:
+        return shard.finish()

@@ -13,12 +13,13 @@ from shards.checks import byte_size, choice
 from shards.errors import OptionError, SampleError
 from shards.format import blocks, index, limits, manifest, tar
 from shards.format.keys import escaped
-from shards.writer.encoding import Encoded, Shape
+from shards.writer.encoding import Encoded
 
 SHARD_SIZE = "64MiB"
 BLOCK_SIZE = "1MiB"
 
-_COMPRESSING_BYTES = 8 << 20  # How far the writing may run ahead of the thread that compresses.
+_COMPRESSING_BYTES = 8 << 20  # How far the writing may run ahead of the threads that compress.
+_COMPRESSING_THREADS = 2  # One can work while the other waits for the GIL.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +66,8 @@ class ShardWriter:
         self._size = 0
         self._pending: list[Encoded] = []
         self._block_end = packing.block_bytes  # The `raw_size` at which the block is full.
-        self._compressor = ThreadPoolExecutor(1, "shards-compress")
-        self._compressing: deque[tuple[Future[bytes], int, int]] = deque()
+        self._compressor = ThreadPoolExecutor(_COMPRESSING_THREADS, "shards-compress")
+        self._compressing: deque[tuple[Future[tuple[bytes, str]], int, int]] = deque()
         self._blocks: list[blocks.Block] = []
         self._digests: list[str] = []
         self._keys: list[str] = []
@@ -102,7 +103,10 @@ class ShardWriter:
         self._block_end = self.raw_size + self._packing.block_bytes
         keys = [sample.key for sample in samples]
         contents = [data for sample in samples for data in sample.contents]
-        raw = tar.pack(self._names(keys, [sample.shape for sample in samples]), contents)
+        fields = [sample.shape.fields for sample in samples]
+        raw = tar.pack_samples(escaped(keys), fields, contents)
+        for names, count in Counter(fields).items():
+            self._fields.update(dict.fromkeys(names, count))
         self._compressing.append(
             (self._compressor.submit(self._compress, raw), len(raw), len(keys))
         )
@@ -110,24 +114,8 @@ class ShardWriter:
         self._keys += keys
         self._store(_COMPRESSING_BYTES // len(raw))
 
-    def _compress(self, raw: bytes) -> bytes:
-        self._digests.append(manifest.digest(raw))  # There is one thread, so these stay in order.
-        return blocks.compress(raw, self._packing.compression)
-
-    def _names(self, keys: list[str], shapes: list[Shape]) -> list[bytes]:
-        """The names of the samples' members, made a field at a time where all have the same."""
-        stems = escaped(keys)
-        fields = shapes[0].fields
-        if shapes.count(shapes[0]) < len(shapes):
-            self._fields.update(field for shape in shapes for field in shape.fields)
-            pairs = zip(stems, shapes, strict=True)
-            return [f"{stem}.{field}".encode() for stem, shape in pairs for field in shape.fields]
-        self._fields.update(dict.fromkeys(fields, len(keys)))
-        names = [b""] * (len(keys) * len(fields))
-        for place, field in enumerate(fields):
-            joined = f".{field}\0".join(stems) + f".{field}"
-            names[place :: len(fields)] = joined.encode().split(b"\0")
-        return names
+    def _compress(self, raw: bytes) -> tuple[bytes, str]:
+        return blocks.compress(raw, self._packing.compression), manifest.digest(raw)
 
     def _store(self, keep: int) -> None:
         """Write the blocks that are compressed, and wait for all but `keep` of them."""
@@ -135,7 +123,8 @@ class ShardWriter:
             len(self._compressing) > keep or self._compressing[0][0].done()
         ):
             future, raw_size, count = self._compressing.popleft()
-            stored = future.result()
+            stored, digest = future.result()
+            self._digests.append(digest)
             self._file.write(stored)
             self._blocks.append(
                 blocks.Block(0, self._size, len(stored), raw_size, count, blocks.checksum(stored))

@@ -2,7 +2,8 @@
 
 `write_small(count, dst)` and `write_photos(folder, dst)` write a dataset. `small`, `batches`,
 `jpegs` and `crops` take its path or URL, shuffle it, and yield how many samples each step gave.
-`resume` goes on from nine tenths of an epoch of `batches`.
+`rows` reads single rows in random order. `resume` goes on from nine tenths of an epoch of
+`batches`.
 """
 
 WORKERS = 2

@@ -45,6 +45,10 @@ def small(url: str) -> Iterator[int]:
 jpegs = small
 
 
+def rows(url: str) -> Iterator[int]:
+    return samples.at_random(StreamingDataset(url))
+
+
 def _batches(url: str) -> Any:
     return StreamingDataLoader(_shuffled(url), batch_size=SMALL_BATCH, num_workers=WORKERS)
 

@@ -48,6 +48,10 @@ def small(url: str) -> Iterator[int]:
 jpegs = small
 
 
+def rows(url: str) -> Iterator[int]:
+    return samples.at_random(StreamingDataset(local=url, batch_size=1, keep_zip=True))
+
+
 def _batches(url: str) -> Any:
     dataset = _shuffled(url, SMALL_BATCH)
     return StreamingDataLoader(dataset, batch_size=SMALL_BATCH, num_workers=WORKERS)

@@ -1,12 +1,14 @@
-"""What no loader can beat: moving the bytes, and nothing else."""
+"""Yardsticks that are no loader: moving the bytes and nothing else, or parsing whole blocks."""
 
 import os
+import random
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import zstandard
 
+import shards
 from benchmarks import samples
 
 
@@ -26,3 +28,10 @@ def jpegs(url: str) -> Iterator[int]:
     for block in pq.read_table(sorted(Path(url).glob("blocks-*"))).to_pylist():
         decompressor.decompress(os.pread(files[block["shard"]], block["size"], block["offset"]))
         yield block["samples"]
+
+
+def rows(url: str) -> Iterator[int]:
+    """For comparison, parse a whole block in Python for each row."""
+    (store,) = shards.Dataset(url)._view.stores
+    for block in random.Random(0).choices(range(len(store.blocks)), k=5000):
+        yield bool(store.read(block))

@@ -6,7 +6,7 @@ from pathlib import Path
 import shards
 from benchmarks import samples
 from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
-from shards import Loader, RandomResizedCrop, Stream, Writer, convert
+from shards import Dataset, Loader, RandomResizedCrop, Stream, Writer, convert
 
 
 def write_small(count: int, dst: str) -> None:
@@ -21,6 +21,10 @@ def write_photos(folder: Path, dst: str, max_side: int | None = None) -> None:
 
 def small(url: str) -> Iterator[int]:
     return (1 for _ in Stream(url, shuffle=True).decode())
+
+
+def rows(url: str) -> Iterator[int]:
+    return samples.at_random(Dataset(url))
 
 
 def _batches(url: str) -> shards.Loader:

@@ -20,6 +20,7 @@ from shards.storage import Location, open_storage
 
 from .cache import Cache
 from .join import join
+from .row_reader import RowReader
 from .store import Store
 from .view import View, chain
 
@@ -57,7 +58,7 @@ class Dataset:
 
     def _show(self, view: View) -> None:
         self._view = view
-        self._last_block: tuple[int, list[Sample]] = (-1, [])
+        self._rows = RowReader(view)
 
     @staticmethod
     def _of(view: View) -> "Dataset":
@@ -105,15 +106,10 @@ class Dataset:
     def __getitem__(self, item: int | str) -> Sample:
         """A sample by row or by key: "__key__" and the bytes of each field."""
         position = self._find(item) if isinstance(item, str) else self._position(item)
-        row = position if self._view.rows is None else self._view.rows[position]
-        block = int(self._view.block_starts.searchsorted(row, "right")) - 1
-        last = self._last_block
-        if last[0] != block:
-            last = self._last_block = (block, self._view.read(block))
-        return dict(last[1][row - self._view.block_starts[block]])
+        return self._rows.sample(position)
 
     def __iter__(self) -> Iterator[Sample]:
-        return map(self.__getitem__, range(len(self)))
+        return self._rows.samples()
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._search(key) is not None

@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from shards import native
 from shards.errors import OptionError, StorageError
-from shards.format import blocks, columns, index, manifest
+from shards.format import blocks, columns, index, manifest, tar
 from shards.format.blocks import Block, Sample
+from shards.format.columns import ScannedBlock, Selector
 from shards.storage import Storage, retry
 
 from ..pipeline.stats import UsageMeter
@@ -26,6 +28,7 @@ class Store:
         self.storage = storage
         self.manifest = manifest.read(storage)
         self._data, self._cache = data, cache
+        self._foreign = manifest.FOREIGN in self.manifest.requires
 
     @cached_property
     def blocks(self) -> np.ndarray:
@@ -62,25 +65,38 @@ class Store:
         known = dict(zip(index.SAMPLE_SCHEMA.names, index.SAMPLE_SCHEMA.types, strict=True))
         return pa.schema({name: known.get(name, pa.null()) for name in names}).empty_table()
 
-    def expanded(self, number: int, meter: UsageMeter | None = None) -> bytes:
-        """A block's checked tar bytes."""
+    @property
+    def scans_starts(self) -> bool:
+        """Whether `scan` can stop decompressing a block after the last row that it wants."""
+        return native.core is not None and not self._foreign
+
+    def scan(
+        self, number: int, rows: np.ndarray, selector: Selector, meter: UsageMeter | None = None
+    ) -> ScannedBlock:
+        """Fetch and check a block, and keep the selected fields of some of its rows."""
         block = self.block(number)
         before = retry.in_this_thread.retries
         stored, fetched = self._stored(block)
         if meter is not None:
             meter.count_block(fetched, retry.in_this_thread.retries - before)
+        compression = self.manifest.shards[block.shard].compression
         with self._naming(block):
-            return blocks.expand(stored, block, self.manifest.shards[block.shard].compression)
+            # If the samples are of about one size, the rows lie within this much of the block.
+            limit = tar.padded(int(block.raw_size * ((int(rows[-1]) + 2) / block.samples + 0.02)))
+            if self.scans_starts and limit < block.raw_size:
+                start = blocks.expand_briefly(stored, block, compression, limit)
+                if (scanned := columns.scan_start(start, rows, selector)) is not None:
+                    return scanned
+            raw = blocks.expand_briefly(stored, block, compression)
+            return columns.scan(raw, block.samples, rows, selector, foreign=self._foreign)
 
-    def parse(self, number: int, raw: bytes) -> list[Sample]:
-        with self._naming(block := self.block(number)):
-            foreign = manifest.FOREIGN in self.manifest.requires
-            return blocks.samples(raw, block.samples, foreign=foreign)
-
-    def parse_small(self, number: int, raw: bytes) -> pa.RecordBatch | None:
-        """The samples as columns, if they are small and alike."""
-        foreign = manifest.FOREIGN in self.manifest.requires
-        return None if foreign else columns.of_block(raw, self.block(number).samples)
+    def read(self, number: int) -> tuple[bytes, list[Sample]]:
+        """A block's checked tar bytes, and all its samples by the general reader."""
+        block = self.block(number)
+        stored, _ = self._stored(block)
+        with self._naming(block):
+            raw = blocks.expand(stored, block, self.manifest.shards[block.shard].compression)
+            return raw, blocks.samples(raw, block.samples, foreign=self._foreign)
 
     def block(self, number: int) -> Block:
         return Block(*self.blocks[number].item())
@@ -128,4 +144,4 @@ class Store:
 
     def _naming(self, block: Block) -> AbstractContextManager[None]:
         url = self.shard_storage.url(self.manifest.shards[block.shard].path)
-        return blocks.naming(url, block, manifest.FOREIGN in self.manifest.requires)
+        return blocks.naming(url, block, self._foreign)

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from shards.errors import OptionError
 from shards.format import index, manifest
-from shards.format.blocks import Sample
 
 from .store import Store
 
@@ -82,11 +81,6 @@ class View:
     def block_starts(self) -> np.ndarray:
         """The first row of each block, and then the number of rows."""
         return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
-
-    def read(self, block: int) -> list[Sample]:
-        """The samples of a block, whether the view shows them or not."""
-        store, number = self.home_of(block)
-        return store.parse(number, store.expanded(number))
 
     def home_of(self, block: int) -> tuple[Store, int]:
         """The store that holds a block, and its number there."""

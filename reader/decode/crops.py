@@ -16,7 +16,8 @@ from shards.format import images
 from shards.format.blocks import Sample
 
 from . import pixels
-from .pixels import Box, Size
+from .image_stack import new_image
+from .pixels import Box, Placing, Size
 
 
 class Crop(ABC):
@@ -27,9 +28,11 @@ class Crop(ABC):
     def __call__(self, field: str, data: bytes) -> torch.Tensor | None:
         return self.apply(data, {}, random.getrandbits(64)) if images.is_image(field) else None
 
-    def apply(self, data: bytes, sample: Sample, seed: int) -> torch.Tensor:
+    def apply(
+        self, data: bytes, sample: Sample, seed: int, placing: Placing = new_image
+    ) -> torch.Tensor:
         """Decode one image of a sample. Equal seeds crop images of equal size alike."""
-        return pixels.framed(data, partial(self._frame, sample, seed))
+        return torch.from_numpy(pixels.crop(data, partial(self._frame, sample, seed), placing))
 
     @abstractmethod
     def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,14 @@ from webdataset import autodecode
 
 from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
-from shards.format import images, values
+from shards.format import codecs, images
 from shards.format.blocks import Sample
+from shards.format.columns import MISSING, columns_of
 
+from ..pipeline.batch import Allocator, Batch
 from . import pixels
-from .crops import Crop
+from .crops import CenterCrop, Crop, FitBucket, RandomResizedCrop, Resize
+from .image_stack import ImageStack, new_image
 
 Handler = Callable[[str, bytes], Any]
 
@@ -42,6 +46,9 @@ class _ImageHandler:
         return torch.from_numpy(array if mode == "l" else array.transpose(2, 0, 1).copy())
 
 
+_OUR_HANDLERS = (_ImageHandler, RandomResizedCrop, CenterCrop, Resize, FitBucket)
+
+
 class Decoder:
     """Decodes each field that holds bytes, with the first handler that knows it."""
 
@@ -57,23 +64,19 @@ class Decoder:
     ) -> None:
         given = [_handler(each) for each in (*(pre or ()), *handlers, *(post or ()))]
         self.draws = any(getattr(h, "draws", not isinstance(h, _ImageHandler)) for h in given)
-        self._handlers = (
-            [autodecode.gzfilter] * (pre is None) + given + [values.decode] * (post is None)
-        )
-        self._builtin = pre is None and post is None and all(map(_only_images, given))
+        # The user's own handlers are the user's functions, which see one sample at a time.
+        self.takes_columns = all(type(handler) in _OUR_HANDLERS for handler in given)
+        self._handlers: list[Any] = [autodecode.gzfilter] if pre is None else []
+        self._handlers += given if post is not None else [*given, codecs.decode]
+        self._decodes_images, self._uses_codecs = bool(given), post is None
         self._only = set(only.split()) if isinstance(only, str) else only
         self._columns, self._allow_pickle = frozenset(columns), allow_pickle
 
-    def shortcut(self, fields: Collection[str]) -> "Shortcut | None":
-        """A quicker way for samples that come as they are stored, with some of these fields."""
-        if not self._builtin:
-            return None
-        wanted = [field for field in fields if self._only is None or field in self._only]
-        decoders = {field: values.plain_decoder(field) for field in wanted}
-        pictures = any(map(_only_images, self._handlers))
-        rest = [f for f in wanted if values.is_special(f) or (pictures and images.is_image(f))]
-        return Shortcut(
-            {f: each for f, each in decoders.items() if each}, not rest and not self.draws
+    def expands(self, fields: Collection[str]) -> bool:
+        """Whether samples with these fields can become many times as large."""
+        return self._decodes_images or any(
+            codecs.codec_of(field).compressed and not images.is_image(field)
+            for field in filter(self._wants, fields)
         )
 
     def __call__(self, sample: Sample) -> Sample:
@@ -82,53 +85,92 @@ class Decoder:
         decoded = dict(sample)
         seed = random.getrandbits(64) if self.draws else 0
         for field, data in sample.items():
-            wanted = self._only is None or field in self._only
-            if wanted and type(data) is bytes and field[:2] != "__" and field not in self._columns:
-                try:
-                    decoded[field] = self._decode(f".{field}", data, decoded, seed)
-                except Exception as error:
-                    if isinstance(error, ShardsError) and not isinstance(error, SampleError):
-                        raise
-                    raise SampleError(f"field {field!r} cannot be decoded: {error}") from error
+            if type(data) is bytes and self._wants(field):
+                decoded[field] = self._value(field, data, decoded, seed, new_image)
         return decoded
 
-    def _decode(self, name: str, data: bytes, sample: Sample, seed: int) -> Any:
+    def on_columns(self, batch: Batch, seeds: list[int], allocate: Allocator | None) -> bool:
+        """The batch stage. Crops are written straight into one tensor for each field."""
+        columns = batch.columns
+        if not isinstance(columns, dict):
+            return False
+        notes: dict[int, Sample] = {}  # What a crop is told of a sample, and what it adds to it.
+        for field, values in columns.items():
+            if isinstance(values, list) and self._wants(field):
+                decoded = self._by_codec(field, values)
+                if decoded is None:
+                    decoded = self._one_by_one(field, batch, seeds, notes, allocate)
+                columns[field] = decoded
+        if notes:
+            added = columns_of([notes.get(row, {}) for row in range(len(batch))], MISSING)
+            for name in [name for name in added if name not in columns]:
+                columns[name] = added[name]
+                batch.has_gaps |= any(value is MISSING for value in added[name])
+        return True
+
+    def _wants(self, field: str) -> bool:
+        chosen = self._only is None or field in self._only
+        return chosen and field[:2] != "__" and field not in self._columns
+
+    def _by_codec(self, field: str, values: list[Any]) -> list[Any] | None:
+        """A whole column decoded by its codec, or None if each value needs a look of its own."""
+        handled = field.rpartition(".")[2] == "gz" or (
+            self._decodes_images and images.is_image(field)
+        )
+        if self._uses_codecs and not handled and set(map(type, values)) == {bytes}:
+            with suppress(Exception):
+                return codecs.decode_batch(field, values, self._allow_pickle)
+        return None
+
+    def _one_by_one(
+        self,
+        field: str,
+        batch: Batch,
+        seeds: list[int],
+        notes: dict[int, Sample],
+        allocate: Allocator | None,
+    ) -> Any:
+        columns: Any = batch.columns
+        values, shapes = list(columns[field]), columns.get("__shape__")
+        stack = ImageStack(len(values), allocate)
+        for row, data in enumerate(values):
+            if type(data) is bytes and row not in batch.failures:
+                told = notes.setdefault(row, {"__shape__": shapes[row]}) if shapes else {}
+                seed = seeds[row] if seeds else 0
+                try:
+                    values[row] = self._value(field, data, told, seed, stack.placing(row))
+                except SampleError as error:
+                    batch.failures[row] = error
+        return stack.column(values)
+
+    def _value(
+        self, field: str, data: bytes, sample: Sample, seed: int, placing: pixels.Placing
+    ) -> Any:
+        try:
+            return self._handled(f".{field}", data, sample, seed, placing)
+        except Exception as error:
+            if isinstance(error, ShardsError) and not isinstance(error, SampleError):
+                raise
+            raise SampleError(f"field {field!r} cannot be decoded: {error}") from error
+
+    def _handled(
+        self, name: str, data: bytes, sample: Sample, seed: int, placing: pixels.Placing
+    ) -> Any:
         for handler in self._handlers:
             if isinstance(handler, Crop):
-                result = handler.apply(data, sample, seed) if images.is_image(name) else None
-            elif handler is values.decode or handler is autodecode.basichandlers:
-                return values.decode(name, data, self._allow_pickle)
-            else:
-                result = handler(name, data)
-                if result is None and name == ".image" and handler is not autodecode.gzfilter:
-                    result = handler(f".{images.read_header(data).extension}", data)
+                if images.is_image(name):
+                    return handler.apply(data, sample, seed, placing)
+                continue
+            if handler is codecs.decode or handler is autodecode.basichandlers:
+                return codecs.decode(name, data, self._allow_pickle)
+            result = handler(name, data)
+            if result is None and name == ".image" and handler is not autodecode.gzfilter:
+                result = handler(f".{images.read_header(data).extension}", data)
             if isinstance(result, autodecode.Continue):
                 name, data = result.key, result.data
             elif result is not None:
                 return result
         return data
-
-
-@dataclass(frozen=True)
-class Shortcut:
-    """Decodes text, numbers and JSON a field at a time, ten times as fast as a stage can."""
-
-    decoders: dict[str, Callable[[bytes], Any]]
-    complete: bool  # Whether no other field needs decoding.
-
-    def __call__(self, samples: list[Sample]) -> bool:
-        try:
-            for field, decode in self.decoders.items():
-                for sample in samples:
-                    if type(data := sample.get(field)) is bytes:
-                        sample[field] = decode(data)
-        except Exception:  # The stage will meet it again, and knows what to do about it.
-            return False
-        return self.complete
-
-
-def _only_images(handler: Any) -> bool:
-    return isinstance(handler, Crop | _ImageHandler)
 
 
 def _handler(handler: Handler | str) -> Handler:

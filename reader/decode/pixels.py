@@ -1,70 +1,107 @@
-"""Image bytes to pixels, decoding no more finely than the result needs."""
+"""Image bytes to pixels, decoding no more than the result needs.
+
+The compiled core takes ordinary JPEGs. Pillow takes all else, and words every error.
+"""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from PIL import Image
 
-from shards.format import images
-
-from . import jpeg
+from shards import native
+from shards.format import images, limits
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom in the upright image.
 Size = tuple[int, int]  # Height and width.
 
-# A header gives the box to take and the size to bring it to.
+# From an image's height and width, to the box to take and the size to bring it to.
 Framing = Callable[[int, int], tuple[Box, Size]]
+# Gives the uint8 [3, height, width] array for a result of this size.
+Placing = Callable[[Size], np.ndarray]
+
+# For each EXIF orientation: whether the stored image is the upright one with its columns reversed,
+# its rows reversed, and then its axes swapped.
+_TURNS = {
+    1: (False, False, False),
+    2: (True, False, False),
+    3: (True, True, False),
+    4: (False, True, False),
+    5: (False, False, True),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (False, True, True),
+}
 
 
 def decode(data: bytes, mode: str = "RGB") -> np.ndarray:
     """The upright image as uint8 [height, width, channels]."""
-    if jpeg.is_jpeg(data) and mode == "RGB":
-        header = images.read_header(data)
-        pixels = _jpeg(data, header, 1, header.height)
-        if pixels is not None:
+    header = _ordinary_jpeg(data) if mode == "RGB" else None
+    if header is not None and header.orientation == 1:
+        pixels = np.empty((header.height, header.width, 3), np.uint8)
+        if native.core.decode_jpeg(data, pixels):
             return pixels
     pixels = np.array(images.decode(data, mode))
     return pixels if pixels.ndim == 3 else pixels[..., None]
 
 
-def framed(data: bytes, framing: Framing) -> torch.Tensor:
-    """A part of an image, resized with antialiasing, as uint8 [3, height, width]."""
-    pixels, shrink = None, 1
-    if jpeg.is_jpeg(data):
-        header = images.read_header(data)
-        width, height = header.width, header.height
-        (left, top, right, bottom), size = framing(height, width)
-        spare = min((bottom - top) / size[0], (right - left) / size[1])
-        shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-        pixels = _jpeg(data, header, shrink, bottom)
-        if pixels is None:
-            pixels, shrink = np.array(images.decode(data)), 1
-    else:
-        pixels = np.array(images.decode(data))
-        (left, top, right, bottom), size = framing(*pixels.shape[:2])
-    rows = _covered(top / shrink, bottom / shrink, pixels.shape[0])
-    columns = _covered(left / shrink, right / shrink, pixels.shape[1])
-    # With channels last in memory, torch takes its vectorised path for uint8.
-    crop = torch.from_numpy(np.ascontiguousarray(pixels[rows, columns])[None]).permute(0, 3, 1, 2)
-    if crop.shape[2:] != size:
-        crop = torch.nn.functional.interpolate(crop, size, mode="bilinear", antialias=True)
-    return crop[0].contiguous()
+def crop(data: bytes, framing: Framing, placing: Placing) -> np.ndarray:
+    """Resize a part of an image, with antialiasing, into the array that `placing` gives."""
+    ordinary = _ordinary_jpeg(data)
+    header = ordinary or images.read_header(data)
+    box, size = framing(header.height, header.width)
+    left, right = _whole_pixels(box[0], box[2], header.width)
+    top, bottom = _whole_pixels(box[1], box[3], header.height)
+    # A JPEG can be decoded at a half, a quarter or an eighth of its size for much less.
+    spare = min((bottom - top) / size[0], (right - left) / size[1])
+    shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+
+    # The work is done on the image as it is stored, and only the result is turned upright.
+    mirrored, flipped, swapped = _TURNS[header.orientation]
+    if mirrored:
+        left, right = header.width - right, header.width - left
+    if flipped:
+        top, bottom = header.height - bottom, header.height - top
+    box = (top, left, bottom, right) if swapped else (left, top, right, bottom)
+    out = stored = placing(size)
+    if header.orientation != 1:
+        stored = np.empty((3, *(size[::-1] if swapped else size)), np.uint8)
+    if not (ordinary and native.core.crop_jpeg(data, shrink, _shrunk(box, shrink), stored)):
+        image, shrink = images.decode_as_stored(data, shrink)
+        _resize(image, _shrunk(box, shrink), stored)
+    if stored is not out:
+        turned = stored.transpose(0, 2, 1) if swapped else stored
+        out[...] = turned[:, :: -1 if flipped else 1, :: -1 if mirrored else 1]
+    return out
 
 
-def _covered(start: float, stop: float, length: int) -> slice:
-    first = min(round(start), length - 1)
-    return slice(first, max(round(stop), first + 1))
-
-
-def _jpeg(data: bytes, header: images.Header, shrink: int, bottom: float) -> np.ndarray | None:
-    """The upright pixels down to `bottom` at least, at 1/shrink of the size."""
-    height, width = header.height, header.width
-    if header.orientation == 1:
-        return jpeg.decode(data, (height, width), shrink, math.ceil(bottom))
-    stored = (width, height) if header.orientation > 4 else (height, width)
-    pixels = jpeg.decode(data, stored, shrink, stored[0])
-    if pixels is None:
+def _ordinary_jpeg(data: bytes) -> images.Header | None:
+    """The header of a file that the core may decode."""
+    found = native.core.jpeg_header(data) if native.core else None
+    if found is None or found[0] * found[1] > limits.IMAGE_PIXELS:
         return None
-    return np.array(images.upright(Image.fromarray(pixels), header.orientation))
+    height, width, may_be_turned = found
+    return images.read_header(data) if may_be_turned else images.Header("jpg", width, height, 1)
+
+
+def _whole_pixels(start: float, stop: float, length: int) -> tuple[int, int]:
+    first = min(round(start), length - 1)
+    return first, min(max(round(stop), first + 1), length)
+
+
+def _shrunk(box: Box, shrink: int) -> Box:
+    return box[0] / shrink, box[1] / shrink, box[2] / shrink, box[3] / shrink
+
+
+def _resize(image: Image.Image, box: Box, out: np.ndarray) -> None:
+    """The filter sees only the pixels that the box touches, as after a crop."""
+    left, top = int(box[0]), int(box[1])
+    # `Image.crop` would apply Pillow's own limit on pixels, which is lower than ours.
+    region = np.asarray(image)[top : math.ceil(box[3]), left : math.ceil(box[2])]
+    box = box[0] - left, box[1] - top, box[2] - left, box[3] - top
+    if native.core:
+        native.core.resize(np.ascontiguousarray(region), box, out)
+        return
+    size = out.shape[2], out.shape[1]
+    resized = Image.fromarray(region).resize(size, Image.Resampling.BILINEAR, box)
+    out[...] = np.asarray(resized).transpose(2, 0, 1)

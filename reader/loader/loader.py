@@ -1,23 +1,24 @@
 """`Loader`: a DataLoader that knows where it is."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from time import perf_counter
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from shards import native
 from shards.checks import whole
-from shards.errors import OptionError, StateError
+from shards.errors import OptionError
 
 from .. import frameworks
 from ..pipeline.stats import Stats, StatsRecorder
-from ..pipeline.worker import Step, Worker, WorkerId
-from ..plan.records import Layout, Position
+from ..pipeline.worker import Steps, Worker
+from ..plan.records import Layout, Position, WorkerId
 from ..stream.shared_value import SharedValue
 from ..stream.stream import Stream, log_skipped
 from . import fork
@@ -26,34 +27,47 @@ from .shared_memory import BatchSender
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
 
-class _Steps(IterableDataset[list[Step]]):
+class _StepsDataset(IterableDataset[list[Steps]]):
     """What the workers run: the steps from wherever the Loader last said, some at a time."""
 
-    def __init__(self, work: Worker, count: int) -> None:
-        self._worker, self._count = work, count
+    def __init__(self, worker: Worker, count: int) -> None:
+        self._worker, self._count = worker, count
         self._sender = 0
 
     def order(self, position: Position, layout: Layout, rank: int) -> None:
-        # Ranks that got one Loader from their parent must not share a shared value.
+        # Ranks that got one Loader from their parent must not share their orders.
         if self._sender != os.getpid():
             self._sender = os.getpid()
             self._orders: SharedValue[Any] = SharedValue(tuple[Position, Layout, int] | None, None)
         self._orders.put((position, layout, rank))
 
-    def __iter__(self) -> Iterator[list[Step]]:
+    def __iter__(self) -> Iterator[list[Steps]]:
         position, layout, rank = self._orders.get()
         info = get_worker_info()
-        steps = self._worker.steps(position, WorkerId(layout, rank, info.id if info else 0))
+        worker_id = WorkerId(layout, rank, info.id if info else 0)
+        steps: Iterator[Steps]
         if info:
+            gc.freeze()  # A collection would write to, and so copy, all of the parent's objects.
             sender = BatchSender()
-            steps = (step._replace(batch=sender.packed(step.batch)) for step in steps)
-        while parcel := list(islice(steps, self._count)):
+            steps = (
+                step._replace(batches=[sender.packed(batch) for batch in step.batches])
+                for step in _one_by_one(self._worker.steps(position, worker_id, sender.allocate))
+            )
+        else:
+            steps = _one_by_one(self._worker.steps(position, worker_id))
+        count, later = self._count, max(self._count, self._worker.steps_in_a_parcel(layout))
+        while parcel := list(islice(steps, count)):
             yield parcel
+            count = later  # The first batch has waited for no more than the user asked for.
 
 
-def _in_turn(parcels: Iterator[list[Step]], workers: int) -> Iterator[Step]:
+def _one_by_one(answers: Iterator[Steps]) -> Iterator[Steps]:
+    return chain.from_iterable(map(Steps.one_by_one, answers))
+
+
+def _in_turn(parcels: Iterator[list[Steps]], workers: int) -> Iterator[Steps]:
     """The steps in their planned order: one from each worker's parcel, round after round."""
-    held: deque[deque[Step]] = deque()
+    held: deque[deque[Steps]] = deque()
     for parcel in parcels:
         held.append(deque(parcel))
         del parcel
@@ -63,7 +77,7 @@ def _in_turn(parcels: Iterator[list[Step]], workers: int) -> Iterator[Step]:
     yield from _dealt(held)
 
 
-def _dealt(held: deque[deque[Step]]) -> Iterator[Step]:
+def _dealt(held: deque[deque[Steps]]) -> Iterator[Steps]:
     while held:
         if parcel := held.popleft():
             held.append(parcel)
@@ -81,7 +95,7 @@ class _Generator(torch.Generator):
         return _Generator, ()
 
 
-class Loader(DataLoader[Any]):
+class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
     """Runs a Stream in worker processes, and keeps the position. It takes DataLoader's options.
 
     Each `iter()` starts the next epoch, unless `set_epoch`, `load_state_dict` or `skip` said
@@ -93,9 +107,6 @@ class Loader(DataLoader[Any]):
     _taken: int  # Steps since `_start`.
     _begun: bool  # Whether an iteration has taken a step from there.
     _moved: bool  # Whether a running iteration is now at the wrong place.
-
-    _is_accelerate_prepared = True  # Accelerate's `prepare` then does not split it again,
-    use_stateful_dataloader = True  # and its `save_state` stores the position.
 
     def __init__(
         self, dataset: Stream, num_workers: int = 0, *, batch_multiplier: int = 1, **options: Any
@@ -113,7 +124,7 @@ class Loader(DataLoader[Any]):
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
         self._stream, self._planner = dataset, dataset._worker.planner
         self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
-        self._steps = _Steps(dataset._worker, self.batch_multiplier)
+        self._steps = _StepsDataset(dataset._worker, self.batch_multiplier)
         try:
             super().__init__(dataset, **options)
             self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
@@ -126,6 +137,7 @@ class Loader(DataLoader[Any]):
         self._recorder = StatsRecorder()
         self._iteration: object = None
         self._restored = False
+        native.warn_once_if_absent()
         self._move(self._planner.origin())
 
     @property
@@ -137,25 +149,6 @@ class Loader(DataLoader[Any]):
     def stats(self) -> Stats:
         """How fast this rank is fed, and what holds it up."""
         return self._recorder.stats()
-
-    @property  # type: ignore[override]
-    def dataset(self) -> Stream:
-        """The Stream."""
-        frameworks.refuse_replay()
-        return self._stream
-
-    @dataset.setter
-    def dataset(self, stream: Stream) -> None:
-        vars(self)["dataset"] = stream  # Where Lightning looks for it.
-
-    @property
-    def sampler(self) -> Any:
-        """Only there because Lightning announces each epoch to a loader's sampler."""
-        return SimpleNamespace(set_epoch=self._follow)
-
-    @sampler.setter
-    def sampler(self, _: Any) -> None:
-        """DataLoader sets one that a Loader never uses."""
 
     def set_epoch(self, epoch: int) -> None:
         """Start this epoch next. A position that was restored within it is kept."""
@@ -201,22 +194,10 @@ class Loader(DataLoader[Any]):
     def _worker_id(self) -> WorkerId:
         return self._stream._worker_id(max(self.num_workers, 1))
 
-    def _follow(self, epoch: int) -> None:
-        """Take a framework's word for the epoch."""
-        if self._restored and self._iteration is not None and not self._begun:
-            # Lightning's Trainer measures, restores, measures again, calls iter() and then this.
-            # It ends this and every later epoch after the smaller number of steps.
-            layout, planner = self._worker_id().layout, self._planner
-            steps = self._start.step + planner.remaining(self._start, layout)
-            if steps != (usual := planner.remaining(planner.origin(), layout)):
-                raise StateError(
-                    f"The restored epoch has {steps} steps and the others have {usual}, but "
-                    "Lightning keeps one length and would lose samples. Resume with the ranks, "
-                    "workers and batch size of the checkpoint, or from one that was saved after "
-                    "an epoch's end, with max_epochs and not max_steps."
-                )
-        if not self._restored or epoch > self.epoch:  # Fabric counts from 0 after a resume.
-            self.set_epoch(epoch)
+    def _steps_now_and_usually(self) -> tuple[int, int]:
+        layout, planner = self._worker_id().layout, self._planner
+        steps = self._start.step + planner.remaining(self._start, layout)
+        return steps, planner.remaining(planner.origin(), layout)
 
     def _move(self, position: Position) -> None:
         self._start, self._taken = position, 0
@@ -227,19 +208,19 @@ class Loader(DataLoader[Any]):
             return self._start
         return self._planner.advanced(self._start, self._running_layout, self._taken)
 
-    def _launch(self) -> Iterator[Step]:
+    def _launch(self) -> Iterator[Steps]:
         """Set the workers going from the present position."""
         layout, rank, _ = self._worker_id()
         self._start, self._running_layout = self._planner.settled(self._start, layout), layout
         self._moved = False
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
-            return self._stream._worker.steps(self._start, WorkerId(layout, rank, 0))
+            return _one_by_one(self._stream._worker.steps(self._start, WorkerId(layout, rank, 0)))
         self._steps.order(self._start, layout, rank)
         if self.num_workers:
             self._inner.multiprocessing_context = fork.watched(self.multiprocessing_context)
         return _in_turn(iter(self._inner), layout.workers)
 
-    def _batches(self, iteration: object, steps: Iterator[Step]) -> Iterator[Any]:
+    def _batches(self, iteration: object, steps: Iterator[Steps]) -> Iterator[Any]:
         epoch, recorder, since = self.epoch, self._recorder, perf_counter()
         while True:
             if self._iteration is not iteration:
@@ -261,9 +242,9 @@ class Loader(DataLoader[Any]):
             self._begun = True
             self.skipped += len(step.skipped)
             log_skipped(step.skipped)
-            if step.present:
+            if step.batches:
                 self.is_pad = step.is_pad
                 self.repeated += step.repeated
-                yield step.batch
+                yield step.batches[0]
             since = perf_counter()
             recorder.training_seconds += since - arrived

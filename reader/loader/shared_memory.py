@@ -1,30 +1,58 @@
-"""A worker's batches on their way to the trainer.
+"""A worker's batches on their way to the trainer, through shared memory that is used again.
 
 torch shares new memory for every tensor. That takes 0.5 ms for a small one, and for a batch of
-photos the page faults cost a tenth as much as decoding it.
+photos the page faults cost a tenth as much as decoding it. Here a worker writes a batch into a
+slab, and the trainer's tensor is that same memory. The slab's first byte says whose it is. It goes
+back to the worker when the trainer has dropped the tensor and every view of it, and never before.
 """
 
+import math
+import os
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
 _INLINE_BYTES = 128 << 10  # Up to here, a copy through the pipe is quickest.
-_HEADER_BYTES = 64  # Of a slab. The first byte says that the trainer has yet to copy it.
+_HEADER_BYTES = 64
+_FREE, _IN_USE, _GIVEN_AWAY = 0, 1, 2
+# Beyond these, a trainer that keeps its batches gets copies, which hold no file or shared memory.
+_MOST_LENT_SLABS = 8
+
+_lent: dict[int, np.ndarray] = {}  # In the trainer, the header of each slab that a tensor is using.
 
 
 class BatchSender:
-    """Sends tensors through a few slabs of shared memory, each used again once it is copied out."""
+    """Gives a worker the memory for its tensors, and sends them to the trainer without a copy."""
 
     def __init__(self) -> None:
         self._slabs: list[torch.Tensor] = []
+        self._allocated: dict[int, torch.Tensor] = {}  # Since the last batch, by their address.
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Memory for a tensor of the next batch. Only that batch may refer to it."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size <= _INLINE_BYTES:
+            return np.empty(shape, dtype)
+        slab = self._claim(size)
+        array = _contents(slab, shape, dtype)
+        self._allocated[array.ctypes.data] = slab
+        return array
 
     def packed(self, batch: Any) -> Any:
         """Something that unpickles as the batch. It must be unpickled only once."""
+        packed = self._packed(batch)
+        for slab in self._allocated.values():  # A later stage has left these out of the batch.
+            slab.numpy()[0] = _FREE
+        self._allocated.clear()
+        return packed
+
+    def _packed(self, batch: Any) -> Any:
         if type(batch) is dict:
-            return {name: self.packed(value) for name, value in batch.items()}
+            return {name: self._packed(value) for name, value in batch.items()}
         if type(batch) is tuple:
-            return tuple(map(self.packed, batch))
+            return tuple(map(self._packed, batch))
         if type(batch) is not torch.Tensor:
             return batch
         try:
@@ -34,21 +62,25 @@ class BatchSender:
         if batch.is_shared() or not array.flags.c_contiguous:
             return batch
         if array.nbytes <= _INLINE_BYTES:
-            return _Call(torch.tensor, array)
-        slab = self._claim(_HEADER_BYTES + array.nbytes)
-        _contents(slab, array.shape, array.dtype)[...] = array
-        return _Call(_received, slab, array.shape, array.dtype)
+            return _Call(_received_inline, bytearray(array.data), array.shape, array.dtype.str)
+        slab = self._allocated.pop(array.ctypes.data, None)
+        if slab is None:
+            slab = self._claim(array.nbytes)
+            _contents(slab, array.shape, array.dtype)[...] = array
+        return _Call(_received, slab, array.shape, array.dtype.str)
 
     def _claim(self, size: int) -> torch.Tensor:
-        self._slabs.sort(key=len)
-        free = [n for n, slab in enumerate(self._slabs) if not slab.numpy()[0]]
+        size += _HEADER_BYTES
+        self._slabs = sorted((s for s in self._slabs if s.numpy()[0] != _GIVEN_AWAY), key=len)
+        free = [n for n, slab in enumerate(self._slabs) if slab.numpy()[0] == _FREE]
         if fitting := [n for n in free if len(self._slabs[n]) >= size]:
             slab = self._slabs[fitting[0]]
         else:
             if free:  # So that there are never more than were under way at once.
                 del self._slabs[free[-1]]
-            self._slabs.append(slab := torch.empty(size, dtype=torch.uint8).share_memory_())
-        slab.numpy()[0] = 1
+            slab = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+            self._slabs.append(slab)
+        slab.numpy()[0] = _IN_USE
         return slab
 
 
@@ -62,11 +94,36 @@ class _Call:
         return self._call
 
 
-def _contents(slab: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _contents(slab: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, slab.numpy(), _HEADER_BYTES)
 
 
-def _received(slab: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
-    array = _contents(slab, shape, dtype).copy()
-    slab.numpy()[0] = 0
+def _received_inline(data: bytearray, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
+
+
+def _received(slab: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+    array, header = _contents(slab, shape, dtype), slab.numpy()[:1]
+    if len(_lent) < _MOST_LENT_SLABS:
+        # The tensor's storage is the array's only owner, so the array dies with the last view.
+        _lent[id(header)] = header
+        weakref.finalize(array, _give_back, header, os.getpid()).atexit = False
+    else:
+        array = array.copy()
+        header[0] = _FREE
     return torch.from_numpy(array)
+
+
+def _give_back(header: np.ndarray, trainer: int) -> None:
+    if _lent.pop(id(header), None) is not None and os.getpid() == trainer:
+        header[0] = _FREE
+
+
+def _keep_lent_slabs() -> None:
+    """A forked child shares the batches that the trainer holds, so they can never go back."""
+    for key in list(_lent):
+        if (header := _lent.pop(key, None)) is not None:
+            header[0] = _GIVEN_AWAY
+
+
+os.register_at_fork(before=_keep_lent_slabs)

@@ -1,4 +1,4 @@
-"""Samples to a batch."""
+"""Columns of values to the tensors and lists that the trainer gets."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -8,13 +8,26 @@ import numpy as np
 import torch
 
 from shards.errors import OptionError
+from shards.format.columns import columns_of
+
+from .batch import Allocator
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
+_NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.int64: "i8"}
 
 
-def collate(samples: Sequence[Any]) -> Any:
-    """Stack numbers and arrays into tensors, and put all else in lists, field by field."""
-    return _by_field(samples, lambda name, values: {name: _stacked(name, values)})
+def collate(columns: Any, allocate: Allocator) -> Any:
+    """Stack numbers and arrays into tensors, and leave all else in lists, column by column."""
+    return _by_column(columns, lambda name, values: {name: _stacked(name, values, allocate)})
+
+
+def as_columns(samples: Sequence[Any]) -> Any:
+    """Dicts as a dict of lists, tuples as a tuple of lists, and anything else as one list."""
+    if isinstance(samples[0], Mapping):
+        return columns_of(samples, None)
+    if isinstance(samples[0], tuple):
+        return tuple(map(list, zip(*samples, strict=True)))
+    return list(samples)
 
 
 def pad_collate(samples: Sequence[Any], value: float = 0) -> Any:
@@ -30,23 +43,19 @@ def pad_collate(samples: Sequence[Any], value: float = 0) -> Any:
         padded, mask = _padded(name, [_tensor(each) for each in values], value)
         return {name: padded, f"{name}_mask": mask}
 
-    return _by_field(samples, column)
+    return _by_column(as_columns(samples), column)
 
 
-def _by_field(samples: Sequence[Any], column: Callable[[Any, list[Any]], dict[Any, Any]]) -> Any:
-    first = samples[0]
-    if isinstance(first, Mapping):
-        names = list(first)
-        if len(set().union(*samples)) > len(names):  # Fields that only some samples have.
-            names = list(dict.fromkeys(name for sample in samples for name in sample))
+def _by_column(columns: Any, collated: Callable[[Any, Any], dict[Any, Any]]) -> Any:
+    """`collated` gives what a column becomes under its own name, and may add other names."""
+    if isinstance(columns, dict):
         batch: dict[Any, Any] = {}
-        for name in names:
-            batch = column(name, [sample.get(name) for sample in samples]) | batch
-        return {name: batch[name] for name in names} | batch
-    if isinstance(first, tuple):
-        columns = enumerate(zip(*samples, strict=True))
-        return tuple(column(place, list(values))[place] for place, values in columns)
-    return column("the sample", list(samples))["the sample"]
+        for name, values in columns.items():
+            batch = collated(name, values) | batch
+        return {name: batch[name] for name in columns} | batch
+    if isinstance(columns, tuple):
+        return tuple(collated(place, values)[place] for place, values in enumerate(columns))
+    return collated("the sample", columns)["the sample"]
 
 
 def _is_array(value: Any) -> bool:
@@ -62,8 +71,12 @@ def _tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def _stacked(name: Any, values: list[Any]) -> Any:
-    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, values))):
+def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
+    if isinstance(values, torch.Tensor):  # A batch stage has written it in place.
+        return values
+    if isinstance(values[0], _NUMBERS) and all(
+        issubclass(k, _NUMBERS) for k in {*map(type, values)}
+    ):
         array = np.array(values)
         return values if array.dtype.hasobject else torch.from_numpy(array)
     if not all(map(_is_array, values)):
@@ -74,11 +87,16 @@ def _stacked(name: Any, values: list[Any]) -> Any:
             "batch. Resize it, or use collate=shards.pad_collate."
         )
     tensors = [_tensor(each) for each in values]
-    if all(each.dtype == torch.uint8 and each.is_cpu for each in tensors):
-        # NumPy asks for huge pages, which saves a batch of photos most of its page faults.
-        batch = np.empty((len(tensors), *tensors[0].shape), np.uint8)
-        return torch.stack(tensors, out=torch.from_numpy(batch))
+    dtype = _NUMPY_TYPES.get(tensors[0].dtype)
+    if dtype and all(_is_plain(each) and each.dtype == tensors[0].dtype for each in tensors):
+        memory = allocate((len(tensors), *tensors[0].shape), dtype)
+        return torch.stack(tensors, out=torch.from_numpy(memory))
     return torch.stack(tensors)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return dense and tensor.is_cpu and not tensor.requires_grad
 
 
 def _padded(

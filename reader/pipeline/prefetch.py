@@ -1,43 +1,36 @@
-"""Reading a worker's windows, with blocks fetched ahead in threads."""
+"""Fetching a source's blocks in threads, in the order in which their samples are needed.
+
+A batch waits only for the blocks that hold its own samples. Beyond those, blocks are fetched until
+as many bytes are held as the window needs at its fullest, and a margin. From then on they are
+fetched as fast as samples leave, so the demand on the storage is even, and memory stays below a
+window: a block's first samples have left before the window's last block is read.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
-from shards.format.blocks import Sample
+from shards.format.columns import ScannedBlock
 
-from ..plan.arrays import Ints, run_edges, slices
+from ..plan.arrays import Ints
 from ..plan.passes import Catalog
 from ..plan.records import Window
-from .shuffle_buffer import Samples, ShuffleBuffer
+from .shuffle_buffer import BlockRead, Positions, ShuffleBuffer, ShuffledWindow
 from .stats import UsageMeter
 
-Fetch = Callable[[int, Ints], Future[Samples]]
+Fetch = Callable[[int, Ints], Future[ScannedBlock]]
 
-_MOST_AHEAD = 32 << 20  # Beyond the window that is being handed on.
-_STEPS_AHEAD = 8  # More is fetched each time this part of it has been handed on.
-
-
-@dataclass
-class _Upcoming:
-    """A window whose blocks are being fetched."""
-
-    emit: Ints
-    ids: Ints  # Of the samples that it loads, in ascending order.
-    size: float  # Of those samples, in bytes.
-    waiting: deque[tuple[int, Ints, float]]
-    sent: list[Future[Samples]] = field(default_factory=list)
+_LEAST_HELD_BYTES = 32 << 20  # Unshuffled windows are too small to hide a slow request.
+_MARGIN_BYTES_PER_THREAD = 2 << 20
 
 
 class Prefetcher:
-    """Hands on the samples of some windows.
+    """Hands on the samples of one source's windows, as rows of blocks that have been read.
 
-    The next window is fetched as the present one empties, so memory stays near one window.
+    `window_bytes` and `threads` are this source's shares of the worker's.
     """
 
     def __init__(
@@ -46,67 +39,94 @@ class Prefetcher:
         catalog: Catalog,
         fetch: Fetch,
         meter: UsageMeter,
-        ahead: int,
+        window_bytes: int,
+        threads: float,
     ) -> None:
-        self._windows, self._catalog, self._fetch, self._meter = windows, catalog, fetch, meter
-        self._ahead = min(ahead, _MOST_AHEAD)
-        self._upcoming: deque[_Upcoming] = deque()
+        self._upcoming = map(ShuffleBuffer(catalog).arrange, windows)
+        self._fetch, self._meter = fetch, meter
+        self._least_held = min(window_bytes, _LEAST_HELD_BYTES)
+        self._margin = min(self._least_held, threads * _MARGIN_BYTES_PER_THREAD)
+        self._windows: deque[ShuffledWindow] = deque()
+        self._unsent: deque[BlockRead] = deque()
+        self._sent: deque[tuple[BlockRead, Future[ScannedBlock]]] = deque()  # Not yet waited for.
+        self._planned = self._taken = 0  # Samples in all.
+        self._place = 0  # Of the next sample in the first window.
         self._held = 0.0  # Bytes that were asked for and not yet handed on.
+        self._limit = 0.0
 
-    def __iter__(self) -> Iterator[Sample]:
-        return chain.from_iterable(self._pieces())
+    def request(self, count: int) -> None:
+        """Start the reads that the next `count` samples need, without waiting for them."""
+        while self._planned < self._taken + count and self._plan_next():
+            pass
+        while self._unsent and self._unsent[0].due < self._taken + count:
+            self._send()
+        if self._taken:  # The first batch does not share the processor or the network.
+            self._fetch_ahead()
 
-    def _pieces(self) -> Iterator[list[Sample]]:
-        pool, pooled_bytes = ShuffleBuffer(), 0.0
-        while self._upcoming or self._plan_next():
-            window = self._upcoming.popleft()
-            pooled_bytes += window.size
-            limit = pooled_bytes + self._ahead
-            while window.waiting:
-                self._send(window)
-            self._fetch_ahead(limit)
+    def take(self, count: int) -> Positions:
+        """Wait for the next `count` samples, which have been requested."""
+        first = not self._taken
+        self._taken += count
+        self._wait_for_due_reads()
+        pieces = []
+        while count:
+            window, start = self._windows[0], self._place
+            stop = self._place = min(start + count, len(window.positions.ids))
+            ids, reads, rows = window.positions.pick(slice(start, stop))
+            pieces.append(Positions(ids, reads.copy(), rows))
+            reads[:] = None
+            self._held -= window.bytes_before.item(stop) - window.bytes_before.item(start)
+            count -= stop - start
+            if stop == len(window.positions.ids):
+                self._windows.popleft()
+                self._place = 0
+        if not first:
+            self._fetch_ahead()
+        return Positions.joined(pieces)
+
+    def _wait_for_due_reads(self) -> None:
+        due = {}
+        while self._sent and self._sent[0][0].due < self._taken:
+            read, future = self._sent.popleft()
+            due[future] = read
+        if due:
             since = time.perf_counter()
-            wait(window.sent, return_when=FIRST_EXCEPTION)
+            for future in wait(due, return_when=FIRST_EXCEPTION).done:
+                due[future].scanned = future.result()
             self._meter.fetch_seconds += time.perf_counter() - since
-            pool.add(window.ids, [future.result() for future in window.sent])
-            window.sent.clear()  # They would keep their samples alive.
-            places = pool.places_of(window.emit)
-            sample_bytes = pooled_bytes / len(pool)
-            count = max(int(self._ahead / _STEPS_AHEAD / sample_bytes), 1)
-            for start in range(0, len(places), count):
-                piece = places[start : start + count]
-                yield pool.take(piece)
-                pooled_bytes -= len(piece) * sample_bytes
-                self._held -= len(piece) * sample_bytes
-                self._fetch_ahead(limit)
-            pool.forget(places)
 
-    def _fetch_ahead(self, limit: float) -> None:
-        while self._held < limit:
-            if self._upcoming and self._upcoming[-1].waiting:
-                self._send(self._upcoming[-1])
-            elif not self._plan_next():
-                return
+    def _fetch_ahead(self) -> None:
+        while self._held < self._limit and (self._unsent or self._plan_next()):
+            if self._unsent:
+                self._send()
 
-    def _send(self, window: _Upcoming) -> None:
-        block, ids, size = window.waiting.popleft()
-        window.sent.append(self._fetch(block, ids))
-        self._held += size
+    def _send(self) -> None:
+        read = self._unsent.popleft()
+        self._sent.append((read, self._fetch(read.block, read.ids)))
+        self._held += read.size
 
     def _plan_next(self) -> bool:
-        window = next(self._windows, None)
+        window = next(self._upcoming, None)
         if window is None:
             return False
-        requests = deque(by_block(ids := np.sort(window.load), self._catalog))
-        size = sum(size for *_, size in requests)
-        self._upcoming.append(_Upcoming(window.emit, ids, size, requests))
+        self._unsent += window.reads
+        window.reads.clear()  # Only a read's own samples may keep it alive.
+        self._windows.append(window)
+        self._planned += len(window.positions.ids)
+        peak = max(each.peak_bytes for each in self._windows)
+        self._limit = max(peak + self._margin, self._least_held)
         return True
 
 
-def by_block(ids: Ints, catalog: Catalog) -> Iterator[tuple[int, Ints, float]]:
-    """Each read that some samples need: the block, its ids, and about how many bytes they hold."""
-    ids = np.sort(ids)
-    blocks = catalog.blocks_of(ids)
-    for run in slices(run_edges(ids // catalog.positions * len(catalog.starts) + blocks)):
-        block = int(blocks[run.start])
-        yield block, ids[run], (run.stop - run.start) * float(catalog.sample_bytes[block])
+def take_mixed(sources: list[Prefetcher], picks: Iterator[int] | None, count: int) -> Positions:
+    """The next `count` samples. Where there are several sources, `picks` names each one's."""
+    if picks is None:
+        sources[0].request(count)
+        return sources[0].take(count)
+    chosen = np.fromiter(picks, np.int64, count)
+    numbers, counts = np.unique(chosen, return_counts=True)
+    shares = [(sources[n], each) for n, each in zip(numbers.tolist(), counts.tolist(), strict=True)]
+    for source, share in shares:
+        source.request(share)
+    by_source = Positions.joined([source.take(share) for source, share in shares])
+    return by_source.pick(chosen.argsort(kind="stable").argsort())

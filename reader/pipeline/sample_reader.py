@@ -1,24 +1,24 @@
-"""From the planner's ids to samples."""
+"""From the planner's ids to the blocks that hold them, and on to a batch of columns."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shards.errors import OptionError
-from shards.format import images
-from shards.format.blocks import Sample
+from shards.format import columns, images
+from shards.format.columns import ScannedBlock
 
 from ..dataset.view import View, chain
 from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
 from ..plan.packing import AspectPacker
 from ..plan.passes import Catalog
-from .shuffle_buffer import Samples, as_list
+from .batch import Batch
 from .stats import UsageMeter
 
-SEED = "__seed__"  # Carries a sample's seed as far as the stages.
+_QUICK_TYPES = (pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
 
 
 class SampleReader:
@@ -40,7 +40,10 @@ class SampleReader:
         firsts = starts.searchsorted(edges_of(np.array([len(s) for s in sources]))).tolist()
         self.catalog = Catalog(starts, sizes, list(map(range, firsts, firsts[1:])))
         self._fields, names = _resolve(view, fields)
-        self.columns = view.columns(names)
+        self._selector = partial(columns.select, None if self._fields is None else (*self._fields,))
+        table = view.columns(names).combine_chunks() if names else None
+        self.columns = {name: table[name] for name in names if table is not None}
+        self._source_starts = starts[firsts]
 
     @property
     def field_names(self) -> list[str]:
@@ -49,6 +52,8 @@ class SampleReader:
 
     def prepare(self) -> int:
         """Learn what all workers must agree on. Return how many reads each should have going."""
+        for column in self.columns.values():  # Arrow imports pandas here, and not in each worker.
+            _values_at(column, np.arange(0))
         _ = [store.whole_shards for store in self.view.stores]
         return max(store.shard_storage.concurrency for store in self.view.stores)
 
@@ -56,51 +61,51 @@ class SampleReader:
         """The view's number of each of the catalog's blocks."""
         return blocks if self._blocks is None else self._blocks[blocks]
 
-    def load(self, block: int, ids: Ints, seed: int | None, meter: UsageMeter | None) -> Samples:
+    def scan(self, block: int, ids: Ints, meter: UsageMeter | None = None) -> ScannedBlock:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
-        number = int(ids[0]) // self.catalog.positions
-        positions = ids - number * self.catalog.positions
-        rows = self.view.rows_at(positions)
-        samples = self._stored(block, rows - self._first_rows[block], meter)
-        extras: dict[str, Any] = {}
-        if self.columns.num_columns:
-            span = self.columns.slice(positions[0], positions[-1] - positions[0] + 1)
-            span = span.take(positions - positions[0])
-            extras = {name: span[name].combine_chunks() for name in span.column_names}
-        if self._mixed:
-            source = next(n for n, own in enumerate(self.catalog.sources) if block in own)
-            extras["__source__"] = np.full(len(ids), source)
-        if self.aspects is not None:
-            samples = as_list(samples)
-            for sample, bucket in zip(samples, self.aspects.buckets[positions], strict=True):
-                sample["__shape__"] = self.aspects.shapes[bucket]
-        if seed is not None:
-            extras[SEED] = scramble(rows, _transform_key(seed, number))
-        for name, values in extras.items():
-            if isinstance(samples, list):
-                for sample, value in zip(samples, values.tolist(), strict=True):
-                    sample[name] = value
-            else:
-                samples = samples.append_column(name, pa.array(values))
-        return samples
-
-    def _stored(self, block: int, places: Ints, meter: UsageMeter | None) -> Samples:
-        """The wanted fields of some of a block's samples."""
+        rows = self.view.rows_at(ids % self.catalog.positions) - self._first_rows[block]
         store, number = self.view.home_of(block if self._blocks is None else self._blocks[block])
-        raw = store.expanded(number, meter)
-        every = np.array_equal(places, np.arange(store.block(number).samples))
-        if (small := store.parse_small(number, raw)) is not None:
-            if self._fields is not None:
-                stored = dict(zip(small.schema.names, small.columns, strict=True))
-                small = pa.record_batch(_selected(stored, self._fields))
-            return small if every else small.take(places)
-        samples = store.parse(number, raw)
-        if not every:
-            samples = [dict(samples[place]) for place in places.tolist()]  # A row may come twice.
-        return samples if self._fields is None else [_selected(s, self._fields) for s in samples]
+        return store.scan(number, rows, self._selector, meter)
+
+    def batch(self, ids: Ints, scanned: list[ScannedBlock], rows: Ints, seed: int | None) -> Batch:
+        """Take the samples `ids` out of their blocks, and add what the index and the plan know."""
+        found, has_gaps = columns.gather(scanned, rows, release=True)
+        if has_gaps:  # Or a sample's fields would be ordered by what its neighbours have.
+            found = {name: found[name] for name in sorted(found, key=self._place_of)}
+        positions = ids % self.catalog.positions
+        if self.aspects is not None:
+            buckets = self.aspects.buckets[positions].tolist()
+            found["__shape__"] = [self.aspects.shapes[bucket] for bucket in buckets]
+        for name, column in self.columns.items():
+            found[name] = _values_at(column, positions)
+        if self._mixed:
+            found["__source__"] = (
+                self._source_starts.searchsorted(positions, "right") - 1
+            ).tolist()
+        seeds = [] if seed is None else self._seeds(ids, seed)
+        return Batch(found, found["__key__"], has_gaps, seeds)
+
+    def _place_of(self, name: str) -> tuple[bool, int, str]:
+        asked = self._fields.index(name) if self._fields and name in self._fields else 0
+        return name != "__key__", asked, name
+
+    def _seeds(self, ids: Ints, seed: int) -> list[int]:
+        """Each sample's seed, which follows from the stream's seed, the pass and the stored row."""
+        passes, positions = np.divmod(ids, self.catalog.positions)
+        keys = np.array([_transform_key(seed, number) for number in passes.tolist()], np.uint64)
+        return scramble(self.view.rows_at(positions), keys).tolist()
 
 
-@lru_cache(maxsize=16)
+def _values_at(column: pa.ChunkedArray, positions: Ints) -> list[Any]:
+    if column.num_chunks != 1:  # Over 2 GiB of text, which Arrow cannot take from at once.
+        return [column[position].as_py() for position in positions.tolist()]
+    values = column.chunk(0).take(positions)
+    if values.type in _QUICK_TYPES and not values.null_count:
+        return values.to_numpy(zero_copy_only=False).tolist()
+    return values.to_pylist()
+
+
+@lru_cache(maxsize=4096)
 def _transform_key(seed: int, number: int) -> int:
     return int(generator(seed, Purpose.TRANSFORM, number).randint(1 << 62, dtype=np.int64))
 
@@ -122,13 +127,3 @@ def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None
             )
     columns = [name for name in names if name not in stored and name in view.column_names]
     return [name for name in names if name in stored], columns
-
-
-def _selected(sample: Sample, fields: list[str]) -> Sample:
-    selected = {"__key__": sample["__key__"]}
-    for name in fields:
-        if name in sample:
-            selected[name] = sample[name]
-        elif name == images.MAIN and (main := images.main_field(sample)):
-            selected[name] = sample[main]
-    return selected

@@ -1,71 +1,110 @@
-"""The samples that a worker holds, to be handed on in any order.
+"""The shuffle, done on positions alone: which read brings each sample, and when it is needed."""
 
-Small samples wait as Arrow columns. A Python object that has waited through a window is out of
-the processor's cache, which costs more than all the reading.
-"""
-
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from shards.format.blocks import Sample
+from shards.format.columns import ScannedBlock
 
-from ..plan.arrays import Ints
+from ..plan.arrays import Ints, counting, run_edges, slices
+from ..plan.passes import Catalog
+from ..plan.records import Window
 
-Samples: TypeAlias = pa.RecordBatch | list[Sample]
 
-_QUICK = (pa.large_binary(), pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
+@dataclass(slots=True, eq=False)
+class BlockRead:
+    """One read of a block, for some of its samples. It is freed with the last of them."""
+
+    block: int
+    ids: Ints  # In ascending order. The nth is row n of `scanned`.
+    size: float  # About how many tar bytes these samples take.
+    due: int = 0  # How many samples are handed on before the first of these.
+    scanned: ScannedBlock = None
+
+
+class Positions(NamedTuple):
+    """Some samples, each as a row of a read."""
+
+    ids: Ints
+    reads: np.ndarray  # Of BlockRead objects.
+    rows: Ints
+
+    def pick(self, places: Ints | slice) -> "Positions":
+        return Positions(self.ids[places], self.reads[places], self.rows[places])
+
+    @staticmethod
+    def joined(pieces: "list[Positions]") -> "Positions":
+        if len(pieces) == 1:
+            return pieces[0]
+        return Positions(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+class ShuffledWindow(NamedTuple):
+    """A window's samples in the order in which they are handed on."""
+
+    positions: Positions
+    reads: list[BlockRead]  # The new ones, in the order in which they are needed.
+    bytes_before: np.ndarray  # Handed on before each sample, and then in all.
+    peak_bytes: float  # The most that must be held, if every block is read just when it is due.
 
 
 class ShuffleBuffer:
-    def __init__(self) -> None:
-        self._ids = np.empty(0, np.int64)
-        self._held: pa.RecordBatch | np.ndarray = np.empty(0, object)
+    """Follows one source's windows. A sample that one window loads may wait for a later one."""
 
-    def __len__(self) -> int:
-        return len(self._ids)
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._waiting = Positions(np.empty(0, np.int64), np.empty(0, object), np.empty(0, np.int64))
+        self._waiting_sizes = np.empty(0)
+        self._handed_on = 0
 
-    def add(self, ids: Ints, pieces: Sequence[Samples]) -> None:
-        every: list[Any] = [piece for piece in (self._held, *pieces) if len(piece)]
-        self._ids = np.concatenate([self._ids, ids])
-        if all(isinstance(p, pa.RecordBatch) and p.schema == every[0].schema for p in every):
-            (self._held,) = pa.Table.from_batches(every).combine_chunks().to_batches()
-        else:
-            self._held = np.concatenate([np.fromiter(as_list(piece), object) for piece in every])
+    def arrange(self, window: Window) -> ShuffledWindow:
+        """Work out the reads of the next window, and the order of its samples."""
+        reads = reads_of(window.load, self._catalog)
+        counts = np.array([len(read.ids) for read in reads], np.int64)
+        read_sizes = np.array([read.size for read in reads])
+        held = Positions(
+            np.concatenate([self._waiting.ids, *(read.ids for read in reads)]),
+            np.concatenate([self._waiting.reads, np.fromiter(reads, object).repeat(counts)]),
+            np.concatenate([self._waiting.rows, counting(counts)]),
+        )
+        sizes = np.concatenate([self._waiting_sizes, (read_sizes / counts).repeat(counts)])
+        places, count = _places_of(window.emit, held.ids), len(window.emit)
 
-    def places_of(self, ids: Ints) -> Ints:
-        order = self._ids.argsort(kind="stable")
-        places = np.empty_like(ids)
-        rising = ids.argsort()  # A search for ids in their own order would miss the cache.
-        places[rising] = order[self._ids[order].searchsorted(ids[rising])]
-        return places
+        turns = np.full(len(sizes), count)  # When each held sample is handed on.
+        turns[places] = np.arange(count)
+        dues = np.minimum.reduceat(turns, len(self._waiting_sizes) + counts.cumsum() - counts)
+        order = dues.argsort(kind="stable")
+        for read, due in zip(reads, dues.tolist(), strict=True):
+            read.due = self._handed_on + due
+        bytes_before = np.append(0, sizes[places].cumsum())
+        gains = read_sizes[order].cumsum() - bytes_before[dues[order]]
+        peak_bytes = float(self._waiting_sizes.sum() + gains.max(initial=0))
 
-    def take(self, places: Ints) -> list[Sample]:
-        """Some samples, each of which can be taken once."""
-        if isinstance(self._held, pa.RecordBatch):
-            return as_list(self._held.take(places))
-        samples, self._held[places] = self._held[places].tolist(), None
-        return samples
-
-    def forget(self, places: Ints) -> None:
-        """Close the gaps that these samples have left."""
-        kept = np.delete(np.arange(len(self)), places)
-        self._ids, self._held = self._ids[kept], self._held.take(kept)
-
-
-def as_list(samples: Samples | np.ndarray) -> list[Sample]:
-    if not isinstance(samples, pa.RecordBatch):
-        return list(samples)
-    found: list[Sample] = [{"__key__": key} for key in _values(samples["__key__"])]
-    for name in samples.schema.names[1:]:
-        for sample, value in zip(found, _values(samples[name]), strict=True):
-            sample[name] = value
-    return found
+        left = np.flatnonzero(turns == count)
+        self._waiting, self._waiting_sizes = held.pick(left), sizes[left]
+        self._handed_on += count
+        in_order = [reads[n] for n in order.tolist()]
+        return ShuffledWindow(held.pick(places), in_order, bytes_before, peak_bytes)
 
 
-def _values(column: pa.Array) -> list[object]:
-    if column.type in _QUICK and not column.null_count:
-        return column.to_numpy(zero_copy_only=False).tolist()
-    return column.to_pylist()
+def reads_of(ids: Ints, catalog: Catalog) -> list[BlockRead]:
+    """The reads that some samples need: one for each block in each pass."""
+    ids = np.sort(ids)
+    blocks = catalog.blocks_of(ids)
+    reads = []
+    for run in slices(run_edges(ids // catalog.positions * len(catalog.starts) + blocks)):
+        block = int(blocks[run.start])
+        size = (run.stop - run.start) * float(catalog.sample_bytes[block])
+        reads.append(BlockRead(block, ids[run], size))
+    return reads
+
+
+def _places_of(wanted: Ints, ids: Ints) -> Ints:
+    """Where each of the wanted ids is among `ids`."""
+    order = ids.argsort(kind="stable")  # Quick, since they are a few ascending runs.
+    places = np.empty_like(wanted)
+    rising = wanted.argsort()  # A search for ids in their shuffled order would miss the cache.
+    everything = len(wanted) == len(ids)
+    places[rising] = order if everything else order[ids[order].searchsorted(wanted[rising])]
+    return places

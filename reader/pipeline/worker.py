@@ -1,49 +1,55 @@
-"""What one worker does in an epoch: fetch, run the stages, pad and collate."""
+"""What one worker does in an epoch. This is the batch path:
+
+blocks -> shuffled positions -> a batch of columns -> batch stages
+       -> [dicts -> the user's stages] -> collate -> map_batch
+"""
 
 import copy
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shards.errors import SampleError
-from shards.format.blocks import Sample
-
 from ..plan.planner import Planner
-from ..plan.records import Layout, Plan, Position, Share
-from .prefetch import Prefetcher
+from ..plan.records import Layout, Plan, Position, Share, WorkerId
+from .batch import Allocator, Batch
+from .collate import as_columns, collate
+from .padding import PaddingSample
+from .prefetch import Prefetcher, take_mixed
 from .sample_reader import SampleReader
-from .shuffle_buffer import Samples, as_list
 from .stages import Pipeline
 from .stats import Usage, UsageMeter
 
-_PIECE_BYTES = 1 << 19
+_PARCEL_BYTES = 4 << 20
+_GROUP_BYTES = 1 << 20  # An unbatched stream's samples go through the batch stages in such groups.
 
 
-class Step(NamedTuple):
-    """A worker's answer for one planned step. It gives one for each, to keep its turn."""
+class Steps(NamedTuple):
+    """A worker's answer for one planned step, or for several that each give one sample.
 
-    batch: Any
-    present: bool = True  # False if there is nothing to deliver.
+    It answers every step, even with nothing to deliver, to keep its turn among the workers.
+    """
+
+    batches: Sequence[Any]  # One for each step, or none for a step that delivers nothing.
+    samples: int = 0
     is_pad: bool = False
     repeated: int = 0
     skipped: Sequence[str] = ()
-    samples: int = 0
     usage: Usage = Usage()
 
-
-class WorkerId(NamedTuple):
-    """Who is reading."""
-
-    layout: Layout
-    rank: int
-    worker: int
+    def one_by_one(self) -> Iterator["Steps"]:
+        """An answer for each step."""
+        if len(self.batches) < 2:
+            return iter([self])
+        first = Steps(self.batches[:1], 1, usage=self.usage)
+        return iter([first, *(Steps([sample], 1) for sample in self.batches[1:])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,43 +60,49 @@ class Worker:
     planner: Planner
     pipeline: Pipeline
     seed: int
-    collate: Callable[[list[Any]], Any] | None  # None gives single samples.
+    batched: bool
+    collate: Callable[[list[Any]], Any] | None  # The user's own.
     pad: bool
     threads: int
 
-    def pads(self, ranks: int) -> bool:
-        """Single samples on a single rank have no batch to fill and nobody to keep up with."""
-        return self.pad and (ranks > 1 or self.collate is not None)
-
-    def pieces(self, position: Position, worker_id: WorkerId) -> Generator[Step, None, None]:
-        """Single samples, many to a step, for a stream that at most decodes plain values."""
-        size = max(int(_PIECE_BYTES / self.reader.catalog.sample_bytes.max(initial=1)), 1)
-        for plan, steps in self._segments(position, worker_id):
-            with self._reading(
-                plan.share(worker_id.rank, steps), worker_id.layout, UsageMeter()
-            ) as samples:
-                while piece := list(islice(samples, size)):
-                    skipped: list[str] = []
-                    yield Step(self.pipeline.run(piece, skipped), skipped=skipped)
-
-    def steps(self, position: Position, worker_id: WorkerId) -> Generator[Step, None, None]:
-        """The worker's steps in the rest of the epoch."""
+    def steps(
+        self, position: Position, worker_id: WorkerId, allocate: Allocator = np.empty
+    ) -> Generator[Steps, None, None]:
+        """The worker's steps in the rest of the epoch. Stacked tensors come from `allocate`."""
+        layout, group = worker_id.layout, self._steps_at_once(worker_id.layout)
+        seed = self.seed if self.pipeline.draws else None
+        if self.pipeline.batch_functions:  # The user's function could keep a batch and change it.
+            allocate = np.empty
         meter, since = UsageMeter(), time.perf_counter()
         for plan, steps in self._segments(position, worker_id):
             share = plan.share(worker_id.rank, steps)
-            spare = PaddingSample(self, plan, worker_id, steps.start % worker_id.layout.workers)
-            with self._reading(share, worker_id.layout, meter) as samples:
-                for step, size in zip(steps, share.sizes, strict=True):
-                    batch = list(islice(samples, size))
-                    if batch and step < worker_id.layout.workers:
-                        spare.first = dict(batch[0])
-                    yield self._step(batch, spare, worker_id.layout)._replace(
-                        usage=meter.take(since)
-                    )
-                    since = time.perf_counter()
+            first_step = steps.start % layout.workers
+            padding = PaddingSample(self.reader, self.pipeline, seed, plan, worker_id, first_step)
+            with self._reading(share, layout, meter, seed) as read:
+                for step in steps[::group]:
+                    sizes = list(islice(share.sizes, group))
+                    batch = read(count) if (count := sum(sizes)) else None
+                    if batch and step == first_step:
+                        padding.remember(batch)
+                    answers = self._answers(batch, sizes.count(0), padding, layout, allocate)
+                    del batch
+                    for answer in answers:
+                        yield answer._replace(usage=meter.take(since))
+                        since = time.perf_counter()
 
-    def load(self, block: int, ids: np.ndarray, meter: UsageMeter | None = None) -> Samples:
-        return self.reader.load(block, ids, self.seed if self.pipeline.draws else None, meter)
+    def steps_in_a_parcel(self, layout: Layout) -> int:
+        """How many steps to send to the trainer at once, where that costs more than making them."""
+        stages = self.pipeline.stages
+        users = self.collate or self.pipeline.batch_functions
+        if users or not layout.batch_size or any(s.expands or not s.on_columns for s in stages):
+            return 1
+        samples = self.reader.catalog.samples_in(min(_PARCEL_BYTES, layout.window // 8))
+        return max(samples // layout.batch_size, 1)
+
+    def _steps_at_once(self, layout: Layout) -> int:
+        if self.batched or any(stage.expands for stage in self.pipeline.stages):
+            return 1
+        return self.reader.catalog.samples_in(min(_GROUP_BYTES, layout.window // 8))
 
     def _segments(self, position: Position, worker_id: WorkerId) -> Iterator[tuple[Plan, range]]:
         # A DataLoader always asks worker 0 first, so the workers' roles turn with the position.
@@ -102,75 +114,86 @@ class Worker:
 
     @contextmanager
     def _reading(
-        self, share: Share, layout: Layout, meter: UsageMeter
-    ) -> Iterator[Iterator[Sample]]:
+        self, share: Share, layout: Layout, meter: UsageMeter, seed: int | None
+    ) -> Iterator[Callable[[int], Batch]]:
+        """A function that gives the share's next samples as a batch."""
         threads = ThreadPoolExecutor(self.threads, "shards-fetch")
-        ahead = layout.window // len(share.lanes)
-        fetch = partial(threads.submit, partial(self.load, meter=meter))
-        lanes = [
-            iter(Prefetcher(each, self.reader.catalog, fetch, meter, ahead)) for each in share.lanes
-        ]
-        try:
-            yield lanes[0] if share.picks is None else (next(lanes[n]) for n in share.picks)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        fetch = partial(threads.submit, partial(self.reader.scan, meter=meter))
+        shares = layout.window // len(share.lanes), self.threads / len(share.lanes)
+        sources = [Prefetcher(w, self.reader.catalog, fetch, meter, *shares) for w in share.lanes]
 
-    def _step(self, samples: list[Any], spare: "PaddingSample", layout: Layout) -> Step:
-        skipped: list[str] = []
-        samples = self.pipeline.run(samples, skipped)
-        kept, pads = len(samples), self.pads(layout.ranks)
-        if not kept:
-            if not pads:
-                return Step(None, present=False, skipped=skipped)
-            samples = [spare.get()]
+        is_finalizing = sys.is_finalizing
+
+        def read(count: int) -> Batch:
+            ids, reads, rows = take_mixed(sources, share.picks, count)
+            return self.reader.batch(ids, [each.scanned for each in reads.tolist()], rows, seed)
+
+        try:
+            yield read
+        finally:
+            if not is_finalizing():  # By then the threads have ended, and their module is gone.
+                threads.shutdown(wait=False, cancel_futures=True)
+
+    def _answers(
+        self,
+        batch: Batch | None,
+        empty_steps: int,
+        padding: PaddingSample,
+        layout: Layout,
+        allocate: Allocator,
+    ) -> Iterator[Steps]:
+        """The steps that a batch gives, and then those for which the rank has no samples left."""
+        if batch:
+            stacks = self.batched and self.collate is None
+            rest = self.pipeline.run_on_columns(batch, allocate if stacks else None)
+            finished = not rest and not batch.failures
+            if finished and stacks and not (layout.drop_last and len(batch) < layout.batch_size):
+                collated = collate(batch.columns_with_none(), allocate)
+                yield Steps([self._delivered(collated, batch)], len(batch))
+            elif finished and not self.batched:
+                if self._pads(layout) and isinstance(batch.columns, dict):
+                    batch.columns["__pad__"] = [False] * len(batch)
+                yield Steps(batch.samples(), len(batch))
+            else:
+                rows = list(enumerate(batch.samples()))
+                for own in [rows] if self.batched else zip(rows):
+                    samples, skipped = self.pipeline.run_on_samples(rest, batch, own)
+                    answer = self._step_of(samples, batch, padding, layout, allocate)
+                    yield answer._replace(skipped=skipped)
+        for _ in range(empty_steps):
+            yield self._step_of([], None, padding, layout, allocate)
+
+    def _step_of(
+        self,
+        samples: list[Any],
+        batch: Batch | None,
+        padding: PaddingSample,
+        layout: Layout,
+        allocate: Allocator,
+    ) -> Steps:
+        """One step from the samples that have passed the stages, filled up where it must be."""
+        kept = len(samples)
+        if not kept or batch is None:
+            if not self._pads(layout):
+                return Steps([])
+            sample, batch = padding.get()
+            samples = [sample]
         if layout.drop_last:
             repeats = islice(cycle(samples), layout.batch_size - len(samples))
             samples = samples + [copy.deepcopy(sample) for sample in repeats]
-        batch = samples[0] if self.collate is None else self.collate(samples)
-        if isinstance(batch, dict) and (pads or self.collate is not None):
-            batch["__pad__"] = not kept
-        return Step(batch, True, not kept, len(samples) - kept, skipped, kept)
+        if self.batched:
+            own = self.collate
+            collated = own(samples) if own else collate(as_columns(samples), allocate)
+            result = self._delivered(collated, batch, is_pad=not kept)
+        elif isinstance(result := samples[0], dict) and self._pads(layout):
+            result["__pad__"] = not kept
+        return Steps([result], kept, not kept, len(samples) - kept)
 
+    def _delivered(self, collated: Any, batch: Batch, *, is_pad: bool = False) -> Any:
+        if isinstance(collated, dict):
+            collated["__pad__"] = is_pad
+        return self.pipeline.run_on_collated(collated, batch)
 
-class PaddingSample:
-    """The sample that fills an empty batch: the worker's first, or the next that passes.
-
-    It does not depend on what was read before, so that a resumed run repeats the same one.
-    """
-
-    def __init__(self, work: Worker, plan: Plan, worker_id: WorkerId, worker: int) -> None:
-        self._worker, self._plan, self._worker_id, self._turn = work, plan, worker_id, worker
-        self.first: Sample | None = None  # Saves a fetch, if the worker has seen it.
-        self._found: list[Any] = []
-
-    def get(self) -> Any:
-        candidates = self._candidates()
-        while not self._found:
-            sample = next(candidates, None)
-            if sample is None:
-                raise SampleError(
-                    "No sample of the dataset passes the stages, so an empty batch cannot be "
-                    "filled. Check them with on_error='raise', or set pad=False."
-                )
-            self._found = self._worker.pipeline.run([sample], [])
-        return copy.deepcopy(self._found[0])
-
-    def _candidates(self) -> Iterator[Sample]:
-        if self.first is not None:
-            yield dict(self.first)
-        catalog = self._worker.reader.catalog
-        first = self._first_id()
-        offset = first - first % catalog.positions
-        block = int(catalog.blocks_of(np.array(first)))
-        yield from as_list(self._worker.load(block, np.array([first])))
-        for each in chain(range(block, len(catalog.starts) - 1), range(block)):
-            ids = np.arange(*catalog.starts[each : each + 2]) + offset
-            yield from as_list(self._worker.load(each, ids))
-
-    def _first_id(self) -> int:
-        ranks = chain([self._worker_id.rank], range(self._worker_id.layout.ranks))
-        rank = next(rank for rank in ranks if self._plan.filled(rank))
-        step = self._turn if self._turn < self._plan.filled(rank) else 0
-        share = self._plan.share(rank, range(step, step + 1, self._worker_id.layout.workers))
-        lane = share.lanes[0 if share.picks is None else next(share.picks)]
-        return int(next(lane).emit[0])
+    def _pads(self, layout: Layout) -> bool:
+        """Single samples on a single rank have no batch to fill and nobody to keep up with."""
+        return self.pad and (layout.ranks > 1 or self.batched)

@@ -5,6 +5,7 @@ from enum import IntEnum
 from itertools import pairwise
 
 import numpy as np
+import numpy.ma  # np.unique needs it, and every worker would import it anew in every epoch.
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -28,9 +29,9 @@ def generator(seed: int, purpose: Purpose, *coordinates: int) -> np.random.Rando
     return np.random.RandomState(np.random.PCG64(sequence))
 
 
-def scramble(values: np.ndarray, key: int) -> NDArray[np.uint64]:
+def scramble(values: np.ndarray, key: int | NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Hash each whole number to 64 bits, with the SplitMix64 finaliser."""
-    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))

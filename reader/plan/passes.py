@@ -36,6 +36,13 @@ class Catalog:
         blocks = self.sources[source]
         return range(self.starts[blocks.start], self.starts[blocks.stop])
 
+    def samples_in(self, size: int) -> int:
+        """How many samples usually take `size` bytes, and at worst 32 times as many. At least 1."""
+        if not self.positions:
+            return 1
+        usual = max(float(self.sample_bytes.mean()), float(self.sample_bytes.max()) / 32)
+        return max(int(size / usual), 1)
+
     def blocks_of(self, ids: Ints) -> Ints:
         return self.starts.searchsorted(ids % self.positions, "right") - 1
 

@@ -49,6 +49,14 @@ class Position(Struct, frozen=True, kw_only=True):
     leg: Leg | None = None  # None until the round is planned.
 
 
+class WorkerId(NamedTuple):
+    """Which worker of which rank is reading, and in which layout."""
+
+    layout: Layout
+    rank: int
+    worker: int
+
+
 class Window(NamedTuple):
     """Read the samples `load`, then hand on the samples `emit`. Others wait for a later window."""
 

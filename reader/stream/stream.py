@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial as bind
+from itertools import chain
 from typing import Any, Self
 
 import msgspec
@@ -19,11 +21,10 @@ from shards.storage import Location
 from .. import frameworks
 from ..dataset.dataset import Dataset
 from ..decode.decoder import Decoder, Handler
-from ..pipeline.collate import collate as default_collate
-from ..pipeline.stages import Pipeline, Stage
-from ..pipeline.worker import Worker, WorkerId
+from ..pipeline.stages import Pipeline, SampleStage, Stage, checked, regroup
+from ..pipeline.worker import Steps, Worker
 from ..plan.options import AspectBuckets, Buckets
-from ..plan.records import Layout, Position
+from ..plan.records import Layout, Position, WorkerId
 from . import ranks
 from .mix import Mix
 from .schedule import Schedule
@@ -86,7 +87,8 @@ class Stream(IterableDataset[Any]):
             planner=schedule.planner,
             pipeline=Pipeline(skip=skip),
             seed=int(seed),
-            collate=(collate or default_collate) if batched else None,
+            batched=batched,
+            collate=collate,
             pad=bool(pad),
             threads=schedule.reader.prepare(),
         )
@@ -107,10 +109,8 @@ class Stream(IterableDataset[Any]):
         frameworks.refuse_second_split(self._rank)
         info = get_worker_info()
         worker_id = self._worker_id(info.num_workers, info.id) if info else self._worker_id(1)
-        work, position = self._worker, self._start(worker_id.layout)
-        if not work.pipeline.plain or work.collate or work.pads(worker_id.layout.ranks):
-            return self._batches(position, worker_id)
-        return self._samples(position, worker_id)
+        position = self._start(worker_id.layout)
+        return chain.from_iterable(map(_logged, self._worker.steps(position, worker_id)))
 
     def __repr__(self) -> str:
         return f"<Stream of {self._schedule}, {len(self._worker.pipeline.stages)} stages>"
@@ -136,16 +136,18 @@ class Stream(IterableDataset[Any]):
         allow_pickle: bool = False,
     ) -> Self:
         """Decode fields by their extension. Values that are not bytes always pass through."""
-        columns = self._worker.reader.columns.column_names
+        columns = self._worker.reader.columns
         decoder = Decoder(
             handlers, pre=pre, post=post, only=only, columns=columns, allow_pickle=allow_pickle
         )
-        stream = self._then(filters.map(decoder, handler=handler), draws=decoder.draws)
-        work = stream._worker
-        if len(work.pipeline.stages) == 1 and (quick := decoder.shortcut(work.reader.field_names)):
-            pipeline = replace(work.pipeline, shortcut=quick, plain=quick.complete)
-            stream._worker = replace(work, pipeline=pipeline)
-        return stream
+        on_columns = decoder.takes_columns and handler is reraise_exception
+        stage = Stage(
+            filters.map(decoder, handler=handler),
+            decoder.on_columns if on_columns else None,
+            draws=decoder.draws,
+            expands=decoder.expands(self._worker.reader.field_names),
+        )
+        return self._with(self._worker.pipeline.then(stage))
 
     def map(self, f: Callable[[Any], Any], handler: ErrorHandler = reraise_exception) -> Self:
         """Replace each sample by f(sample), or leave it out if that is None."""
@@ -161,28 +163,59 @@ class Stream(IterableDataset[Any]):
 
     def rename(self, **names: Any) -> Self:
         """Rename fields: new="old", or new="jpg;png" for the first that is there."""
-        return self._then(filters.rename(**names), draws=False)
+        return self._regrouped(filters.rename, **names)
 
     def to_tuple(self, *names: str, **options: Any) -> Self:
         """Turn each sample into a tuple of these fields."""
-        return self._then(filters.to_tuple(*names, **options), draws=False)
+        return self._regrouped(filters.to_tuple, *names, **options)
 
     def map_tuple(self, *functions: Any, handler: ErrorHandler = reraise_exception) -> Self:
         """Apply one function to each place of a tuple. None leaves a place as it is."""
         return self._then(filters.map_tuple(*functions, handler=handler))
 
-    def compose(self, *stages: Stage) -> Self:
+    def compose(self, *stages: SampleStage) -> Self:
         """Add stages: functions from one iterator of samples to another, run once a batch."""
         stream = self
         for stage in stages:
             stream = stream._then(stage)
         return stream
 
-    def _then(self, stage: Stage, *, draws: bool = True) -> Self:
+    def map_batch(self, fn: Callable[[Any], Any]) -> Self:
+        """Replace each collated batch by `fn(batch)`, in the worker.
+
+        This is the place for Mixup, tokenisers and padding. Python's, NumPy's and torch's global
+        generators are seeded from the batch's samples, so a resumed run draws the same numbers.
+        Stages on single samples must come before it.
+
+        Args:
+            fn: Takes a batch as the trainer would have got it. What it returns is the batch, with
+                nothing added, so keep `"__pad__"` if you need it, or use `loader.is_pad`.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", batch_size=16, fields=("image", "cls"))
+            >>> stream = stream.decode(shards.CenterCrop(64))
+            >>> stream = stream.map_batch(lambda b: {"x": b["image"] / 255, "y": b["cls"]})
+        """
+        if not (self._worker.batched and callable(fn)):
+            raise OptionError("map_batch takes a function, and needs batch_size or buckets.")
+        pipeline = self._worker.pipeline
+        return self._with(replace(pipeline, batch_functions=(*pipeline.batch_functions, fn)))
+
+    def _then(self, stage: SampleStage) -> Self:
+        return self._with(self._worker.pipeline.then(Stage(checked(stage))))
+
+    def _regrouped(self, make: Callable[..., SampleStage], /, *names: str, **options: Any) -> Self:
+        """Add a stage that only moves values about, and so can move whole columns."""
+        on_columns = bind(regroup, make(*names, **options | {"handler": reraise_exception}))
+        stage = Stage(make(*names, **options), on_columns, draws=False)
+        return self._with(self._worker.pipeline.then(stage))
+
+    def _with(self, pipeline: Pipeline) -> Self:
         stream = copy.copy(self)
-        stream._worker = replace(
-            self._worker, pipeline=self._worker.pipeline.then(stage, draws=draws)
-        )
+        stream._worker = replace(self._worker, pipeline=pipeline)
         stream._epoch = SharedValue(int, self._epoch.get())
         return stream
 
@@ -209,16 +242,10 @@ class Stream(IterableDataset[Any]):
             for plan, steps in planner.segments(position, worker_id.layout)
         )
 
-    def _samples(self, position: Position, worker_id: WorkerId) -> Iterator[Any]:
-        for piece in self._worker.pieces(position, worker_id):
-            log_skipped(piece.skipped)
-            yield from piece.batch
 
-    def _batches(self, position: Position, worker_id: WorkerId) -> Iterator[Any]:
-        for step in self._worker.steps(position, worker_id):
-            log_skipped(step.skipped)
-            if step.present:
-                yield step.batch
+def _logged(steps: Steps) -> Sequence[Any]:
+    log_skipped(steps.skipped)
+    return steps.batches
 
 
 def log_skipped(messages: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..dataset.view import View
-from ..pipeline.prefetch import by_block
+from ..pipeline.shuffle_buffer import reads_of
 from ..plan.arrays import Ints, edges_of, narrow
 from ..plan.packing import volume
 from ..plan.records import Layout, Plan
@@ -77,7 +77,7 @@ def _shares(
             share = plan.share(rank, own)
             windows = list(share.lanes[0])
             ids = np.concatenate([window.emit for window in windows]) % catalog.positions
-            blocks = [block for window in windows for block, *_ in by_block(window.load, catalog)]
+            blocks = [read.block for window in windows for read in reads_of(window.load, catalog)]
             yield rank, own, ids, np.fromiter(share.sizes, np.int64), np.array(blocks)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shards.errors import CorruptError, NotFoundError, OptionError
-from shards.format import blocks, images, index, manifest, tar, values
+from shards.format import blocks, codecs, images, index, manifest, tar
 from shards.format.blocks import Sample
 from shards.progress import progress_bar
 
@@ -77,8 +77,7 @@ def _shard(
         return Verdict(0, [str(error)])
     for number in range(span.start, span.stop):
         try:
-            raw = store.expanded(number)
-            samples = store.parse(number, raw)
+            raw, samples = store.read(number)
         except CorruptError as error:
             damage.append(str(error))
             continue
@@ -122,5 +121,5 @@ def _decoded_size(field: str, data: bytes) -> tuple[int, int] | None:
         field, data = field.removesuffix(".gz"), gzip.decompress(data)
     if images.is_image(field):
         return images.decode(data, None).size
-    values.decode(field, data)
+    codecs.decode(field, data)
     return None

@@ -1,6 +1,7 @@
 """The `shards` command. A command imports what it needs when it runs, so that help is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -24,6 +25,31 @@ app.command()(plan.plan)
 app.command()(verify.verify)
 app.command()(clean.clean)
 app.command()(demo.demo)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from shards import native
+
+        print(f"shardstream {version('shardstream')}. {native.status()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            help="Show the version, and whether the compiled core is in use.",
+            callback=_show_version,
+            is_eager=True,
+        ),
+    ] = False,
+) -> None:
+    """The options that come before any command."""
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """A block: whole samples as tar bytes, compressed and checked by itself."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 import zstandard
 
@@ -11,9 +13,23 @@ from shards.errors import CorruptError
 from shards.format import keys, tar
 
 Sample = dict[str, Any]
+Bytes = bytes | memoryview
 
 SUFFIXES = {"zstd": ".tar.zst", "none": ".tar"}
 _FRAME_BYTES = 16 << 20
+_SCRATCH_BYTES = 4 << 20
+
+
+class _Scratch(threading.local):
+    """What a thread uses again for each block, since new memory costs a fault for every page."""
+
+    def __init__(self) -> None:
+        # A decompressor that threads share would report false corruption.
+        self.decompressor = zstandard.ZstdDecompressor()
+        self.memory = memoryview(np.empty(_SCRATCH_BYTES, np.uint8).data)
+
+
+_scratch = _Scratch()
 
 
 class Block(NamedTuple):
@@ -36,34 +52,55 @@ def compress(raw: bytes, compression: str) -> bytes:
     """The stored form of some tar bytes."""
     if compression == "none":
         return raw
-    compressor = zstandard.ZstdCompressor(level=_level_for(raw), write_content_size=True)
+    compressor = zstandard.ZstdCompressor(compression_params=_settings_for(raw))
     view = memoryview(raw)
     starts = range(0, len(raw), _FRAME_BYTES)
     return b"".join(compressor.compress(view[start : start + _FRAME_BYTES]) for start in starts)
 
 
-def _level_for(raw: bytes) -> int:
-    """On JPEGs and the like, zstd's usual level takes five times as long to save 2%."""
+def _settings_for(raw: bytes) -> zstandard.ZstdCompressionParameters:
+    """zstd's usual level, unless a probe shows that the bytes are compressed already."""
     step = len(raw) // 8 + 1
     probe = b"".join(raw[at : at + 2048] for at in range(step // 2, len(raw), step))
-    return 3 if len(zstandard.compress(probe, 1)) < 0.85 * len(probe) else -1
+    level, tuning = 3, {}
+    if len(zstandard.compress(probe, 1)) >= 0.85 * len(probe):
+        level = -1  # On JPEGs and the like, level 3 takes five times as long to save 2%.
+    elif len(raw) <= 1 << 20:
+        # Tables that fit the processor's cache save a fifth of the time, for 3% more bytes.
+        tuning = {"hash_log": 15, "chain_log": 14, "min_match": 6}
+    return zstandard.ZstdCompressionParameters.from_level(
+        level, source_size=min(len(raw), _FRAME_BYTES), write_content_size=1, **tuning
+    )
 
 
 def expand(stored: bytes, block: Block, compression: str) -> bytes:
     """Check a stored block against its row in the block table, and return its tar bytes."""
+    return bytes(expand_briefly(stored, block, compression))
+
+
+def expand_briefly(stored: bytes, block: Block, compression: str, limit: int = 0) -> Bytes:
+    """As `expand`, but the result lasts only until this thread expands another block.
+
+    With a `limit`, it may hold only that many bytes from the block's start.
+    """
     if len(stored) != block.size:
         raise CorruptError(f"it is cut short: {len(stored)} of {block.size} bytes")
     if checksum(stored) != block.checksum:
         raise CorruptError("it fails its checksum")
-    raw = stored
+    raw: Bytes = stored
     if compression == "zstd":
         # A stream with a limit, since `decompress` believes whatever size a frame declares.
-        # A decompressor of its own, since one that threads share reports false corruption.
-        stream = zstandard.ZstdDecompressor().stream_reader(stored, read_across_frames=True)
+        size = limit if 0 < limit < block.raw_size else block.raw_size + 1
+        stream = _scratch.decompressor.stream_reader(stored, read_across_frames=True)
         try:
-            raw = stream.read(block.raw_size + 1)
+            if size <= _SCRATCH_BYTES:
+                raw = _scratch.memory[: stream.readinto(_scratch.memory[:size])]
+            else:
+                raw = stream.read(size)
         except zstandard.ZstdError as error:
             raise CorruptError(f"it cannot be decompressed ({error})") from None
+        if len(raw) == size < block.raw_size:
+            return raw
     if len(raw) != block.raw_size:
         raise CorruptError(f"it does not expand to the {block.raw_size} bytes in the index")
     return raw

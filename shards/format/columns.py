@@ -1,43 +1,102 @@
-"""A block of small samples as an Arrow column for each field, without a Python object for any."""
+"""A block's samples as columns over its bytes, from which any rows are gathered into a batch.
+
+The compiled core scans the blocks of our own writer, and makes no Python object for a small value
+until it is gathered. Any other block is read by `blocks.samples` and waits as a list of dicts.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
-from shards.format import keys, tar
+from shards import native
+from shards.format import blocks, images
+from shards.format.blocks import Sample
 
-_LARGEST_MEAN_BYTES = 4096  # Of a sample in a tar. For larger ones, the objects cost little.
+Columns: TypeAlias = dict[str, Any]  # For each name, a list or a tensor with a value for each row.
+ScannedBlock: TypeAlias = Any  # The core's own object, or a list of samples.
+# From the fields that a sample has, to the names to deliver and the place of each among them.
+Selector = Callable[[tuple[str, ...]], tuple[tuple[str, ...], tuple[int, ...]]]
 
 
-def of_block(raw: bytes, count: int) -> pa.RecordBatch | None:
-    """The keys and the fields, if the samples are all alike and fill at most half of the tar."""
-    if len(raw) > count * _LARGEST_MEAN_BYTES or (found := tar.scan(raw)) is None:
-        return None
-    names, starts, ends = found
-    width, rest = divmod(len(names), count)
-    if rest or 2 * (ends - starts).sum() > len(raw):
-        return None
-    endings = np.array([b"." + name.partition(b".")[2] for name in names[:width].tolist()])
-    names = names.reshape(count, width)
-    if len(set(endings.tolist())) < width or not np.strings.endswith(names, endings).all():
-        return None
-    headers = starts - tar.RECORD
-    stem_ends = headers + (np.strings.str_len(names) - np.strings.str_len(endings)).ravel()
-    # The tar as pieces: for each member a stem, a gap, the contents and a gap.
-    offsets = np.stack([headers, stem_ends, starts, ends], axis=1).ravel()
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(raw)]
-    pieces = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
-    firsts = np.arange(0, len(offsets), 4 * width)
-    stems = pieces.take((np.arange(width)[:, None] * 4 + firsts).ravel())
-    text = stems.buffers()[2].to_pybytes()
-    alike = all(stems[n * count :][:count].equals(stems[:count]) for n in range(1, width))
-    if not alike or b"." in text:
-        return None
-    try:
-        found_keys = stems[:count].cast(pa.large_string())
-        fields = [ending[1:].decode() for ending in endings.tolist()]
-    except ValueError:  # Not UTF-8.
-        return None
-    if b"%" in text:
-        found_keys = pa.array(map(keys.unescape, found_keys.to_pylist()), pa.large_string())
-    contents = {field: pieces.take(firsts + 4 * n + 2) for n, field in enumerate(fields)}
-    return pa.record_batch({"__key__": found_keys, **contents})
+class _Missing(Enum):
+    MISSING = "missing"
+
+
+MISSING = _Missing.MISSING  # Where a sample lacks a field. None would be a value, as in JSON.
+
+
+@lru_cache(maxsize=1024)
+def select(
+    wanted: tuple[str, ...] | None, fields: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """A Selector, once `wanted` is bound. None wants all fields, and "image" the main image."""
+    places = {field: place for place, field in enumerate(fields)}
+    if wanted is not None:
+        if main := images.main_field(fields):
+            places.setdefault(images.MAIN, places[main])
+        places = {name: places[name] for name in wanted if name in places}
+    return tuple(places), tuple(places.values())
+
+
+def scan(
+    raw: blocks.Bytes, count: int, rows: np.ndarray, selector: Selector, *, foreign: bool = False
+) -> ScannedBlock:
+    """Copy some rows out of a block of `count` samples. They become its rows 0, 1, 2 and so on."""
+    scans = native.core and not foreign
+    if scans and (scanned := native.core.scan_block(raw, count, rows, selector)) is not None:
+        return scanned
+    samples = blocks.samples(bytes(raw), count, foreign=foreign)
+    return [_selected(samples[row], selector) for row in rows.tolist()]
+
+
+def scan_start(raw: blocks.Bytes, rows: np.ndarray, selector: Selector) -> ScannedBlock | None:
+    """`scan` for the start of one of our own blocks. None means that the whole block is needed."""
+    return native.core.scan_block(raw, -1, rows, selector) if native.core else None
+
+
+def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> tuple[Columns, bool]:
+    """The columns of row `rows[n]` of `scanned[n]` for each n, and whether any holds MISSING.
+
+    With `release`, the blocks let go of these samples, so that each can be gathered only once.
+    """
+    if native.core:
+        return native.core.gather(scanned, rows, MISSING, release)
+    samples = []
+    for block, row in zip(scanned, rows.tolist(), strict=True):
+        samples.append(block[row])
+        if release:
+            block[row] = None
+    columns = columns_of(samples, MISSING)
+    return columns, sum(map(len, samples)) < len(samples) * len(columns)
+
+
+def columns_of(samples: Sequence[Any], missing: Any) -> Columns:
+    """A list for each field that any of the samples has, in the order of first appearance."""
+    names = list(samples[0])
+    if len(set().union(*samples)) > len(names):
+        names = list(dict.fromkeys(name for sample in samples for name in sample))
+    return {name: [sample.get(name, missing) for sample in samples] for name in names}
+
+
+def samples_of(columns: Columns, has_gaps: bool) -> list[Sample]:
+    """The inverse of `columns_of`: a dict for each row."""
+    (first, keys), *rest = columns.items()
+    samples = [{first: key} for key in keys]
+    for name, values in rest:
+        for sample, value in zip(samples, values, strict=True):
+            sample[name] = value
+    if has_gaps:
+        return [{n: v for n, v in sample.items() if v is not MISSING} for sample in samples]
+    return samples
+
+
+def _selected(sample: Sample, selector: Selector) -> Sample:
+    _, *fields = sample
+    names, places = selector(tuple(fields))
+    selected = {"__key__": sample["__key__"]}
+    for name, place in zip(names, places, strict=True):
+        selected[name] = sample[fields[place]]
+    return selected

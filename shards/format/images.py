@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from shards.errors import SampleError
+from shards.format.arrays import as_array
 from shards.format.limits import IMAGE_PIXELS
 
 # Pillow's name of each format that we read, and its extensions, the usual one first.
@@ -39,6 +40,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 100}, "WEBP": {"lossless": True}}
+_LOSSLESS_MARKERS = (b"\xff\xc3", b"\xff\xcb")
 _ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
 
 
@@ -92,6 +95,24 @@ def check(data: bytes) -> Header:
     return header
 
 
+def encode(extension: str, value: Any) -> bytes:
+    """A Pillow image, an array or a tensor as a file of this extension."""
+    if isinstance(value, str):
+        raise TypeError("give the file's bytes, not its name")
+    if not isinstance(value, Image.Image):
+        pixels = as_array(value)
+        if hasattr(value, "detach") and pixels.ndim == 3 and len(pixels) in (1, 3, 4):
+            pixels = pixels.transpose(1, 2, 0)  # Tensors have their channels first.
+        if pixels.dtype.kind == "f":
+            if not (pixels.min() > -0.001 and pixels.max() < 1.001):
+                raise ValueError("float pixels must lie between 0 and 1")
+            pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+        value = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    name = EXTENSIONS.get(extension, "PNG")
+    value.save(file := io.BytesIO(), name, **_SAVE_OPTIONS.get(name, {}))
+    return file.getvalue()
+
+
 def decode(data: bytes, mode: str | None = "RGB") -> Image.Image:
     """Decode an image upright, in a Pillow mode or, with None, in its own."""
     try:
@@ -99,6 +120,23 @@ def decode(data: bytes, mode: str | None = "RGB") -> Image.Image:
         orientation = _orientation(image)
         image.load()
         return upright(image if mode is None else _convert(image, mode), orientation)
+    except Exception as error:
+        raise _unreadable(error) from None
+
+
+def decode_as_stored(data: bytes, shrink: int) -> tuple[Image.Image, int]:
+    """Decode an image as RGB without turning it, a JPEG at 1/shrink of its size if that can be.
+
+    The second result is the factor by which the image was really shrunk.
+    """
+    try:
+        image = opened(data)
+        width, drafted = image.width, None
+        # libjpeg ignores the scale of a lossless JPEG, and would overrun the smaller buffer.
+        if shrink > 1 and not any(marker in data for marker in _LOSSLESS_MARKERS):
+            drafted = image.draft(None, (width // shrink, image.height // shrink))
+        image.load()
+        return _convert(image, "RGB"), round(width / drafted[1][2]) if drafted else 1
     except Exception as error:
         raise _unreadable(error) from None
 

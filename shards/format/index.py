@@ -24,6 +24,7 @@ BLOCK_ROW = np.dtype(
         ("checksum", np.uint64),
     ]
 )
+_BLOCK_SCHEMA = pa.schema({n: pa.from_numpy_dtype(BLOCK_ROW[n]) for n in BLOCK_ROW.names or ()})
 SAMPLE_SCHEMA = pa.schema(
     {"key": pa.string(), "cls": pa.int64(), "width": pa.int64(), "height": pa.int64()}
 )
@@ -45,15 +46,17 @@ def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
     """The whole block table, as rows of BLOCK_ROW."""
     # Filled in place: for the largest datasets, a second copy would take hundreds of megabytes.
     blocks = np.empty(0, BLOCK_ROW)
-    schema = block_table(blocks).schema
+    schema = _BLOCK_SCHEMA
     for part in manifest.parts:
         table = read_file(storage, part.blocks, schema.names)
-        if not table.schema.equals(schema):
+        if not table.schema.equals(schema) or any(each.null_count for each in table.columns):
             raise _damaged(storage, part.blocks, "is not a block table")
         start = len(blocks)
         blocks.resize(start + len(table), refcheck=False)
         for name in schema.names:
-            blocks[name][start:] = table[name].fill_null(0).to_numpy()
+            # `to_numpy` would import pandas, which takes longer than the first batch does.
+            chunks = [np.from_dlpack(chunk) for chunk in table[name].chunks if len(chunk)]
+            np.concatenate(chunks or [blocks[name][:0]], out=blocks[name][start:])
         if not _plausible(blocks[start:], part.samples, manifest):
             raise _damaged(storage, part.blocks, "does not agree with the manifest")
     return blocks

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shards import native
 from shards.errors import CorruptError
 
 RECORD = 512
@@ -53,6 +54,16 @@ class Members(NamedTuple):
 def padded(size: int) -> int:
     """The bytes that contents of this size take in a tar."""
     return size + -size % RECORD
+
+
+def pack_samples(stems: list[str], fields: list[tuple[str, ...]], contents: list[bytes]) -> bytes:
+    """The tar bytes of samples, each with a stem and fields. Their contents follow one another."""
+    if native.core:
+        packed = native.core.pack_block((*stems,), (*fields,), (*contents,), _TEMPLATE.tobytes())
+        if packed is not None:
+            return packed
+    pairs = zip(stems, fields, strict=True)
+    return pack([f"{stem}.{field}".encode() for stem, own in pairs for field in own], contents)
 
 
 def pack(names: list[bytes], contents: list[bytes]) -> bytes:

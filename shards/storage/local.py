@@ -11,6 +11,8 @@ from typing import IO
 from shards.errors import StorageError
 from shards.storage.base import Entry, Storage
 
+_ONE_CALL_BYTES = 16 << 20
+
 
 class LocalStorage(Storage):
     concurrency = 2
@@ -22,6 +24,15 @@ class LocalStorage(Storage):
         return os.path.join(self._root, name) if name else self._root
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        if size is not None and size <= _ONE_CALL_BYTES:
+            # A file object makes twice the system calls, and a thread waits for the GIL after each.
+            with self._reading(name):
+                descriptor = os.open(self.url(name), os.O_RDONLY)
+                try:
+                    if len(data := os.pread(descriptor, size, start)) == size:
+                        return data
+                finally:
+                    os.close(descriptor)
         with self._reading(name), open(self.url(name), "rb") as file:
             file.seek(start)
             return file.read(None if size is None else min(size, os.fstat(file.fileno()).st_size))

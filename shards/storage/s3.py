@@ -5,11 +5,11 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any, TypeVar
 
 import boto3
-import botocore
+import botocore.session
 import urllib3
 from botocore import exceptions
 from botocore.config import Config
@@ -45,8 +45,17 @@ class _PastTheEndError(StorageError):
     """A range starts after the end of the file."""
 
 
+@cache
+def _service_models() -> Any:
+    """botocore's descriptions of S3. Forked workers inherit them, and need not parse them again."""
+    return botocore.session.get_session().get_component("data_loader")
+
+
 def _connect(options: dict[str, Any]) -> Any:
+    core = botocore.session.get_session()
+    core.register_component("data_loader", _service_models())
     session = boto3.Session(
+        botocore_session=core,
         aws_access_key_id=options.get("key"),
         aws_secret_access_key=options.get("secret"),
         aws_session_token=options.get("token"),

@@ -14,6 +14,7 @@ import webdataset as wds
 import shards
 from shards.cli import app
 from shards.cli.demo.drawing import draw_set
+from shards.reader.frameworks import LoaderHooks
 from shards.reader.recipes import building, loader_from_config
 from tests.support.common import ROOT, image_bytes, require
 from tests.support.recipes import scenes, thing
@@ -123,7 +124,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_reference_has_every_public_name():
     text = PAGES["reference"].read_text()
     names = [*shards.__all__, *(f"shards {name}" for name in typer.main.get_command(app).commands)]
-    for kind in (shards.Dataset, shards.Stream, shards.Loader, shards.Writer):
+    for kind in (shards.Dataset, shards.Stream, shards.Loader, LoaderHooks, shards.Writer):
         names += [name for name in vars(kind) if name[0] != "_"]
     for_frameworks = {"sampler", "use_stateful_dataloader"}
     assert {name for name in names if f"`{name}" not in text} == for_frameworks

@@ -34,6 +34,18 @@ def test_three_ranks_train_on_real_data_from_s3(real_data, bucket, tmp_path):
         assert runs[0]["weights"] == runs[1]["weights"] == runs[2]["weights"]
 
 
+def test_photos_on_s3_train_on_two_ranks_and_resume_on_three(real_data, bucket, tmp_path):
+    assert cli("convert", real_data / "imagenet", f"{bucket}/photos").returncode == 0
+    for ranks, steps in [(2, 6), (3, 99)]:
+        done = torchrun(ranks, "train_and_resume", f"{bucket}/photos", tmp_path, steps)
+        assert done.returncode == 0, done.stderr
+    seen = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("seen-*"))]
+    assert list(map(len, seen)) == [48, 48, 52, 51, 51]
+    assert sorted(key for rank in seen for key in rank) == all_keys(
+        shards.Dataset(f"{bucket}/photos")
+    )
+
+
 def test_the_demo_learns_and_sees_each_sample_once():
     done = cli("demo")
     assert done.returncode == 0, done.stderr
@@ -47,7 +59,9 @@ def run(*command, cwd):
     return done.stdout
 
 
-def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(tmp_path):
+def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.delenv("SHARDS_NO_CORE", raising=False)
+    can_build = any((ROOT / "shards/native").glob("_core*.so"))
     source = tmp_path / "source"
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
@@ -60,17 +74,27 @@ def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(tmp_path):
     (tmp_path / "photos/cat/a.png").write_bytes(image_bytes())
     for name in ("reader.py", "writer.py"):  # A user's own modules.
         (tmp_path / name).write_text("raise SystemExit('the wrong module')")
-    script = "import shards; print(shards.__file__, [s['__key__'] for s in shards.Stream('{}')])"
+    script = """
+import logging, sys, shards
+logging.basicConfig(stream=sys.stdout)
+stream = shards.Stream("{}")
+print(shards.__file__, [sample["__key__"] for sample in stream])
+shards.Loader(stream), shards.Loader(stream)
+"""
     for name, what in {
         "wheel": next(tmp_path.glob("*.whl")),
         "git": f"git+{source.as_uri()}",
+        "no-compiler": f"git+{source.as_uri()}",
     }.items():
+        if name == "no-compiler":
+            monkeypatch.setenv("CC", "false")
         venv.create(tmp_path / name)
         (packages,) = (tmp_path / name).glob("lib/*/site-packages")
         # The dependencies, without the link that makes this checkout importable.
         (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
         python = tmp_path / name / "bin/python"
         flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
+        flags.append("--no-cache-dir")
         run(python, "-m", "pip", "install", *flags, what, cwd=tmp_path)
         assert sorted(p.name.partition("-")[0] for p in packages.glob("*/")) == [
             "shards",
@@ -81,7 +105,12 @@ def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(tmp_path):
         }
         run(python.with_name("shards"), "convert", "photos", f"{name}-data", cwd=tmp_path)
         printed = run(python, "-c", script.format(f"{name}-data"), cwd=tmp_path)
-        assert printed == f"{packages}/shards/__init__.py ['cat/a']\n"
+        first, *warnings = printed.splitlines()
+        assert first == f"{packages}/shards/__init__.py ['cat/a']"
+        built = can_build and name != "no-compiler"
+        assert ["libjpeg-dev" in line for line in warnings] == ([] if built else [True])
+        version = run(python.with_name("shards"), "--version", cwd=tmp_path)
+        assert ("core is in use" if built else "not in use: it was not built") in version
 
 
 def modules(folder):

@@ -11,6 +11,7 @@ LEVELS = {
     "errors": 0,
     "checks": 1,
     "progress": 1,
+    "native": 1,
     "storage": 2,
     "format": 3,
     "writer": 4,

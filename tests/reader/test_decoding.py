@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from PIL import Image, ImageOps
 
 import shards
 from shards import AspectBuckets, CenterCrop, FitBucket, RandomResizedCrop, Resize, Stream
-from shards.reader.decode import jpeg
 from tests.support.common import image_bytes
 
 
@@ -56,23 +57,49 @@ def test_crops_are_close_to_pillows(photos, size):
         box, _ = crop._frame({}, seed, image.height, image.width)
         expected = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
         errors.append(error(crop.apply(data, {}, seed), expected))
-    assert np.mean(errors) < {64: 4.0, 224: 0.5}[size] and max(errors) < 12, (
+    assert np.mean(errors) < {64: 2.0, 224: 0.3}[size] and max(errors) < 8, (
         np.mean(errors),
         max(errors),
     )
 
 
-@pytest.mark.parametrize("shrink", [1, 2, 8])
-def test_decoding_only_the_top_rows_gives_the_same_pixels(photos, shrink):
-    shortened = 0
-    for data in photos:
-        size = Image.open(io.BytesIO(data)).size[::-1]
-        rows = size[0] * 3 // 5
-        whole, top = (jpeg.decode(data, size, shrink, n) for n in (size[0], rows))
-        shortened += len(top) < len(whole)
-        np.testing.assert_array_equal(top[: -(-rows // shrink)], whole[: -(-rows // shrink)])
-        assert jpeg.decode(data[:-200], size, shrink, rows) is None
-    assert shortened > len(photos) / 2
+def test_a_jpeg_that_is_cut_below_the_crop_is_still_an_error(photos):
+    for data in photos[:10]:
+        with pytest.raises(shards.ShardsError, match="not a readable image"):
+            CenterCrop(8, 224)("jpg", data[:-200])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_random_crop_of_a_turned_photo_is_that_of_the_upright_one(photos, orientation):
+    exif, crop = Image.Exif(), RandomResizedCrop((40, 56))
+    exif[0x0112] = orientation
+    pillow(photos[1]).resize((90, 70)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    upright = pillow(file.getvalue())
+    for seed in range(5):
+        box, _ = crop._frame({}, seed, upright.height, upright.width)
+        expected = upright.crop(box).resize((56, 40), Image.Resampling.BILINEAR)
+        assert error(crop.apply(file.getvalue(), {}, seed), expected) < 0.5
+
+
+def lossless_jpeg(side):
+    """An even grey in JPEG's lossless mode, where one bit says that a pixel equals the last."""
+
+    def segment(marker, body):
+        return bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2) + body
+
+    frame = segment(0xC3, b"\x08" + side.to_bytes(2) * 2 + b"\x01\x01\x11\x00")
+    table = segment(0xC4, b"\x00\x01" + bytes(15) + b"\x00")
+    scan = segment(0xDA, b"\x01\x01\x00\x01\x00\x00") + bytes(side * side // 8)
+    return b"\xff\xd8" + frame + table + scan + b"\xff\xd9"
+
+
+def test_a_lossless_jpeg_is_never_decoded_at_a_smaller_scale():
+    """libjpeg would ignore the scale and overrun the buffer, so this has a process of its own."""
+    program = (
+        "import sys, shards; print(shards.CenterCrop(32)('jpg', sys.stdin.buffer.read()).unique())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], input=lossless_jpeg(1024))
+    assert printed.startswith(b"tensor([128]")
 
 
 def test_crops_are_antialiased():

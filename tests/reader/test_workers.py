@@ -1,5 +1,6 @@
 """How workers start, and how their batches reach the trainer."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+import shards
 from shards import Loader, Stream
 from shards.reader.loader.shared_memory import BatchSender
-from tests.support.common import numbered
+from tests.support.common import image_bytes, numbered
 
 
 def test_a_worker_that_hangs_inside_fork_is_replaced(tmp_path):
@@ -57,3 +59,58 @@ def test_shared_memory_is_used_again_whatever_the_sizes():
             function, arguments = packed.__reduce__()
             assert torch.equal(function(*arguments), sent)
     assert len(sender._slabs) == 3
+
+
+def received(packed):
+    function, arguments = packed.__reduce__()
+    return function(*arguments)
+
+
+def test_the_trainer_gets_the_workers_memory_and_holds_it_through_any_view():
+    sender = BatchSender()
+
+    def sent(value):
+        (memory := sender.allocate((500, 500), np.uint8))[...] = value
+        tensor = received(sender.packed(torch.from_numpy(memory)))
+        assert tensor.data_ptr() == memory.ctypes.data
+        return tensor
+
+    views = [sent(1)[7], sent(2).numpy()[3:], sent(3).untyped_storage()]
+    assert len({sent(9).data_ptr() for _ in range(5)}) == 1
+    assert [views[0][0], views[1][0, 0], views[2][0]] == [1, 2, 3]
+
+
+@pytest.fixture
+def crops(tmp_path):
+    with shards.Writer(tmp_path) as writer:
+        for n in range(160):
+            writer.write({"__key__": str(n), "jpg": image_bytes(20, 20, "JPEG", n)})
+    return Stream(tmp_path, batch_size=4).decode(shards.CenterCrop(128))
+
+
+def test_crops_that_the_trainer_keeps_or_changes_stay_as_they_are(crops):
+    expected = {batch["__key__"][0]: batch["jpg"] for batch in crops}
+    kept = {}
+    for step, batch in enumerate(Loader(crops, 2)):
+        assert torch.equal(batch["jpg"], expected[batch["__key__"][0]])
+        if step % 3:
+            kept[batch["__key__"][0]] = batch["jpg"][1]
+        else:
+            batch["jpg"].zero_()
+    assert len(kept) == 26 and all(torch.equal(kept[key], expected[key][1]) for key in kept)
+
+
+def test_a_batch_that_a_forked_child_still_holds_is_not_overwritten(crops):
+    context, batches = multiprocessing.get_context("fork"), iter(Loader(crops, 1))
+    done, images = context.Event(), next(batches)["jpg"].numpy()
+
+    def check(held, copy):
+        sys.exit(not (done.wait(60) and np.array_equal(held, copy)))
+
+    child = context.Process(target=check, args=(images, images.copy()))
+    child.start()
+    del images
+    assert sum(1 for _ in batches) == 39
+    done.set()
+    child.join()
+    assert child.exitcode == 0

@@ -193,7 +193,7 @@ def test_a_view_in_stored_order_reads_each_block_once(tmp_path, web):
     view = shards.Dataset(f"{web.url}/a").filter(pc.field("n") >= 100)
     shards.convert(view, tmp_path / "b", workers=1)
     reads = Counter(web.blocks_fetched())
-    assert (len(reads), reads.total()) == (25, 26)  # And one to learn the samples' size.
+    assert (len(reads), reads.total()) == (25, 25)
 
 
 def test_a_view_may_repeat_rows_but_not_be_empty(tmp_path):

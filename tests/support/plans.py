@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 
 from shards import AspectBuckets, Buckets
-from shards.reader.pipeline.prefetch import by_block
+from shards.reader.pipeline.shuffle_buffer import reads_of
 from shards.reader.plan.arrays import edges_of
 from shards.reader.plan.packing import AspectPacker, BudgetPacker
 from shards.reader.plan.passes import Catalog
@@ -73,7 +73,7 @@ class Run:
     def _lane(self, windows):
         pool = set()
         for window in windows:
-            self.reads += [block for block, *_ in by_block(window.load, self._catalog)]
+            self.reads += [read.block for read in reads_of(window.load, self._catalog)]
             pool.update(window.load.tolist())
             self.most_held = max(self.most_held, len(pool))
             for each in window.emit.tolist():

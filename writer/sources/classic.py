@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from shards.errors import NotFoundError, SourceError
-from shards.format import fields, images
+from shards.format import codecs, images
 from shards.writer.encoding import Picture
 from shards.writer.sources import names, splits
 from shards.writer.sources.base import Options, Split
@@ -217,7 +217,7 @@ def _make(
             continue
         sample: dict[str, Any] = {
             "__key__": f"{split}_{start + at:06d}",  # With the split, so that splits can be joined.
-            "image": Picture(fields.encode("png", pixels), header),
+            "image": Picture(codecs.encode("png", pixels), header),
             "cls": classes[label],
         }
         yield sample, {name: int(values[at]) for name, values in run.columns.items()}

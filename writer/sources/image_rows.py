@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shards.errors import SourceError
-from shards.format import fields
+from shards.format import codecs
 from shards.storage import Storage
 from shards.writer.sources import names
 from shards.writer.sources.base import Options
@@ -48,7 +48,7 @@ def read(storage: Storage, tables: list[str], images: Iterable[str], options: Op
                 reason = f"an earlier row names {given!r} too"
             else:
                 row[column] = posixpath.relpath(f"/{image}", f"/{folder}")
-                rows.by_image[image] = fields.encode("json", row)
+                rows.by_image[image] = codecs.encode("json", row)
                 continue
             rows.problems.append((image or path, Problem(f"{url}, row {number}", reason)))
     return rows

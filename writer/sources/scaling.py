@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
-from shards.format import bands, fields, images
+from shards.format import bands, codecs, images
 from shards.writer.encoding import Picture
 from shards.writer.sources import reencoding
 from shards.writer.sources.base import Options, Split, picture
@@ -76,7 +76,7 @@ class _Scaling:
         if field is None:
             return sample, columns
         given = sample[field]
-        old = given if isinstance(given, Picture) else picture(fields.encode(field, given))
+        old = given if isinstance(given, Picture) else picture(codecs.encode(field, given))
         before = (old.header.width, old.header.height)
         size = reencoding.fitted(old.header, self.max_side)
         if size == before and self.quality is None:
@@ -87,7 +87,7 @@ class _Scaling:
             sides = dict(zip(("width", "height"), size, strict=True))
             columns = {name: sides.get(name, value) for name, value in (columns or {}).items()}
             if "json" in done:
-                text = fields.encode("json", done["json"])
+                text = codecs.encode("json", done["json"])
                 done["json"], scaled = self._described(text, before, size)
                 if bands.COLUMN in columns and scaled.get("layout"):  # A thin band can close.
                     columns[bands.COLUMN] = bands.of_table(scaled, *size) is not None
@@ -141,7 +141,7 @@ def _refuse_companions(others: Mapping[str, Any], size: tuple[int, int]) -> None
 
 
 def _shape(field: str, value: Any) -> tuple[int, ...]:
-    file = io.BytesIO(fields.encode(field, value))
+    file = io.BytesIO(codecs.encode(field, value))
     try:
         np.lib.format.read_magic(file)
         return np.lib.format.read_array_header_1_0(file)[0]

@@ -13,7 +13,7 @@ from shards.cli.common import amount
 from shards.cli.preview.annotations import Table
 from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
 from shards.errors import OptionError, SampleError
-from shards.format import values
+from shards.format import codecs
 
 _DECODED_BYTES = 32 << 20
 _TEXT = 400
@@ -30,7 +30,7 @@ def decode(field: str, data: bytes) -> Any:
             size = sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(data)).infolist())
         if size > _DECODED_BYTES:
             return note(f"{amount(size)}, too large to show")
-        return values.decode(field, data, allow_pickle=False)
+        return codecs.decode(field, data, allow_pickle=False)
     except OptionError:
         return note(f"A pickle of {amount(len(data))}, not opened")
     except Exception as error:  # Each format's library has its own.

@@ -1,0 +1,78 @@
+"""Reading a view's samples by position, for `dataset[row]` and for iterating a Dataset."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from shards.format import columns
+from shards.format.blocks import Sample
+from shards.format.columns import ScannedBlock
+
+from .view import View
+
+_ALL_FIELDS = partial(columns.select, None)
+_KEPT_BYTES = 256 << 20  # As much as a Stream's worker holds by default.
+_LARGEST_SMALL_SAMPLE = 16 << 10  # In the tar.
+
+
+class RowReader:
+    """Gives single samples, without decompressing a whole block for each small one.
+
+    The last whole block is kept, which is enough for reading in order. Blocks of small samples that
+    are asked for out of order are kept too, up to a limit. Past it, such a block is decompressed
+    only as far as the sample.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._kept: dict[int, ScannedBlock] = {}
+        self._kept_bytes = self._next_position = 0
+        self._last: tuple[int, ScannedBlock | None] = (-1, None)
+
+    def sample(self, position: int) -> Sample:
+        """The sample at a position of the view."""
+        view = self._view
+        row = position if view.rows is None else view.rows[position]
+        block = int(view.block_starts.searchsorted(row, "right")) - 1
+        place = np.array([row - view.block_starts[block]], np.int64)
+        in_order, self._next_position = position == self._next_position, position + 1
+        scanned = self._whole(block, in_order)
+        if scanned is None:
+            store, number = view.home_of(block)
+            scanned, place = store.scan(number, place, _ALL_FIELDS), np.zeros(1, np.int64)
+        found, _ = columns.gather([scanned], place, release=False)
+        return {name: values[0] for name, values in found.items()}
+
+    def samples(self) -> Iterator[Sample]:
+        """Every sample in the view's order, with one read for each run of rows in a block."""
+        view = self._view
+        for start in range(0, len(view), 1 << 16):
+            rows = view.rows_at(np.arange(start, min(start + (1 << 16), len(view))))
+            blocks = view.block_starts.searchsorted(rows, "right") - 1
+            cuts = np.flatnonzero(np.diff(blocks)) + 1
+            for run, block in zip(np.split(rows, cuts), blocks[np.append(0, cuts)], strict=True):
+                wanted, places = np.unique(run - view.block_starts[block], return_inverse=True)
+                store, number = view.home_of(int(block))
+                scanned = [store.scan(number, wanted, _ALL_FIELDS)] * len(run)
+                yield from columns.samples_of(*columns.gather(scanned, places, release=False))
+
+    def _whole(self, block: int, in_order: bool) -> ScannedBlock | None:
+        """All of a block, if it is kept or worth reading."""
+        last, scanned = self._last
+        if block in self._kept or (block == last and scanned is not None):
+            return self._kept.get(block, scanned)
+        store, number = self._view.home_of(block)
+        stored = store.block(number)
+        small = stored.raw_size <= stored.samples * _LARGEST_SMALL_SAMPLE
+        room = self._kept_bytes + stored.raw_size <= _KEPT_BYTES
+        scanned = None
+        if in_order or not small or room or block == last or not store.scans_starts:
+            scanned = store.scan(number, np.arange(stored.samples), _ALL_FIELDS)
+            if small and room and not in_order:
+                self._kept[block] = scanned
+                listed = isinstance(scanned, list)  # As dicts, samples take about as much as tar.
+                self._kept_bytes += stored.raw_size if listed else sys.getsizeof(scanned)
+        self._last = block, scanned
+        return scanned

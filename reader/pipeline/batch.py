@@ -1,0 +1,62 @@
+"""`Batch`: samples as columns, the form in which they travel through a worker."""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shards.format.columns import MISSING, Columns, samples_of
+
+# Gives the memory for an array of a shape and a type, which may be what the trainer receives.
+Allocator = Callable[[tuple[int, ...], Any], np.ndarray]
+
+
+@dataclass(slots=True)
+class Batch:
+    """The samples of one step, or of several steps of an unbatched stream."""
+
+    columns: Columns | tuple[Any, ...]  # A tuple of columns after `to_tuple`.
+    keys: list[str]
+    has_gaps: bool  # Whether a column holds MISSING.
+    seeds: list[int]  # One for each sample, or none if no stage draws random numbers.
+    draws: int = 0  # How many numbers the batch stages have drawn from each seed.
+    # The rows that a batch stage could not handle. Each is raised or skipped in its turn.
+    failures: dict[int, Exception] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def next_draws(self) -> list[int]:
+        """For each sample, the next 64 bits that Python's generator would give from its seed."""
+        drawn = 64 * self.draws
+        return [random.Random(seed).getrandbits(drawn + 64) >> drawn for seed in self.seeds]
+
+    def copy_of_row(self, row: int) -> "Batch":
+        """A batch of one sample, which shares nothing with this one. No stage may have run."""
+        sample = {name: [values[row]] for name, values in dict(self.columns).items()}
+        return Batch(copy.deepcopy(sample), [self.keys[row]], self.has_gaps, self.seeds[row:][:1])
+
+    def columns_with_none(self) -> Columns | tuple[Any, ...]:
+        """The columns as the trainer sees them, with None where a sample lacks a field."""
+        if not self.has_gaps:
+            return self.columns
+        return {
+            name: [None if v is MISSING else v for v in column]
+            if isinstance(column, list)
+            else column
+            for name, column in dict(self.columns).items()
+        }
+
+    def samples(self) -> list[Any]:
+        """A dict or a tuple for each row. None shares memory with a stacked column."""
+        if isinstance(self.columns, tuple):
+            return list(zip(*map(_values, self.columns), strict=True))
+        columns = {name: _values(column) for name, column in self.columns.items()}
+        return samples_of(columns, self.has_gaps)
+
+
+def _values(column: Any) -> list[Any]:
+    return column if isinstance(column, list) else [row.clone() for row in column]

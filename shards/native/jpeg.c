@@ -1,0 +1,131 @@
+/* Decoding a JPEG with libjpeg-turbo: all of it, or only what a box needs, resized as it comes.
+
+   Any warning or error of libjpeg's declines the file, and Pillow then judges it. */
+#include "jpeg_header.h"
+#include "resize.h"
+
+#include <setjmp.h>
+#include <stdio.h>
+
+#include <jpeglib.h>
+
+/* Colour is interpolated from neighbouring pixels, so a box's edge needs a few beyond it. */
+enum { COLOUR_MARGIN = 4 };
+
+typedef struct {
+    struct jpeg_decompress_struct jpeg;
+    struct jpeg_error_mgr errors;
+    jmp_buf give_up;
+    Resizer resizer;
+} Decoding;
+
+/* What to make of a file. Without a box, `out` is [height, width, 3] and takes all of it. */
+typedef struct {
+    const Py_buffer *file, *out;
+    const Box *box;
+    int shrink;
+} Request;
+
+static void on_error(j_common_ptr jpeg) { longjmp(((Decoding *)jpeg)->give_up, 1); }
+
+static void on_message(j_common_ptr jpeg, int level) {
+    if (level < 0) on_error(jpeg);
+}
+
+static bool read_whole(j_decompress_ptr jpeg, const Py_buffer *out) {
+    if (jpeg->output_height != out->shape[0] || jpeg->output_width != out->shape[1] ||
+        jpeg->output_components != out->shape[2])
+        return false;
+    while (jpeg->output_scanline < jpeg->output_height) {
+        JSAMPROW row = (JSAMPROW)out->buf + (size_t)jpeg->output_scanline * jpeg->output_width * 3;
+        if (!jpeg_read_scanlines(jpeg, &row, 1)) return false;
+    }
+    return true;
+}
+
+static bool read_box(Decoding *decoding, Box box, const Py_buffer *buffer) {
+    j_decompress_ptr jpeg = &decoding->jpeg;
+    Planes out = {buffer->buf, (int)buffer->shape[1], (int)buffer->shape[2]};
+    Region region;
+    if (!region_of(box, (int)jpeg->output_width, (int)jpeg->output_height, &region)) return false;
+    JDIMENSION left = (JDIMENSION)(region.left > COLOUR_MARGIN ? region.left - COLOUR_MARGIN : 0);
+    JDIMENSION right = (JDIMENSION)(region.left + region.width + COLOUR_MARGIN);
+    JDIMENSION width = (right < jpeg->output_width ? right : jpeg->output_width) - left;
+    jpeg_crop_scanline(jpeg, &left, &width); /* This widens the columns to whole blocks. */
+    if (!resizer_init(&decoding->resizer, box, region, (int)left, (int)width, out, true))
+        return false;
+    if (region.top && jpeg_skip_scanlines(jpeg, (JDIMENSION)region.top) != (JDIMENSION)region.top)
+        return false;
+    for (int n = 0; n < region.height; n++) {
+        JSAMPROW row = resizer_next_row(&decoding->resizer);
+        if (!jpeg_read_scanlines(jpeg, &row, 1)) return false;
+        resizer_take_row(&decoding->resizer);
+    }
+    return true;
+}
+
+static bool run(Decoding *decoding, const Request *request) {
+    j_decompress_ptr jpeg = &decoding->jpeg;
+    const uint8_t *data = request->file->buf, *end = data + request->file->len;
+    jpeg_create_decompress(jpeg);
+    jpeg_mem_src(jpeg, data, (unsigned long)request->file->len);
+    jpeg_read_header(jpeg, TRUE);
+    /* A single scan is read only as far as the box, but a file that is cut must not pass. */
+    if (!jpeg_has_multiple_scans(jpeg) && !ends_cleanly(jpeg->src->next_input_byte, end))
+        return false;
+    jpeg->out_color_space = request->box ? JCS_EXT_RGBX : JCS_RGB;
+    jpeg->scale_num = 1;
+    jpeg->scale_denom = (unsigned)request->shrink;
+    jpeg_start_decompress(jpeg);
+    return request->box ? read_box(decoding, *request->box, request->out)
+                        : read_whole(jpeg, request->out);
+}
+
+/* A function of its own, so that no variable that changes is in the frame that longjmp enters. */
+static __attribute__((noinline)) bool run_guarded(Decoding *decoding, const Request *request) {
+    if (setjmp(decoding->give_up)) return false;
+    return run(decoding, request);
+}
+
+static bool decode(Request request) {
+    JpegHeader header;
+    if (!read_jpeg_header(request.file->buf, (size_t)request.file->len, &header)) return false;
+    Decoding decoding = {0};
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    decoding.jpeg.err = jpeg_std_error(&decoding.errors);
+    decoding.errors.error_exit = on_error;
+    decoding.errors.emit_message = on_message;
+    done = run_guarded(&decoding, &request);
+    jpeg_destroy_decompress(&decoding.jpeg);
+    resizer_free(&decoding.resizer);
+    Py_END_ALLOW_THREADS
+    return done;
+}
+
+PyObject *core_decode_jpeg(PyObject *module, PyObject *args) {
+    Py_buffer file, out;
+    if (!PyArg_ParseTuple(args, "y*O&", &file, writable_image_from_python, &out)) return NULL;
+    bool done = decode((Request){&file, &out, NULL, 1});
+    PyBuffer_Release(&file);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(done);
+}
+
+PyObject *core_crop_jpeg(PyObject *module, PyObject *args) {
+    Py_buffer file, out;
+    Box box;
+    Planes planes;
+    int shrink;
+    if (!PyArg_ParseTuple(args, "y*iO&O&", &file, &shrink, box_from_python, &box,
+                          writable_image_from_python, &out))
+        return NULL;
+    PyObject *result = NULL;
+    if (shrink != 1 && shrink != 2 && shrink != 4 && shrink != 8)
+        PyErr_SetString(PyExc_ValueError, "shrink must be 1, 2, 4 or 8");
+    else if (planes_of(&out, &planes))
+        result = PyBool_FromLong(decode((Request){&file, &out, &box, shrink}));
+    PyBuffer_Release(&file);
+    PyBuffer_Release(&out);
+    return result;
+}

@@ -1,0 +1,62 @@
+/* The compiled core as a Python module. It uses the stable ABI, and neither NumPy nor torch. */
+#include "resize.h"
+
+#include <stdio.h>
+
+#include <jpeglib.h>
+
+#ifndef LIBJPEG_TURBO_VERSION
+#error "The core needs libjpeg-turbo, which can skip rows and columns. This is another libjpeg."
+#endif
+#define QUOTED(text) #text
+#define AS_TEXT(macro) QUOTED(macro)
+
+static PyMethodDef functions[] = {
+    {"scan_block", core_scan_block, METH_VARARGS,
+     "scan_block(tar, count, rows, select)\n--\n\n"
+     "Copy the samples `rows` out of a block of `count` samples, or return None to decline it.\n\n"
+     "A count of -1 says that `tar` is only the start of a block. `select` takes a sample's field\n"
+     "names, and returns the names to deliver and the place of each among the fields."},
+    {"gather", core_gather, METH_VARARGS,
+     "gather(blocks, rows, missing, release)\n--\n\n"
+     "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
+     "whether any list holds `missing`. With `release`, the blocks let go of these samples."},
+    {"encode_plain", (PyCFunction)(void (*)(void))core_encode_plain, METH_FASTCALL,
+     "encode_plain(sample, fields, plain_types)\n--\n\n"
+     "The contents of a sample's members and their size in a tar. None unless the sample is a\n"
+     "dict of a key and these fields, each of which is bytes or of its type, str or int."},
+    {"pack_block", core_pack_block, METH_VARARGS,
+     "pack_block(stems, fields, values, blank_header)\n--\n\n"
+     "The tar bytes of some samples, or None if one needs a PAX header. There is a stem and a\n"
+     "tuple of fields for each sample, and the values of all samples follow one another."},
+    {"jpeg_header", core_jpeg_header, METH_O,
+     "jpeg_header(data)\n--\n\n"
+     "The stored height and width of a JPEG and whether EXIF data may turn it, or None."},
+    {"decode_jpeg", core_decode_jpeg, METH_VARARGS,
+     "decode_jpeg(data, out)\n--\n\n"
+     "Decode a JPEG into uint8 [height, width, 3], or return False to decline it."},
+    {"crop_jpeg", core_crop_jpeg, METH_VARARGS,
+     "crop_jpeg(data, shrink, box, out)\n--\n\n"
+     "Decode a JPEG at 1/shrink of its size, and resize the box (left, top, right, bottom) of\n"
+     "that into uint8 [3, height, width]. Return False to decline it."},
+    {"resize", core_resize, METH_VARARGS,
+     "resize(pixels, box, out, vectors=True)\n--\n\n"
+     "Resize a box of uint8 [height, width, 3] into uint8 [3, height, width]. Without `vectors`,\n"
+     "it runs the plain C that other processors get."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "shards.native._core", .m_size = -1,
+    .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    scanned_block_type = (PyTypeObject *)PyType_FromSpec(&scanned_block_spec);
+    if (!scanned_block_type || PyModule_AddType(module, scanned_block_type) ||
+        PyModule_AddStringConstant(module, "LIBJPEG_TURBO", AS_TEXT(LIBJPEG_TURBO_VERSION)) ||
+        PyModule_AddStringConstant(module, "INSTRUCTIONS", has_avx2() ? "AVX2" : "plain C"))
+        Py_CLEAR(module);
+    return module;
+}

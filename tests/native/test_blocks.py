@@ -1,0 +1,121 @@
+"""The core's encoder, packer and scanner, with the Python path and tarfile as the oracles."""
+
+import io
+import random
+import sys
+import tarfile
+from functools import partial
+
+import numpy as np
+import pytest
+
+from shards.format import columns, keys, tar
+from shards.writer.encoding import Encoder
+from tests.native import fuzz
+from tests.native.paths import on_both_paths, packed, random_samples, scanned_samples
+
+EVERYTHING = partial(columns.select, None)
+
+
+def test_both_paths_pack_the_same_bytes_and_tarfile_reads_them(core):
+    for seed in range(300):
+        samples = random_samples(random.Random(seed))
+        ours, python = on_both_paths(packed, samples)
+        assert ours == python
+        with tarfile.open(fileobj=io.BytesIO(ours + tar.END_MARKER)) as oracle:
+            assert [(m.name, oracle.extractfile(m).read()) for m in oracle] == [
+                (f"{keys.escape(sample['__key__'])}.{field}", sample[field])
+                for sample in samples
+                for field in list(sample)[1:]
+            ]
+    assert len(core.pack_block(("a",), (("txt",),), (b"x",), bytes(512))) == 1024
+
+
+def test_both_paths_encode_the_same_values():
+    values = [0, 7, -1, 2**63 - 1, -(2**63), 2**63, True, 1.5, "", "7", "é猫", "\ud800", b"8", None]
+
+    def encoded(field, value):
+        encoder = Encoder()
+        encoder.encode({"__key__": "first", field: b"1"}, None)
+        result = encoder.encode({"__key__": "a", field: value}, None)
+        return result.contents, result.size, result.cls
+
+    for field in ("cls", "count", "txt", "bin", "json", "id"):
+        for value in values:
+            ours, python = on_both_paths(encoded, field, value)
+            assert ours == python
+
+
+def test_the_core_scans_all_that_our_writer_makes(core):
+    for seed in range(300):
+        chance = random.Random(seed)
+        samples = random_samples(chance)
+        raw, count = packed(samples), len(samples)
+        rows = sorted(chance.choices(range(count), k=chance.randint(1, 20)))
+        assert core.scan_block(raw, count, np.array(rows), EVERYTHING) is not None
+        assert scanned_samples(raw, count, rows) == [samples[row] for row in rows]
+        wanted = tuple(chance.sample(["image", "cls", "txt", "png", "none"], chance.randint(0, 3)))
+        ours, python = on_both_paths(scanned_samples, raw, count, rows, wanted)
+        assert ours == python
+
+
+def test_the_start_of_a_block_gives_whole_samples_or_nothing():
+    found = 0
+    for seed in range(40):
+        samples = random_samples(random.Random(seed))
+        raw, row = packed(samples), len(samples) // 3
+        for size in range(0, min(len(raw), 60_000), 512):
+            block = columns.scan_start(raw[:size], np.array([row]), EVERYTHING)
+            if block is not None:
+                gathered = columns.gather([block], np.array([0]), release=False)
+                assert columns.samples_of(*gathered) == [samples[row]]
+                found += 1
+    assert found > 100
+
+
+def test_one_batch_gathers_from_scanned_and_declined_blocks():
+    samples = [{"__key__": "a", "txt": b"1"}, {"__key__": "b", "bin": bytes(999)}]
+    scanned = columns.scan(packed(samples), 2, np.arange(2), EVERYTHING)
+    listed = [{"__key__": "c", "txt": b"3"}]
+    found = columns.gather([scanned, listed, scanned], np.array([1, 0, 0]), release=True)
+    assert columns.samples_of(*found) == [samples[1], {"__key__": "c", "txt": b"3"}, samples[0]]
+    assert listed == [None]
+
+
+def test_a_large_value_is_shared_by_its_repeats_and_leaves_with_them():
+    raw = packed([{"__key__": "a", "bin": bytes(9999)}])
+    block = columns.scan(raw, 1, np.zeros(3, int), EVERYTHING)
+    values = columns.gather([block] * 3, np.arange(3), release=True)[0]["bin"]
+    assert values[0] is values[1] is values[2] and sys.getsizeof(block) < 2000
+    references = sys.getrefcount(values[0])
+    assert references == 4  # The list's three, and the argument.
+    with pytest.raises(ValueError, match="released"):
+        columns.gather([block], np.arange(1), release=True)
+
+
+def test_wrong_arguments_are_errors_and_not_crashes(core):
+    raw, row = packed([{"__key__": "a", "txt": b"1"}]), np.arange(1)
+    block = core.scan_block(raw, 1, row, EVERYTHING)
+    for wrong in (-1, 1, 2**62):
+        assert core.scan_block(raw, 1, np.array([wrong]), EVERYTHING) is None
+    calls = [
+        lambda: core.scan_block(raw, 1, row.astype(np.int32), EVERYTHING),
+        lambda: core.scan_block(raw, 1, row, lambda fields: (("a",), (1,))),
+        lambda: core.scan_block(raw, 1, row, lambda fields: (("a", "b"), (0,))),
+        lambda: core.gather([block], np.array([1]), None, False),
+        lambda: core.gather([block], np.array([-1]), None, False),
+        lambda: core.gather([block], np.arange(2), None, False),
+        lambda: core.gather(["text"], row, None, False),
+        lambda: core.pack_block(("a",), (("x", "y"),), (b"",), bytes(512)),
+        lambda: core.pack_block(("a",), (("x",),), (b"", b""), bytes(512)),
+        lambda: core.pack_block(("a",), (("x",),), ("text",), bytes(512)),
+        lambda: core.pack_block(("a",), (("x",),), (b"",), b""),
+        lambda: core.encode_plain({}, ("a",), ()),
+    ]
+    for call in calls:
+        with pytest.raises((TypeError, ValueError, IndexError)):
+            call()
+
+
+def test_a_damaged_block_gives_the_same_samples_or_error_on_both_paths():
+    assert set(map(fuzz.block_case, range(1500))) == {"read", "refused"}

@@ -27,7 +27,7 @@ from .sample_reader import SampleReader
 from .stages import Pipeline
 from .stats import Usage, UsageMeter
 
-_PARCEL_BYTES = 4 << 20
+_PARCEL_BYTES = 2 << 20  # Of tar. Messages of twice the size were no faster.
 _GROUP_BYTES = 1 << 20  # An unbatched stream's samples go through the batch stages in such groups.
 
 

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 from typing import TypeVar
 
 from shards.errors import OptionError
@@ -36,3 +38,14 @@ def byte_size(name: str, value: int | str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return whole(name, int(float(number) * (1024 if binary else 1000) ** power))
+
+
+def from_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that one of our extras installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise OptionError(
+            f"This needs {module.partition('.')[0]} ({error}). "
+            f"Install it with: pip install 'shardstream[{extra}]'"
+        ) from None

@@ -20,6 +20,10 @@ class NotFoundError(StorageError):
     """A file or dataset does not exist."""
 
 
+class ForbiddenError(StorageError):
+    """The server refuses these credentials, or this request with them."""
+
+
 class ConflictError(StorageError):
     """The destination exists, or another writer got there first."""
 
@@ -38,6 +42,10 @@ class SampleError(ShardsError):
 
 class StateError(ShardsError):
     """A loader state is malformed, or belongs to another stream."""
+
+
+class WorkerError(ShardsError, RuntimeError):
+    """A worker process could not start, or has died."""
 
 
 class NoSuchKeyError(ShardsError, KeyError):

@@ -20,7 +20,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # No test may reach a real AWS account or the metadata address, whatever the user has set up.
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+for name in [
+    name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
+]:
     del os.environ[name]
 os.environ.update(servers.DUMMY_AWS, OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")

@@ -45,14 +45,20 @@ class Encoded(Struct, gc=False):
     size: int  # In a tar, not counting a PAX header.
 
 
+class ColumnTypes(NamedTuple):
+    """What the samples so far say of the index's columns."""
+
+    schema: pa.Schema
+    fitting: frozenset[tuple[str, type]] = frozenset()  # Known to fit the schema.
+
+
 class Encoder:
     """Encodes samples, and refuses one whose columns do not fit those before it."""
 
     def __init__(self, schema: pa.Schema = index.SAMPLE_SCHEMA) -> None:
-        self._schema = schema
+        self.types = ColumnTypes(schema)  # Put the earlier value back if a sample is refused.
         self._shapes: dict[tuple[str, ...], Shape] = {}
         self._last_shape = Shape(("__key__",), (None,), [], None, None)  # Which no sample has.
-        self._fitting: set[tuple[str, type]] = set()
 
     def encode(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None) -> Encoded:
         """Check a sample, and encode its fields and the index columns `given` with it."""
@@ -60,6 +66,7 @@ class Encoder:
             key = sample["__key__"]
         except (KeyError, TypeError, IndexError):
             raise SampleError('A sample must be a dict with a "__key__" and its fields.') from None
+        types = self.types
         try:
             if type(key) is not str or not key.isascii() or not 0 < len(key) <= KEY_BYTES:
                 key = _checked_key(key)
@@ -87,6 +94,7 @@ class Encoder:
                 self._add_columns(encoded, header, given or {})
             return encoded
         except SampleError as error:
+            self.types = types
             raise SampleError(f"Sample {key!r:.200}: {error}.") from error.__cause__
 
     def _learn(self, names: tuple[str, ...]) -> Shape:
@@ -127,7 +135,7 @@ class Encoder:
         for name, value in given.items():
             if hasattr(value, "tolist"):
                 value = value.tolist()
-            if (name, type(value)) not in self._fitting:
+            if (name, type(value)) not in self.types.fitting:
                 self._check_column(name, value)
             if type(value) is int and not -(2**63) <= value < 2**63 and not self._unsigned(name):
                 raise SampleError(f"column {name!r} holds {value}, which needs more than 64 bits")
@@ -138,7 +146,7 @@ class Encoder:
         sample.cls, sample.columns = columns.pop("cls", None), columns
 
     def _unsigned(self, name: str) -> bool:
-        return self._schema.field(name).type == pa.uint64()
+        return self.types.schema.field(name).type == pa.uint64()
 
     def _check_column(self, name: Any, value: Any) -> None:
         if not isinstance(name, str) or name in ("", "key") or name.startswith("__"):
@@ -147,13 +155,15 @@ class Encoder:
             raise SampleError(f"column {name!r} must be a whole number, got {value!r:.80}")
         try:
             kind = pa.scalar(0 if type(value) is int else value).type
-            if type(value) is int and name in self._schema.names and self._unsigned(name):
+            if type(value) is int and name in self.types.schema.names and self._unsigned(name):
                 kind = pa.uint64()
-            self._schema = index.unify([self._schema, pa.schema({name: kind})])
+            schema = index.unify([self.types.schema, pa.schema({name: kind})])
         except (pa.ArrowException, SampleError, OverflowError) as error:
             raise SampleError(f"column {name!r} cannot hold {value!r:.80} ({error})") from None
+        fitting = self.types.fitting
         if not isinstance(value, list | tuple | dict):  # Their type depends on what they hold.
-            self._fitting.add((name, type(value)))
+            fitting |= {(name, type(value))}
+        self.types = ColumnTypes(schema, fitting)
 
 
 def _under_its_extension(sample: Mapping[str, Any]) -> tuple[dict[str, Any], images.Header]:

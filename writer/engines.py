@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -10,15 +11,19 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
-from shards.errors import OptionError, ShardsError
+from shards.errors import OptionError, ShardsError, WorkerError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _RAY_RETRIES = 5  # Of a task whose worker or machine dies.
 
+_MAIN_GUARD = ' On this system, a script must write under `if __name__ == "__main__":`.'
+
+_working = threading.Event()  # In a worker, whether the function is running.
 _function: Callable[[Any], Any]  # Set once in each worker, not sent again with every item.
 
 
@@ -38,9 +43,16 @@ def in_order(
         return
     # A fork starts at once, and does not run the caller's script a second time.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(len(first), context, initializer=_start, initargs=(function,))
+    interrupted, interrupt = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(len(first), context, _start, (function, interrupted))
     try:
-        running: deque[Future[R]] = deque(pool.submit(_run, item) for item in first)
+        try:
+            running: deque[Future[R]] = deque(pool.submit(_run, item) for item in first)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise OptionError(
+                f"On this system the function is sent to other processes, but it cannot be "
+                f"pickled: {error}. Define it at the top of a module, or set workers=1."
+            ) from None
         del first
         for item in items:
             running.append(pool.submit(_run, item))
@@ -49,11 +61,18 @@ def in_order(
         while running:
             yield running.popleft().result()
     except BrokenProcessPool:
-        raise ShardsError(
+        guard = "" if context.get_start_method() == "fork" else _MAIN_GUARD
+        raise WorkerError(
             "A worker process died, perhaps for lack of memory. Run it again with fewer workers."
+            + guard
         ) from None
+    except KeyboardInterrupt:
+        interrupt.send_bytes(b"stop")  # Nobody reads it, so every worker sees it.
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
+        interrupt.close()
+        interrupted.close()
 
 
 def on_ray(
@@ -89,18 +108,26 @@ def on_ray(
 ENGINES: dict[str, Callable[..., Generator[Any, None, None]]] = {"local": in_order, "ray": on_ray}
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _start(function: Callable[[Any], Any], interrupted: Any) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_the_job, args=(interrupted,), daemon=True).start()
 
 
-def _die_with_parent() -> None:
+def _end_with_the_job(interrupted: Any) -> None:
+    """End this worker when its parent dies or is interrupted. Finished tasks are kept."""
     if parent := multiprocessing.parent_process():
-        parent.join()
+        wait([parent.sentinel, interrupted])
+        # Only within a task: half of a result in the pipe would leave the parent waiting for ever.
+        while parent.is_alive() and not _working.wait(0.1):
+            pass
         os._exit(1)
 
 
 def _run(item: Any) -> Any:
-    return _function(item)
+    _working.set()
+    try:
+        return _function(item)
+    finally:
+        _working.clear()

@@ -75,6 +75,7 @@ class Target:
     identity: str
     may_be_empty: bool
     publication: Publication
+    unreadable: str | None = None  # The source's. With one, no earlier work is kept.
     task_count: int = 0
     added: int = 0
     kept: int = 0  # Shards from an earlier run.
@@ -91,7 +92,7 @@ class Target:
 def open_targets(source: Source, identity: str, settings: Settings) -> list[Target]:
     """A publication for each split, with its metadata and its columns."""
     root, several = settings.check_destination(), len(source.splits) > 1
-    if several and root.read_if_present(manifest.NAME) is not None:
+    if several and manifest.stored_if_present(root) is not None:
         raise ConflictError(
             f"{root.url()} holds one dataset, but the source has several splits. "
             "Pick one with --split, or choose another destination."
@@ -112,6 +113,7 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
                 identity=own,
                 may_be_empty=split.may_be_empty,
                 publication=publication,
+                unreadable=source.unreadable,
             )
         )
     return targets
@@ -146,11 +148,13 @@ def outcomes(
         storage=target.publication.storage,
         name=target.publication.job,
         first=target.publication.first,
+        excludes_rivals=target.publication.excludes_rivals,
         packing=settings.packing,
         make=split.make,
         skip=settings.on_error == "skip",
         schema=_schema(split),
         sized=sized,
+        keeps_earlier_work=target.unreadable is None,
     )
     engine = engines.ENGINES[settings.engine]
     total = split.count and -(-split.count // (settings.part[1] if settings.part else 1))
@@ -227,5 +231,11 @@ def earlier_runs(targets: list[Target]) -> list[str]:
         if target.kept:
             notes.append(f"Kept {target.kept:,} shards that an earlier run wrote to {url}.")
         elif any(name.startswith(leftovers.JOB) and "-task-" in name for name in found):
-            notes.append(f"{url} held unfinished work on other input or options. It was not used.")
+            notes.append(
+                f"{url} held unfinished work. It was not used, since fn uses a "
+                f"{target.unreadable}, which may have changed. To keep such work, give the same "
+                "fn_version to every run."
+                if target.unreadable
+                else f"{url} held unfinished work on other input or options. It was not used."
+            )
     return notes

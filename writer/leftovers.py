@@ -1,7 +1,9 @@
 """The names of the files that we write, and telling them from anybody else's."""
 
 import re
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +20,14 @@ _NUMBERED = re.compile(
     r"(?:shard|index|blocks)-(\d{6,18})(?:_\d+)?(?:-\d+)?\.(?:tar|tar\.zst|parquet)"
 )
 _SCRATCH = re.compile(r"\.job-[0-9a-f]{16}(-[0-9a-z-]+)?|\.[0-9a-f]{32}\.tmp")
+
+
+def attempts(excludes_rivals: bool) -> Iterator[int]:
+    """Numbers to add to a file's name until one is free. The first, 0, adds nothing.
+
+    Where the storage would let a rival overwrite the file, they are numbers that no rival has.
+    """
+    return count() if excludes_rivals else iter(lambda: secrets.randbelow(10**15) + 1, None)
 
 
 def number_of(name: str) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from shards.checks import whole
 from shards.errors import OptionError, SourceError
 from shards.storage import Location
-from shards.writer import fingerprints, jobs, parts
+from shards.writer import function_record, jobs, parts
 from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing
 from shards.writer.sources.base import Source, Split
 from shards.writer.tasks import Item, Record
@@ -40,8 +40,9 @@ def write(
 ) -> jobs.Result:
     """Write what `fn(item)` yields for each item: samples, or (sample, columns) pairs.
 
-    After a failure, the same call keeps the finished shards and does the rest. A change to `fn`
-    starts afresh, unless `fn_version` is given and stays the same.
+    After a failure, the same call keeps the finished shards and does the rest. It starts
+    afresh if `fn`, or a value that it uses, has changed or cannot be compared, unless `fn_version`
+    is given and stays the same.
     """
     settings = jobs.Settings(
         dst=dst,
@@ -71,8 +72,10 @@ def write(
         make=partial(_records, fn),
         count=len(items) if isinstance(items, Sized) else None,
     )
-    stamp = fingerprints.of_function(fn) if fn_version is None else f"version {fn_version}"
-    source = Source(format="items", splits=[split], stamp=stamp)
+    stamp, unreadable = f"version {fn_version}", None
+    if fn_version is None:
+        stamp, unreadable = function_record.record(fn)
+    source = Source(format="items", splits=[split], stamp=stamp, unreadable=unreadable)
     run = jobs.run_whole if part is None else parts.run_part
     cut = partial(_batches, whole("items_per_task", items_per_task))
     return run(

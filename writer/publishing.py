@@ -1,12 +1,11 @@
 """Gathering finished shards into an index, and making them the dataset in one step."""
 
 import json
+import logging
 import uuid
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,13 @@ import pyarrow as pa
 from shards.checks import choice
 from shards.errors import ConflictError, NotFoundError, OptionError, ShardsError, StorageError
 from shards.format import codecs, index, limits, manifest
+from shards.lazy import cached_property
 from shards.storage import Entry, Storage
 from shards.writer import leftovers
 from shards.writer.keyset import KeySet
 from shards.writer.shard import Written
+
+_log = logging.getLogger("shards")
 
 MODES = ("create", "append", "overwrite")
 
@@ -46,7 +48,7 @@ class Publication:
         self._indexed = 0  # New shards that have their index.
         self._unpublished: dict[str, int] = {}  # Our new files, and their sizes.
         self.found = [entry.name for entry in listed(self.storage)]
-        self._replaces = storage.read_if_present(manifest.NAME)
+        self._replaces = manifest.stored_if_present(storage)
         self._floor = 0  # No published file has this number or a higher one.
         if self._replaces is not None:
             if mode == "create":
@@ -59,8 +61,20 @@ class Publication:
         self.job = leftovers.JOB + manifest.combine([base, mode, identity or uuid.uuid4().hex])[:16]
 
     @cached_property
+    def excludes_rivals(self) -> bool:
+        """Whether the storage keeps racing writers apart. If not, the user is told once."""
+        if not (excludes := self.storage.excludes_rivals()):
+            _log.warning(
+                "%s has no conditional writes or locks. One writer is safe. If two publish at the "
+                "same moment, the dataset is one of theirs, whole, but the other may not be told.",
+                self.storage.url(),
+            )
+        return excludes
+
+    @cached_property
     def first(self) -> int:
         """The number of the job's first shard. Whoever starts the job notes it for the others."""
+        _ = self.excludes_rivals  # The storage must know its own ways before it writes.
         # Files that a crash left behind may belong to a live writer, so their numbers are taken.
         first = max([self._floor, *(leftovers.number_of(name) + 1 for name in self.found)])
         try:
@@ -131,7 +145,7 @@ class Publication:
             parts=self._parts,
             shards=self._shards,
         )
-        data = manifest.encode(new)
+        data = manifest.encode(new, self._replaces)
         # After any failure but a conflict, the manifest may yet land and need these files.
         files, self._unpublished = self._unpublished, {}
         try:
@@ -166,6 +180,11 @@ class Publication:
 
     def _sweep(self, entries: list[Entry], new: manifest.Manifest) -> None:
         """Remove what unfinished writers left. They began before this commit, so none can win."""
+        if not self.excludes_rivals:  # Then a rival may win after all, and needs its files.
+            for entry in entries:
+                if entry.name.startswith(self.job):
+                    self.storage.delete(entry.name)
+            return
         jobs = [entry.name for entry in entries if len(entry.name) == len(self.job)]
         firsts = [self._noted_first(j, new.next_shard) for j in jobs if j.startswith(leftovers.JOB)]
         first = max(min(firsts, default=new.next_shard), self._floor)
@@ -192,7 +211,7 @@ class Publication:
 
     def _write_index(self, kind: str, table: pa.Table) -> manifest.File:
         data = index.encode(table)
-        for attempt in count():
+        for attempt in leftovers.attempts(self.excludes_rivals):
             path = f"{kind}-{self.first + self._indexed:06d}{f'-{attempt}' * bool(attempt)}.parquet"
             try:
                 with self.storage.create(path) as file:

@@ -7,8 +7,9 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from shards.errors import OptionError, ShardsError
+from shards.errors import OptionError, SampleError, ShardsError
 from shards.storage import Location, open_storage
+from shards.writer import leftovers
 from shards.writer.encoding import Encoder
 from shards.writer.publishing import Publication
 from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter, Written
@@ -51,8 +52,13 @@ class Writer:
         """
         if self._state != "open":
             raise self._unusable()
+        types = self._encoder.types
         encoded = self._encoder.encode(sample, columns)
-        self._publication.keys.add(encoded.key)
+        try:
+            self._publication.keys.add(encoded.key)
+        except SampleError:
+            self._encoder.types = types
+            raise
         try:
             shard = self._shard
             if shard is None or shard.raw_size + encoded.size > self._packing.shard_bytes:
@@ -96,7 +102,8 @@ class Writer:
 
     def _next_shard(self) -> ShardWriter:
         self._end_shard()
-        path = self._packing.shard_name(self._publication.first + self._shards)
+        attempt = next(leftovers.attempts(self._publication.excludes_rivals))
+        path = self._packing.shard_name(self._publication.first + self._shards, attempt=attempt)
         self._shards += 1
         file = self._file.enter_context(self._publication.storage.create(path))
         self._shard = ShardWriter(file, path, self._packing)

@@ -7,7 +7,6 @@ never replaces a file, so it may run twice, even at the same time.
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ import pyarrow as pa
 from shards.errors import ConflictError, NotFoundError, SampleError, SourceError
 from shards.format import blocks
 from shards.storage import Storage
-from shards.writer import fingerprints, receipts
+from shards.writer import fingerprints, leftovers, receipts
 from shards.writer.encoding import Encoded, Encoder
 from shards.writer.shard import Packing, ShardWriter, Written
 
@@ -47,11 +46,13 @@ class Job:
     storage: Storage
     name: str  # Starts the names of its receipts.
     first: int  # The number of task 0's shard.
+    excludes_rivals: bool
     packing: Packing
     make: Make
     skip: bool
     schema: pa.Schema
     sized: bool  # Whether the items' sizes were known, so that a task fits one shard.
+    keeps_earlier_work: bool
 
 
 class Task(NamedTuple):
@@ -87,10 +88,10 @@ def run(job: Job, task: Task) -> Outcome:
     files = None if job.sized else [fingerprints.of_file(value) for value in values]
     name = f"{job.name}-task-{task.number}-{fingerprints.of_values((values, files))}"
     done = sum(item.samples for item in task.items)
-    receipt = receipts.load(job.storage, name)
+    receipt = receipts.load(job.storage, name) if job.keeps_earlier_work else None
     if receipt is not None and (job.skip or not receipt.skipped):
         return Outcome(task.number, name, receipt, done, True)
-    for attempt in count():
+    for attempt in leftovers.attempts(job.excludes_rivals):
         with suppress(ConflictError):  # Other bytes have that name, and may yet be published.
             receipt = _write(job, task, attempt)
             break

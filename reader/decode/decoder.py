@@ -29,9 +29,15 @@ class _ImageHandler:
     """Decodes as one of webdataset's image specs says, such as "pil", "rgb8" or "torchrgb"."""
 
     spec: str
+    extensions: frozenset[str] | None = None  # None stands for those of all images.
+
+    def takes(self, field: str) -> bool:
+        if self.extensions is None:
+            return images.is_image(field)
+        return field.rpartition(".")[2].lower() in self.extensions
 
     def __call__(self, field: str, data: bytes) -> Any:
-        if not images.is_image(field):
+        if not self.takes(field):
             return None
         kind, element, mode = autodecode.imagespecs[self.spec]
         if kind == "pil":
@@ -117,6 +123,7 @@ class Decoder:
         handled = field.rpartition(".")[2] == "gz" or (
             self._decodes_images and images.is_image(field)
         )
+        handled |= any(type(each) is _ImageHandler and each.takes(field) for each in self._handlers)
         if self._uses_codecs and not handled and set(map(type, values)) == {bytes}:
             with suppress(Exception):
                 return codecs.decode_batch(field, values, self._allow_pickle)
@@ -175,7 +182,8 @@ class Decoder:
 
 def _handler(handler: Handler | str) -> Handler:
     if isinstance(handler, autodecode.ImageHandler):
-        handler = handler.imagespec
+        usual = handler.extensions == set(autodecode.IMAGE_EXTENSIONS)
+        return _ImageHandler(handler.imagespec, None if usual else frozenset(handler.extensions))
     if isinstance(handler, str):
         return _ImageHandler(choice("An image spec", handler, autodecode.imagespecs))
     if isinstance(handler, type) or not callable(handler):

@@ -1,5 +1,6 @@
 """Columns of values to the tensors and lists that the trainer gets."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -51,7 +52,8 @@ def _by_column(columns: Any, collated: Callable[[Any, Any], dict[Any, Any]]) -> 
     if isinstance(columns, dict):
         batch: dict[Any, Any] = {}
         for name, values in columns.items():
-            batch = collated(name, values) | batch
+            made = collated(name, values)
+            batch = made | batch | {name: made[name]}  # A sample's own field wins over a mask.
         return {name: batch[name] for name in columns} | batch
     if isinstance(columns, tuple):
         return tuple(collated(place, values)[place] for place, values in enumerate(columns))
@@ -77,8 +79,8 @@ def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
     if isinstance(values[0], _NUMBERS) and all(
         issubclass(k, _NUMBERS) for k in {*map(type, values)}
     ):
-        array = np.array(values)
-        return values if array.dtype.hasobject else torch.from_numpy(array)
+        array = _exactly(values)
+        return values if array is None else torch.from_numpy(array)
     if not all(map(_is_array, values)):
         return values
     if odd := next((each.shape for each in values if each.shape != values[0].shape), None):
@@ -94,6 +96,35 @@ def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
     return torch.stack(tensors)
 
 
+def _exactly(numbers: list[Any]) -> np.ndarray | None:
+    """Numbers as an array, or None if no type holds them all. NumPy would round large ones."""
+    array = np.array(numbers)
+    if array.dtype.kind in "fc":
+        whole = [int(number) for number in numbers if isinstance(number, int | np.integer)]
+        if len(whole) == len(numbers):
+            fits = np.uint64 if max(whole) >= 2**63 else np.int64
+            return None if fits is np.uint64 and min(whole) < 0 else np.array(whole, fits)
+        if any(float(number) != number for number in whole):
+            return None
+    return None if array.dtype.hasobject else array
+
+
+def _holding(dtype: torch.dtype, value: float) -> torch.dtype:
+    """This type, or a wider one if padding with `value` would wrap around or be cut."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.float64 if torch.finfo(dtype).max < abs(value) < math.inf else dtype
+    if not float(value).is_integer():
+        return torch.float64
+    least, most = (
+        (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    if least <= value <= most:
+        return dtype
+    if dtype in (torch.int64, torch.uint64) or not -(2**63) <= value < 2**63:
+        raise OptionError(f"No type holds both {dtype} and the padding {value}. Choose another.")
+    return torch.int64
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     return dense and tensor.is_cpu and not tensor.requires_grad
@@ -106,9 +137,11 @@ def _padded(
         raise OptionError(f"Field {name!r} has arrays with different numbers of axes in one batch.")
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     axes = list(range(len(shape)))
-    if len(shape) == 3 and (channels := [a for a in (0, 2) if shape[a] in (1, 3, 4)]):
-        axes.remove(channels[0])
-    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    if len(shape) == 3:  # An axis of channels is short, and is never padded.
+        even = [axis for axis in (0, 2) if all(t.shape[axis] == shape[axis] for t in tensors)]
+        if channels := [axis for axis in even if shape[axis] in (1, 3, 4)]:
+            axes.remove(channels[0])
+    dtype = _holding(reduce(torch.promote_types, (tensor.dtype for tensor in tensors)), value)
     padded = torch.full((len(tensors), *shape), value, dtype=dtype)
     mask = torch.zeros((len(tensors), *(shape[axis] for axis in axes)), dtype=torch.bool)
     for row, tensor in enumerate(tensors):

@@ -2,7 +2,6 @@
 
 import math
 from fractions import Fraction
-from importlib import import_module
 from numbers import Real
 from types import ModuleType
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shards.checks import from_extra
 from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
 
@@ -47,13 +47,7 @@ def share(count: int, fraction: float) -> int:
 
 def vision(module: str) -> ModuleType:
     """Import a module of torchvision or pycocotools."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise OptionError(
-            f"This needs {module.partition('.')[0]} ({error}). "
-            "Install it with: pip install 'shardstream[vision]'"
-        ) from None
+    return from_extra(module, "vision")
 
 
 def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:

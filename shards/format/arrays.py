@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from shards.format import limits
+
 _NPY_VERSION_1 = b"\x93NUMPY\x01\x00"
 
 
@@ -16,8 +18,17 @@ class PickledError(ValueError):
     """The bytes hold a pickle, which the caller has not allowed."""
 
 
+def check_size(value: Any) -> None:
+    """Refuse an array or a tensor that no sample can hold, before it is copied."""
+    if getattr(value, "nbytes", 0) > limits.SAMPLE_BYTES:
+        raise ValueError(f"it is larger than the limit of {limits.SAMPLE_BYTES >> 30} GiB")
+
+
 def as_array(value: Any) -> np.ndarray:
     """A tensor, an array or nested lists as an array that can be stored without a pickle."""
+    check_size(value)
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        raise TypeError("NumPy has no bfloat16. Store it in a field that ends in .safetensors")
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.hasobject:
         raise TypeError("an array of objects could only be stored as a pickle")

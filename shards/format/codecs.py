@@ -4,20 +4,22 @@ The extensions follow webdataset's conventions. To add a kind of field, add a ro
 """
 
 import gzip
-import io
 import json
 import operator
 import pickle
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from importlib import import_module
 from typing import Any
 
 import msgspec
 
+from shards.checks import from_extra
 from shards.errors import OptionError, SampleError
-from shards.format import arrays, images, limits
+from shards.format import arrays, images, limits, tensors
+
+_WHOLE_NUMBER = re.compile(rb"0|-?[1-9][0-9]{0,39}")
 
 BatchDecoder = Callable[[list[bytes]], list[Any]]
 
@@ -116,7 +118,8 @@ def _encode_id(value: Any) -> bytes:
 
 
 def _decode_id(data: bytes) -> int | str:
-    return int(data) if data.lstrip(b"-").isdigit() else data.decode()
+    """A number only if it was stored as one could be, so that "007" stays text."""
+    return int(data) if _WHOLE_NUMBER.fullmatch(data) else data.decode()
 
 
 def _label_columns(data: bytes) -> dict[str, Any]:
@@ -158,13 +161,12 @@ def _decode_json(data: bytes) -> Any:
         return json.loads(data)
 
 
-def _encode_tensors(value: Any) -> bytes:
-    import_module("torch").save(value, file := io.BytesIO())
-    return file.getvalue()
+def _encode_cbor(value: Any) -> bytes:
+    return from_extra("cbor2", "formats").dumps(value)
 
 
-def _decode_tensors(data: bytes) -> Any:
-    return import_module("torch").load(io.BytesIO(data), weights_only=False)
+def _decode_cbor(data: bytes) -> Any:
+    return from_extra("cbor2", "formats").loads(data)
 
 
 def _refuse_pickles(values: list[bytes]) -> list[Any]:
@@ -188,8 +190,12 @@ CODECS: dict[str, Codec] = {
     "npy": Codec(arrays.encode_npy, *_NUMPY),
     "npz": Codec(arrays.encode_npz, *_NUMPY, compressed=True),
     **_rows("ten tb", Codec(arrays.encode_ten, _batched(arrays.decode_ten))),
-    **_rows("pkl pickle pyd", Codec(pickle.dumps, _refuse_pickles, _batched(pickle.loads))),
-    **_rows("pth pt", Codec(_encode_tensors, _refuse_pickles, _batched(_decode_tensors))),
+    **_rows(
+        "pkl pickle pyd", Codec(tensors.encode_pickle, _refuse_pickles, _batched(pickle.loads))
+    ),
+    **_rows("pth pt", Codec(tensors.encode_pth, _refuse_pickles, _batched(tensors.decode_pth))),
+    "safetensors": Codec(tensors.encode_safetensors, _batched(tensors.decode_safetensors)),
+    "cbor": Codec(_encode_cbor, _batched(_decode_cbor)),
     **{
         name: Codec(partial(images.encode, name), index_columns=_image_columns, compressed=True)
         for name in (images.MAIN, *images.EXTENSIONS)

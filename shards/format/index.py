@@ -82,7 +82,9 @@ def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
             if table.num_columns and len(table) != part.samples:
                 raise _damaged(storage, file, "does not agree with the manifest")
             found.update(zip(table.column_names, table.columns, strict=True))
-    return pa.table({name: found.get(name, pa.nulls(part.samples)) for name in columns})
+    return pa.table(
+        {name: found[name] if name in found else pa.nulls(part.samples) for name in columns}
+    )
 
 
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
@@ -109,7 +111,8 @@ def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
         raise _damaged(storage, file, "fails its checksum")
     try:
         parquet = pq.ParquetFile(pa.BufferReader(data))
-        present = [name for name in columns if name in parquet.schema_arrow.names]
+        stored = set(parquet.schema_arrow.names)
+        present = [name for name in columns if name in stored]
         # Without threads: Arrow's pool does not outlive a fork.
         return parquet.read(present, use_threads=False).select(present)
     except (pa.ArrowException, OSError) as error:

@@ -1,5 +1,6 @@
 """`manifest.json`: the one file that says what a dataset is."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -18,6 +19,7 @@ ELSEWHERE = "data-elsewhere"  # The shards do not lie beside the manifest.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
+_USUAL_BYTES = 4 << 20
 _TOO_LARGE = f"larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
 _ESCAPES = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\\x00]")
 
@@ -59,6 +61,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     next_shard: Count
     parts: list[Part]
     shards: list[Shard]
+    checksum: str | None = None  # Release fbee7ac wrote none.
 
 
 class _Preamble(msgspec.Struct):
@@ -79,8 +82,36 @@ def combine(digests: Iterable[str]) -> str:
     return digest("".join(digests).encode())
 
 
-def encode(manifest: Manifest) -> bytes:
-    data = msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+def _checksum(manifest: Manifest) -> str:
+    """A digest of the members of version 1, however the file is laid out or later added to."""
+    members = msgspec.to_builtins(manifest)
+    del members["checksum"]
+    return digest(json.dumps(members, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _with_unknown_members(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    """`new`, and what `old` has beyond it: at the top, and of the files that both name."""
+
+    def files(members: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
+        found = {("part", part["blocks"]["path"]): part for part in members["parts"]}
+        index = [file for part in members["parts"] for file in (part["blocks"], *part["index"])]
+        return found | {("file", file["path"]): file for file in [*members["shards"], *index]}
+
+    earlier = files(old)
+    for now, before in [
+        (new, old),
+        *((file, earlier.get(n, {})) for n, file in files(new).items()),
+    ]:
+        now.update({name: value for name, value in before.items() if name not in now})
+    return new
+
+
+def encode(manifest: Manifest, replaced: bytes | None = None) -> bytes:
+    """The file, with its checksum and with any members of the `replaced` one that are unknown."""
+    members = msgspec.to_builtins(manifest) | {"checksum": _checksum(manifest)}
+    if replaced is not None:
+        members = _with_unknown_members(members, msgspec.json.decode(replaced))
+    data = msgspec.json.format(msgspec.json.encode(members), indent=1) + b"\n"
     if len(data) > limits.MANIFEST_BYTES:
         raise OptionError(
             f"The manifest would be {_TOO_LARGE}. Use larger shards or less metadata."
@@ -100,6 +131,11 @@ def decode(data: bytes, url: str) -> Manifest:
             raise ShardsError(f"{url} requires {need}. Upgrade shardstream to read it.")
         manifest = msgspec.json.decode(data, type=Manifest)
         _check(manifest)
+        if manifest.checksum not in (None, _checksum(manifest)):
+            raise CorruptError(
+                f"{url} fails its checksum. Copy it again. If you have changed it on purpose, "
+                'remove its member "checksum".'
+            )
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise CorruptError(
             f"{url} is not a valid shardstream manifest: {error}. Check the path, or copy it again."
@@ -118,16 +154,34 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("its sample counts disagree")
 
 
+def _stored(storage: Storage) -> bytes:
+    """The manifest's bytes. One that is too large is refused before it is read."""
+    data = storage.read(NAME, 0, _USUAL_BYTES)
+    if len(data) < _USUAL_BYTES:
+        return data
+    if storage.size(NAME) > limits.MANIFEST_BYTES:
+        raise CorruptError(f"{storage.url(NAME)} is {_TOO_LARGE}, so it is no manifest of ours.")
+    return storage.read(NAME, 0, limits.MANIFEST_BYTES + 1)
+
+
+def stored_if_present(storage: Storage) -> bytes | None:
+    """The bytes of the manifest in `storage`, if there is one."""
+    try:
+        return _stored(storage)
+    except NotFoundError:
+        return None
+
+
 def current(storage: Storage) -> Manifest | None:
     """The manifest in `storage`, if there is one."""
-    data = storage.read_if_present(NAME)
+    data = stored_if_present(storage)
     return None if data is None else decode(data, storage.url(NAME))
 
 
 def read(storage: Storage) -> Manifest:
     """The manifest of the dataset in `storage`."""
     try:
-        return decode(storage.read(NAME, 0, limits.MANIFEST_BYTES + 1), storage.url(NAME))
+        return decode(_stored(storage), storage.url(NAME))
     except NotFoundError as error:
         raise NotFoundError(
             f"There is no dataset at {storage.url()}: {error} "

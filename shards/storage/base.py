@@ -71,6 +71,13 @@ class Storage(ABC):
         """Write a file that appears whole or not at all. At the end, ConflictError if it exists."""
         raise self._read_only()
 
+    def excludes_rivals(self) -> bool:
+        """Whether `create` and `swap` hold even against a writer that acts at the same moment.
+
+        Otherwise they check just before they write, and writers must choose names of their own.
+        """
+        return False
+
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
         """Replace a file atomically, if it still holds `old` (None: if it is still absent)."""
         raise self._read_only()
@@ -113,9 +120,13 @@ class PerProcess(Generic[T]):
     def __call__(self) -> T:
         pid = os.getpid()
         with PerProcess._lock:
-            if pid not in self._made:
-                self._made[pid] = self._make()
-            return self._made[pid]
+            if (made := self._made.get(pid)) is None:
+                made = self._made[pid] = self._make()
+            return made
+
+    def forget(self) -> None:
+        """Make a new client on the next call."""
+        self._made.pop(os.getpid(), None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_make": self._make, "_made": {}}

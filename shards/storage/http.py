@@ -2,8 +2,8 @@
 
 import logging
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import IO, Any, TypeVar
@@ -15,18 +15,30 @@ from urllib3 import BaseHTTPResponse as Response
 from shards.checks import choice
 from shards.errors import OptionError, StorageError
 from shards.storage.base import Entry, PerProcess, Storage
-from shards.storage.retry import RetryPolicy, TransientError, is_transient
+from shards.storage.http_pools import Pools
+from shards.storage.retry import (
+    RetryPolicy,
+    TransientError,
+    asked_pause_seconds,
+    is_transient,
+    untrusted,
+)
 
 T = TypeVar("T")
 
 _REDIRECTS = 10
 _CHUNK_BYTES = 4 << 20
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/")
+_REMEMBERED_REDIRECTS = 50_000
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d*)")
 
 # urllib3 logs each request's query, which may be a signature.
 _ours = ContextVar("ours", default=False)
 for _name in ("urllib3.connectionpool", "urllib3.connection"):
     logging.getLogger(_name).addFilter(lambda record: not _ours.get())
+
+
+class _EncodedRangeError(Exception):
+    """The server has the file gzipped, so a range of it is no range of the file."""
 
 
 class HttpStorage(Storage):
@@ -43,23 +55,33 @@ class HttpStorage(Storage):
         self._headers = urllib3.make_headers(basic_auth=unquote(login) or None) | given
         self._retry_policy = RetryPolicy(options)
         timeout = self._retry_policy.timeout_seconds
-        self._pool = PerProcess(
-            partial(urllib3.PoolManager, maxsize=32, timeout=timeout, retries=False)
-        )
+        self._pools = PerProcess(partial(Pools, timeout))
+        self._redirects: dict[str, str] = {}  # Where each file was found last.
 
     def url(self, name: str = "") -> str:
         return f"{self._base}/{quote(name)}" if name else self._base
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        last = "" if size is None else start + size - 1
-        wanted = f"bytes={start}-{last}" if start or size is not None else None
-        return self._get(name, wanted, partial(_body, start, size))
+        pieces: list[bytes] = []
+        while True:  # A server may send only the start of a range.
+            last = "" if size is None else start + size - 1
+            wanted = f"bytes={start}-{last}" if start or size is not None else None
+            try:
+                piece, goes_on = self._get(name, wanted, partial(_body, name, start, size))
+            except _EncodedRangeError:
+                piece, goes_on = self._get(name, None, partial(_body, name, start, size))
+            pieces.append(piece)
+            start, size = start + len(piece), None if size is None else size - len(piece)
+            if not goes_on or size == 0:
+                return b"".join(pieces)
 
     def size(self, name: str) -> int:
         return self.entry(name).size
 
     def entry(self, name: str) -> Entry:
         def describe(response: Response) -> Entry:
+            if _is_encoded(name, response):
+                raise _EncodedRangeError
             headers = response.headers
             length = headers.get(
                 "Content-Length" if response.status == 200 else "Content-Range", ""
@@ -68,16 +90,25 @@ class HttpStorage(Storage):
                 raise StorageError(f"{self.url(name)}: the server gives no size. Download it.")
             return Entry(name, int(total), headers.get("ETag") or headers.get("Last-Modified", ""))
 
-        return self._get(name, "bytes=0-0", describe)  # A signed URL may forbid HEAD.
+        def measure(response: Response) -> Entry:
+            size = sum(map(len, _chunks(name, response)))
+            return Entry(name, size, response.headers.get("ETag", ""))
+
+        try:
+            return self._get(name, "bytes=0-0", describe)  # A signed URL may forbid HEAD.
+        except _EncodedRangeError:
+            return self._get(name, None, measure)
 
     def reads_ranges(self, name: str) -> bool:
-        return self._get(name, "bytes=0-0", lambda response: response.status != 200)
+        return self._get(
+            name, "bytes=0-0", lambda reply: reply.status != 200 and not _is_encoded(name, reply)
+        )
 
     def download(self, name: str, file: IO[bytes]) -> None:
         def copy(response: Response) -> None:
             file.seek(0)
             file.truncate()
-            shutil.copyfileobj(response, file, _CHUNK_BYTES)
+            file.writelines(_chunks(name, response))
 
         self._get(name, None, copy)
 
@@ -95,38 +126,58 @@ class HttpStorage(Storage):
                 raise StorageError(f"{self.url(name)} is no valid address. Check it.") from None
             except urllib3.exceptions.HTTPError as error:
                 # Only the kind of failure: urllib3's own message holds the signed URL.
-                raise TransientError(f"the request failed ({type(error).__name__})") from None
+                failure = TransientError(f"the request failed ({type(error).__name__})")
+                self._redirects.pop(name, None)
+                raise untrusted(self.url(name), error, "REQUESTS_CA_BUNDLE") or failure from None
             finally:
                 _ours.reset(token)
 
         return self._retry_policy.run(request, self.url(name))
 
     def _follow(self, name: str, headers: dict[str, str]) -> Response:
-        """The answer after any redirects. The user's headers go to their own server alone."""
+        """The answer after any redirects, which are remembered for as long as they work.
+
+        The Hugging Face Hub, for one, allows only a few thousand of them in five minutes.
+        """
+        if known := self._redirects.get(name):
+            with suppress(urllib3.exceptions.HTTPError):
+                if (response := self._ask(known, headers)).status in (200, 206, 416):
+                    return response
+                _finish(response)
+            self._redirects.pop(name, None)
         url = self.url(name) + self._query
-        for _ in range(_REDIRECTS + 1):
-            own = self._headers if urlsplit(url)[:2] == urlsplit(self._base)[:2] else {}
-            response = self._pool().request(
-                "GET",
-                url,
-                headers=own | headers | {"Accept-Encoding": "identity"},
-                redirect=False,
-                preload_content=False,
-                decode_content=False,
-            )
+        for redirects in range(_REDIRECTS + 1):
+            response = self._ask(url, headers)
             if not (target := response.get_redirect_location()):
+                if redirects and response.status in (200, 206):
+                    if len(self._redirects) >= _REMEMBERED_REDIRECTS:
+                        self._redirects.clear()
+                    self._redirects[name] = url
                 return response
             _finish(response)
             url = urljoin(url, target)
         raise StorageError(f"{self.url(name)}: over {_REDIRECTS} redirects. Check the server.")
+
+    def _ask(self, url: str, headers: dict[str, str]) -> Response:
+        """One request. The user's headers go to their own server alone."""
+        own = self._headers if urlsplit(url)[:2] == urlsplit(self._base)[:2] else {}
+        pool = self._pools().for_url(url)
+        return pool.request(
+            "GET",
+            url,
+            headers=own | headers | {"Accept-Encoding": "identity"},
+            redirect=False,
+            preload_content=False,
+            decode_content=False,
+        )
 
     def _check(self, name: str, response: Response) -> None:
         if response.status == 404:
             raise self._not_found(name, "HTTP 404")
         if is_transient(response.status):
             error = TransientError(f"the server answered HTTP {response.status}")
-            if (asked := response.headers.get("Retry-After", "")).isdigit():
-                error.pause_seconds = float(asked)
+            headers = {key.lower(): value for key, value in response.headers.items()}
+            error.pause_seconds = asked_pause_seconds(headers)
             raise error
         if response.status not in (200, 206, 416):
             raise StorageError(
@@ -139,26 +190,41 @@ def _is_header(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isprintable()
 
 
-def _body(start: int, size: int | None, response: Response) -> bytes:
+def _is_encoded(name: str, response: Response) -> bool:
+    """Whether the server gzipped the file. Some say so of any file that is a gzip by itself."""
+    gzipped = response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
+    path = name or urlsplit(response.url or "").path
+    return gzipped and not path.lower().endswith((".gz", ".tgz"))
+
+
+def _chunks(name: str, response: Response) -> Iterator[bytes]:
+    return response.stream(_CHUNK_BYTES, decode_content=_is_encoded(name, response))
+
+
+def _body(name: str, start: int, size: int | None, response: Response) -> tuple[bytes, bool]:
+    """What the answer has of a range, and whether the file goes on after that."""
+    encoded = _is_encoded(name, response)
+    if encoded and response.status != 200:
+        raise _EncodedRangeError
     if response.status == 416:
-        return b""
+        return b"", False
     if response.status == 200:  # Range was ignored: this is the whole file.
-        while start and (skipped := response.read(min(start, _CHUNK_BYTES))):
+        while start and (skipped := response.read(min(start, _CHUNK_BYTES), encoded)):
             start -= len(skipped)
-        return _up_to(size, response)
-    data = _up_to(size, response)
+        return _up_to(size, response, encoded), False
+    data = _up_to(size, response, False)
     sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
-    if sent and (int(sent[1]), int(sent[2]) + 1) != (start, start + len(data)):
+    if sent and (not data or (int(sent[1]), int(sent[2]) + 1) != (start, start + len(data))):
         raise TransientError("the answer was cut short, or is not the range that was asked for")
-    return data
+    return data, sent is not None and (not sent[3] or start + len(data) < int(sent[3]))
 
 
-def _up_to(size: int | None, response: Response) -> bytes:
-    declared = response.length_remaining
+def _up_to(size: int | None, response: Response, encoded: bool) -> bytes:
+    declared = None if encoded else response.length_remaining
     if size is None or (declared is not None and declared <= size):
-        return response.read()
+        return response.read(decode_content=encoded)
     pieces = []
-    while size and (piece := response.read(min(size, _CHUNK_BYTES))):
+    while size and (piece := response.read(min(size, _CHUNK_BYTES), encoded)):
         pieces.append(piece)
         size -= len(piece)
     return b"".join(pieces)

@@ -76,6 +76,12 @@ class LocalStorage(Storage):
     def create(self, name: str) -> AbstractContextManager[IO[bytes]]:
         return self._drafting(name, lambda: not os.path.lexists(self.url(name)))
 
+    def excludes_rivals(self) -> bool:
+        with self._writing(""):
+            os.makedirs(self._root, exist_ok=True)
+            with self._locked() as has_lock:
+                return has_lock
+
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
         with self._drafting(name, lambda: self.read_if_present(name) == old) as file:
             file.write(new)
@@ -107,13 +113,15 @@ class LocalStorage(Storage):
             os.unlink(self.url(name))
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Hold the folder's lock, which the system frees when its holder dies."""
+    def _locked(self) -> Iterator[bool]:
+        """Hold the folder's lock, which the system frees when its holder dies, if there is one."""
         folder = os.open(self._root, os.O_RDONLY)
         try:
+            has_lock = False
             with suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
+                has_lock = True
+            yield has_lock
             with suppress(OSError):
                 os.fsync(folder)
         finally:

@@ -29,7 +29,11 @@ class FsspecStorage(Storage):
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with self._at(name) as (system, path):
-            return system.cat_file(path, start=start, end=None if size is None else start + size)
+            # fsspec's own `cat_file` opens a file that reads ahead, by several blocks.
+            plain = type(system).cat_file is fsspec.AbstractFileSystem.cat_file
+            options = {"cache_type": "none"} if plain else {}
+            end = None if size is None else start + size
+            return system.cat_file(path, start=start, end=end, **options)
 
     def size(self, name: str) -> int:
         with self._at(name) as (system, path):

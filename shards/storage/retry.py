@@ -1,8 +1,13 @@
 """Trying a request again when the network or the server fails for a while."""
 
+import logging
+import re
+import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from numbers import Real
 from random import SystemRandom
 from typing import Any, TypeVar
@@ -13,6 +18,9 @@ from shards.errors import OptionError, StorageError
 T = TypeVar("T")
 
 _LONGEST_PAUSE_SECONDS = 20.0
+_LONGEST_ASKED_SECONDS = 3600.0
+
+_log = logging.getLogger("shards")
 
 
 class _Count(threading.local):
@@ -26,6 +34,30 @@ class TransientError(Exception):
     """A failure that another try may not meet. Its message holds no secret."""
 
     pause_seconds = 0.0  # What the server asked for.
+
+
+def asked_pause_seconds(headers: Mapping[str, str]) -> float:
+    """How long a server asks a client to wait, by `Retry-After` or by a used-up `RateLimit`."""
+    after = headers.get("retry-after", "").strip()
+    if after.isdecimal():
+        return float(after)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(after).timestamp() - time.time(), 0)
+    policies = headers.get("ratelimit", "").split(",")
+    used_up = [policy for policy in policies if re.search(r"\br=0\b", policy)]
+    return max(map(float, re.findall(r"\bt=(\d+)", ",".join(used_up))), default=0)
+
+
+def untrusted(url: str, error: BaseException | None, variable: str) -> StorageError | None:
+    """The error to raise at once if a request failed on the server's certificate."""
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    if error is None:
+        return None
+    return StorageError(
+        f"{url}: the server's certificate is not trusted ({error.verify_message}). If it is your "
+        f"own, set {variable} to the file of its certificate authority."
+    )
 
 
 def is_transient(status: int) -> bool:
@@ -55,8 +87,15 @@ class RetryPolicy:
                         f"{url}: {error}, after {tries} tries. "
                         "Check the address, the network and the server."
                     ) from None
+                if error.pause_seconds > _LONGEST_ASKED_SECONDS:
+                    raise StorageError(
+                        f"{url}: {error}, and asks for a pause of {error.pause_seconds:,.0f} s. "
+                        "Try again after that, or raise your quota with the server."
+                    ) from None
+                if error.pause_seconds > _LONGEST_PAUSE_SECONDS:
+                    _log.warning("%s: %s. Waiting %.0f s.", url, error, error.pause_seconds)
                 # Uneven, so that the ranks that met one fault do not all come back at once.
                 wait = max(pause * SystemRandom().uniform(0.7, 1), error.pause_seconds)
-            time.sleep(min(wait, _LONGEST_PAUSE_SECONDS))
+            time.sleep(wait)
             pause, tries = min(2 * pause, _LONGEST_PAUSE_SECONDS), tries + 1
             in_this_thread.retries += 1

@@ -12,6 +12,8 @@ LEVELS = {
     "checks": 1,
     "progress": 1,
     "native": 1,
+    "lazy": 1,
+    "threads": 1,
     "storage": 2,
     "format": 3,
     "writer": 4,

@@ -106,6 +106,8 @@ class _Forwarding(RangeHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.server.refuse(self.command, self.path):
             return self.send_error(503)
+        if (refusal := self.server.imitate(self)) is not None:
+            return self.send_s3_error(*refusal)
         with closing(HTTPConnection("127.0.0.1", self.server.target.port)) as connection:
             headers = {name: value for name, value in self.headers.items() if name != "Expect"}
             connection.request(self.command, self.path, body, headers)
@@ -121,13 +123,24 @@ class _Forwarding(RangeHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def send_s3_error(self, status, code, message=""):
+        body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+        self.send_response_only(status)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
 
 class S3Proxy(FileServer):
-    """Stands before an S3 server. It can refuse a request, or pass it on and lose the reply."""
+    """Stands before an S3 server. It can refuse a request, or pass it on and lose the reply.
+
+    `imitate` sees each request first. It may change its headers, or return an S3 error to send.
+    """
 
     def __init__(self, target):
         super().__init__(target.folder, _Forwarding)
         self.target = target
         self.refuse = self.lose_reply = lambda method, path: False
+        self.imitate = lambda request: None

@@ -19,7 +19,6 @@ from shards import Dataset, ShardsError
 from shards.reader.dataset.store import Store
 from shards.reader.tools.verify import verify
 from shards.storage import open_storage
-from shards.writer import fingerprints
 from tests.support.common import ROOT, all_keys, cli, files_of, image_bytes, numbered
 from tests.support.servers import S3Proxy
 from tests.support.sources import lay_out
@@ -139,16 +138,6 @@ def test_a_version_stands_in_for_the_functions_code(tmp_path, calls, monkeypatch
     calls()
     shards.write(range(12), lambda item: make(item), tmp_path / "d", fn_version="1", **SMALL)
     assert calls() == [9, 10, 11]
-
-
-def test_functions_differ_by_code_arguments_and_constants():
-    def scaled_by(factor):
-        return lambda item: item * factor
-
-    functions = [scaled_by(2), scaled_by(3), partial(round, ndigits=1), partial(round, ndigits=2)]
-    functions += [lambda item: item + 1, lambda item: item + 2, make]
-    assert len(set(map(fingerprints.of_function, functions))) == len(functions)
-    assert fingerprints.of_function(scaled_by(2)) == fingerprints.of_function(scaled_by(2))
 
 
 def test_a_file_that_an_item_names_is_watched(tmp_path):

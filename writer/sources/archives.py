@@ -16,13 +16,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from typing import IO, Any, NamedTuple, Protocol
 
 import zstandard
 
 from shards.errors import CorruptError, SourceError, StorageError
 from shards.format import tar
+from shards.lazy import cached_property
 from shards.storage import Storage, open_storage
 from shards.writer.sources import names
 

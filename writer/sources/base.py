@@ -77,6 +77,7 @@ class Source:
     splits: list[Split]
     notes: list[str] = default(default_factory=list)  # What was found, assumed or passed over.
     stamp: str = ""  # Changes when anything does that `make` reads and items do not show.
+    unreadable: str | None = None  # Something that `make` uses and `stamp` could not cover.
 
 
 def picture(data: bytes) -> Picture:

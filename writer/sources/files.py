@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from shards.errors import SourceError
+from shards.lazy import cached_property
 from shards.storage import Entry, Storage
 from shards.writer.sources import archives, listing
 from shards.writer.sources.base import Options

@@ -5,7 +5,6 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from braceexpand import braceexpand
 
-from shards.errors import NotFoundError, OptionError, SourceError
+from shards.errors import ForbiddenError, NotFoundError, OptionError, SourceError
 from shards.storage import Entry, Storage, open_storage
 from shards.writer.sources.names import is_hidden
 
@@ -165,13 +164,21 @@ def _find(place: Place, opened: Callable[[Place], Storage]) -> Iterator[_Found]:
 
 def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
     name = posixpath.basename(place.path)
-    with suppress(NotFoundError):
+    # A policy for the prefix team/* forbids even asking whether there is a file named team.
+    refusal = None
+    try:
         return _Found(place.parent, [opened(place.parent).entry(name)])
+    except ForbiddenError as error:
+        refusal = error
+    except NotFoundError:
+        pass
     storage = opened(place)
     if entries := visible(storage):
         return _Found(place, entries)
     if os.path.isdir(place.path) if not place.origin else any(storage.list()):
         raise SourceError(f"{storage.url()} is empty, or holds only hidden files. Check the path.")
+    if refusal is not None:
+        raise refusal
     return None
 
 

@@ -3,13 +3,13 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from shards.errors import SourceError
 from shards.format import images
 from shards.storage import Entry, Storage
+from shards.threads import ReadingThreads
 from shards.writer.sources import detection, folders, names, splits
 from shards.writer.sources.base import Split, picture
 from shards.writer.sources.detection import Annotation
@@ -38,7 +38,7 @@ def surveyed(
         except SourceError as error:
             return error.with_traceback(None)
 
-    with ThreadPoolExecutor(storage.concurrency) as pool:
+    with ReadingThreads(storage.concurrency, "shards-read") as pool:
         for at in range(0, len(paths), _READS_AHEAD):
             some = paths[at : at + _READS_AHEAD]
             yield from zip(some, pool.map(attempt, some), strict=True)

@@ -1,0 +1,49 @@
+"""A pool of threads that nobody has to wait for.
+
+Python joins a ThreadPoolExecutor's threads before it exits, so Ctrl-C would wait out every retry
+of a stalled server. These threads only read, and so can be left behind.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from queue import SimpleQueue
+from typing import Any
+
+
+class ReadingThreads(Executor):
+    """Runs calls in up to `count` daemon threads. Shutting down drops the calls that still wait."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._count, self._name = count, name
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._started, self._stopped = 0, False
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((future, lambda: fn(*args, **kwargs)))
+        if self._started < self._count:
+            self._started += 1
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        return future
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
+        self._stopped = True
+        for _ in range(self._started):
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) is not None:
+            if self._stopped:
+                call[0].cancel()
+            else:
+                _run(*call)
+            del call  # Or an idle thread would keep its last result alive.
+
+
+def _run(future: Future[Any], function: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)

@@ -6,7 +6,6 @@ import operator
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 from shards.checks import byte_size
 from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
 from shards.format.blocks import Sample
+from shards.lazy import cached_property
 from shards.storage import Location, open_storage
 
 from .cache import Cache

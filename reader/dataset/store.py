@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from shards.errors import OptionError, StorageError
 from shards.format import blocks, columns, index, manifest, tar
 from shards.format.blocks import Block, Sample
 from shards.format.columns import ScannedBlock, Selector
+from shards.lazy import cached_property
 from shards.storage import Storage, retry
 
 from ..pipeline.stats import UsageMeter

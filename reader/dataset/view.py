@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from shards.errors import OptionError
 from shards.format import index, manifest
+from shards.lazy import cached_property
 
 from .store import Store
 
@@ -55,13 +55,14 @@ class View:
 
     def columns(self, names: Sequence[str]) -> pa.Table:
         """Index columns, with a row for each position."""
+        known = dict.fromkeys(self.column_names)
         for name in names:
-            if name not in self.column_names:
-                known = ", ".join(self.column_names)
-                raise OptionError(f"The index has no column {name!r}. It has {known}.")
+            if name not in known:
+                raise OptionError(f"The index has no column {name!r}. It has {', '.join(known)}.")
         stored = [name for name in dict.fromkeys(names) if name not in self.joined]
         found = dict(zip(stored, self._stored(stored).columns, strict=True)) if stored else {}
-        return pa.table({name: (found | self.joined)[name] for name in names})
+        found |= self.joined
+        return pa.table({name: found[name] for name in names})
 
     def _stored(self, names: list[str]) -> pa.Table:
         if self.rows is None:

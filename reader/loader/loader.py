@@ -1,7 +1,6 @@
 """`Loader`: a DataLoader that knows where it is."""
 
 import gc
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
@@ -21,7 +20,7 @@ from ..pipeline.worker import Steps, Worker
 from ..plan.records import Layout, Position, WorkerId
 from ..stream.shared_value import SharedValue
 from ..stream.stream import Stream, log_skipped
-from . import fork
+from .processes import WorkerProcesses
 from .shared_memory import BatchSender
 
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
@@ -30,19 +29,13 @@ _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "
 class _StepsDataset(IterableDataset[list[Steps]]):
     """What the workers run: the steps from wherever the Loader last said, some at a time."""
 
-    def __init__(self, worker: Worker, count: int) -> None:
-        self._worker, self._count = worker, count
-        self._sender = 0
-
-    def order(self, position: Position, layout: Layout, rank: int) -> None:
-        # Ranks that got one Loader from their parent must not share their orders.
-        if self._sender != os.getpid():
-            self._sender = os.getpid()
-            self._orders: SharedValue[Any] = SharedValue(tuple[Position, Layout, int] | None, None)
-        self._orders.put((position, layout, rank))
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        # Where to start, in which layout, for which rank, and how many steps to send at once.
+        self.orders: SharedValue[Any] = SharedValue(tuple[Position, Layout, int, int] | None, None)
 
     def __iter__(self) -> Iterator[list[Steps]]:
-        position, layout, rank = self._orders.get()
+        position, layout, rank, count = self.orders.get()
         info = get_worker_info()
         worker_id = WorkerId(layout, rank, info.id if info else 0)
         steps: Iterator[Steps]
@@ -55,7 +48,7 @@ class _StepsDataset(IterableDataset[list[Steps]]):
             )
         else:
             steps = _one_by_one(self._worker.steps(position, worker_id))
-        count, later = self._count, max(self._count, self._worker.steps_in_a_parcel(layout))
+        later = max(count, self._worker.steps_in_a_parcel(layout))
         while parcel := list(islice(steps, count)):
             yield parcel
             count = later  # The first batch has waited for no more than the user asked for.
@@ -82,10 +75,6 @@ def _dealt(held: deque[deque[Steps]]) -> Iterator[Steps]:
         if parcel := held.popleft():
             held.append(parcel)
             yield parcel.popleft()
-
-
-def _as_it_is(step: Any) -> Any:
-    return step
 
 
 class _Generator(torch.Generator):
@@ -124,10 +113,10 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
         self._stream, self._planner = dataset, dataset._worker.planner
         self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
-        self._steps = _StepsDataset(dataset._worker, self.batch_multiplier)
+        self._steps = _StepsDataset(dataset._worker)
+        self._processes = WorkerProcesses(self._steps)
         try:
             super().__init__(dataset, **options)
-            self._inner = DataLoader(self._steps, collate_fn=_as_it_is, **options)
         except (TypeError, ValueError) as error:
             raise OptionError(f"Loader: {error}") from None
         self.collate_fn = None  # type: ignore[assignment]  # The Stream collates.
@@ -192,7 +181,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         return self._batches(iteration, self._launch())
 
     def _worker_id(self) -> WorkerId:
-        return self._stream._worker_id(max(self.num_workers, 1))
+        return self._stream._worker_id(max(whole("num_workers", self.num_workers, 0), 1))
 
     def _steps_now_and_usually(self) -> tuple[int, int]:
         layout, planner = self._worker_id().layout, self._planner
@@ -215,10 +204,9 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         self._moved = False
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
             return _one_by_one(self._stream._worker.steps(self._start, WorkerId(layout, rank, 0)))
-        self._steps.order(self._start, layout, rank)
-        if self.num_workers:
-            self._inner.multiprocessing_context = fork.watched(self.multiprocessing_context)
-        return _in_turn(iter(self._inner), layout.workers)
+        count = whole("batch_multiplier", self.batch_multiplier)
+        self._steps.orders.put((self._start, layout, rank, count))
+        return _in_turn(self._processes.start(self), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Steps]) -> Iterator[Any]:
         epoch, recorder, since = self.epoch, self._recorder, perf_counter()

@@ -6,9 +6,13 @@ slab, and the trainer's tensor is that same memory. The slab's first byte says w
 back to the worker when the trainer has dropped the tensor and every view of it, and never before.
 """
 
+import logging
 import math
 import os
+import shutil
 import weakref
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,8 @@ import torch
 
 _INLINE_BYTES = 128 << 10  # Up to here, a copy through the pipe is quickest.
 _HEADER_BYTES = 64
+_FOLDER = "/dev/shm"
+_SPARE_BYTES = 8 << 20
 _FREE, _IN_USE, _GIVEN_AWAY = 0, 1, 2
 # Beyond these, a trainer that keeps its batches gets copies, which hold no file or shared memory.
 _MOST_LENT_SLABS = 8
@@ -33,9 +39,8 @@ class BatchSender:
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Memory for a tensor of the next batch. Only that batch may refer to it."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size <= _INLINE_BYTES:
+        if size <= _INLINE_BYTES or (slab := self._claim(size)) is None:
             return np.empty(shape, dtype)
-        slab = self._claim(size)
         array = _contents(slab, shape, dtype)
         self._allocated[array.ctypes.data] = slab
         return array
@@ -53,23 +58,33 @@ class BatchSender:
             return {name: self._packed(value) for name, value in batch.items()}
         if type(batch) is tuple:
             return tuple(map(self._packed, batch))
+        if type(batch) is list and batch and type(batch[0]) in (torch.Tensor, dict, tuple):
+            return list(map(self._packed, batch))
         if type(batch) is not torch.Tensor:
             return batch
+        if batch.dtype == torch.bfloat16 and not batch.requires_grad and batch.is_contiguous():
+            return _Call(_as_bfloat16, self._packed(batch.view(torch.int16)))
         try:
             array = batch.numpy()
         except (TypeError, RuntimeError):  # NumPy has no form for some.
             return batch
-        if batch.is_shared() or not array.flags.c_contiguous:
+        if batch.is_shared():
             return batch
-        if array.nbytes <= _INLINE_BYTES:
-            return _Call(_received_inline, bytearray(array.data), array.shape, array.dtype.str)
+        if not array.flags.c_contiguous:
+            # The values go in the order in which they lie in memory, so channels-last stays so.
+            axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+            dense = self._packed(batch.permute(axes).contiguous())
+            return _Call(_permuted, dense, np.argsort(axes).tolist())
         slab = self._allocated.pop(array.ctypes.data, None)
         if slab is None:
-            slab = self._claim(array.nbytes)
+            slab = self._claim(array.nbytes) if array.nbytes > _INLINE_BYTES else None
+            if slab is None:
+                return _Call(_received_inline, bytearray(array.data), array.shape, array.dtype.str)
             _contents(slab, array.shape, array.dtype)[...] = array
         return _Call(_received, slab, array.shape, array.dtype.str)
 
-    def _claim(self, size: int) -> torch.Tensor:
+    def _claim(self, size: int) -> torch.Tensor | None:
+        """A free slab, or None if shared memory has no room for another."""
         size += _HEADER_BYTES
         self._slabs = sorted((s for s in self._slabs if s.numpy()[0] != _GIVEN_AWAY), key=len)
         free = [n for n, slab in enumerate(self._slabs) if slab.numpy()[0] == _FREE]
@@ -78,7 +93,9 @@ class BatchSender:
         else:
             if free:  # So that there are never more than were under way at once.
                 del self._slabs[free[-1]]
-            slab = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+            if (new := _new_slab(size)) is None:
+                return None
+            slab = new
             self._slabs.append(slab)
         slab.numpy()[0] = _IN_USE
         return slab
@@ -92,6 +109,32 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._call
+
+
+def _new_slab(size: int) -> torch.Tensor | None:
+    """Docker gives /dev/shm only 64 MB by default, and the workers' queues need some of it."""
+    with suppress(RuntimeError, OSError):
+        if not os.path.isdir(_FOLDER) or shutil.disk_usage(_FOLDER).free >= size + _SPARE_BYTES:
+            return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+    _warn_once()
+    return None
+
+
+@cache
+def _warn_once() -> None:
+    logging.getLogger("shards").warning(
+        "%s is too small for the batches, so they are sent more slowly. Give Docker a larger "
+        "--shm-size.",
+        _FOLDER,
+    )
+
+
+def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return tensor.permute(axes)
+
+
+def _as_bfloat16(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.bfloat16)
 
 
 def _contents(slab: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> np.ndarray:

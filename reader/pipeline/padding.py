@@ -12,7 +12,7 @@ from shards.errors import SampleError
 from ..plan.arrays import Ints
 from ..plan.records import Plan, WorkerId
 from .batch import Batch
-from .sample_reader import SampleReader
+from .sample_reader import SampleReader, Seeding
 from .stages import Pipeline
 
 
@@ -27,12 +27,12 @@ class PaddingSample:
         self,
         reader: SampleReader,
         pipeline: Pipeline,
-        seed: int | None,
+        seeding: Seeding | None,
         plan: Plan,
         worker_id: WorkerId,
         first_step: int,
     ) -> None:
-        self._reader, self._pipeline, self._seed = reader, pipeline, seed
+        self._reader, self._pipeline, self._seeding = reader, pipeline, seeding
         self._plan, self._worker_id, self._first_step = plan, worker_id, first_step
         self._seen: Batch | None = None
         self._found: tuple[Any, Batch] | None = None
@@ -71,7 +71,7 @@ class PaddingSample:
     def _one_by_one(self, block: int, ids: Ints) -> Iterator[Batch]:
         scanned = self._reader.scan(block, ids)
         for row in range(len(ids)):
-            yield self._reader.batch(ids[row : row + 1], [scanned], np.array([row]), self._seed)
+            yield self._reader.batch(ids[row : row + 1], [scanned], np.array([row]), self._seeding)
 
     def _first_id(self) -> int:
         layout = self._worker_id.layout

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,13 @@ from .batch import Batch
 from .stats import UsageMeter
 
 _QUICK_TYPES = (pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
+
+
+class Seeding(NamedTuple):
+    """What the samples' seeds follow from, apart from the pass and the stored row."""
+
+    seed: int
+    planner: int  # From version 2 on, each copy of a repeated row has a seed of its own.
 
 
 class SampleReader:
@@ -41,8 +48,13 @@ class SampleReader:
         self.catalog = Catalog(starts, sizes, list(map(range, firsts, firsts[1:])))
         self._fields, names = _resolve(view, fields)
         self._selector = partial(columns.select, None if self._fields is None else (*self._fields,))
+        needs_blocks = self._fields != []
+        names = names if needs_blocks else list(dict.fromkeys([*names, "key"]))
         table = view.columns(names).combine_chunks() if names else None
         self.columns = {name: table[name] for name in names if table is not None}
+        self._keys = None if needs_blocks else self.columns["key"]
+        if fields is not None and "key" not in ([fields] if isinstance(fields, str) else fields):
+            self.columns.pop("key", None)
         self._source_starts = starts[firsts]
 
     @property
@@ -50,9 +62,17 @@ class SampleReader:
         """The stored fields that samples may have."""
         return self.view.field_names if self._fields is None else self._fields
 
+    @property
+    def repeats_rows(self) -> bool:
+        """Whether the view shows any row more than once."""
+        rows = self.view.rows
+        return rows is not None and bool((rows[1:] == rows[:-1]).any())
+
     def prepare(self) -> int:
         """Learn what all workers must agree on. Return how many reads each should have going."""
-        for column in self.columns.values():  # Arrow imports pandas here, and not in each worker.
+        for column in filter(
+            None, [*self.columns.values(), self._keys]
+        ):  # Arrow imports pandas here, and not in each worker.
             _values_at(column, np.arange(0))
         _ = [store.whole_shards for store in self.view.stores]
         return max(store.shard_storage.concurrency for store in self.view.stores)
@@ -63,16 +83,23 @@ class SampleReader:
 
     def scan(self, block: int, ids: Ints, meter: UsageMeter | None = None) -> ScannedBlock:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
+        if self._keys is not None:  # All that is wanted is in the index.
+            return None
         rows = self.view.rows_at(ids % self.catalog.positions) - self._first_rows[block]
         store, number = self.view.home_of(block if self._blocks is None else self._blocks[block])
         return store.scan(number, rows, self._selector, meter)
 
-    def batch(self, ids: Ints, scanned: list[ScannedBlock], rows: Ints, seed: int | None) -> Batch:
+    def batch(
+        self, ids: Ints, scanned: list[ScannedBlock], rows: Ints, seeding: Seeding | None
+    ) -> Batch:
         """Take the samples `ids` out of their blocks, and add what the index and the plan know."""
-        found, has_gaps = columns.gather(scanned, rows, release=True)
+        positions = ids % self.catalog.positions
+        if self._keys is None:
+            found, has_gaps = columns.gather(scanned, rows, release=True)
+        else:
+            found, has_gaps = {"__key__": _values_at(self._keys, positions)}, False
         if has_gaps:  # Or a sample's fields would be ordered by what its neighbours have.
             found = {name: found[name] for name in sorted(found, key=self._place_of)}
-        positions = ids % self.catalog.positions
         if self.aspects is not None:
             buckets = self.aspects.buckets[positions].tolist()
             found["__shape__"] = [self.aspects.shapes[bucket] for bucket in buckets]
@@ -82,18 +109,25 @@ class SampleReader:
             found["__source__"] = (
                 self._source_starts.searchsorted(positions, "right") - 1
             ).tolist()
-        seeds = [] if seed is None else self._seeds(ids, seed)
+        seeds = [] if seeding is None else self._seeds(ids, seeding)
         return Batch(found, found["__key__"], has_gaps, seeds)
 
     def _place_of(self, name: str) -> tuple[bool, int, str]:
         asked = self._fields.index(name) if self._fields and name in self._fields else 0
         return name != "__key__", asked, name
 
-    def _seeds(self, ids: Ints, seed: int) -> list[int]:
+    def _seeds(self, ids: Ints, seeding: Seeding) -> list[int]:
         """Each sample's seed, which follows from the stream's seed, the pass and the stored row."""
         passes, positions = np.divmod(ids, self.catalog.positions)
-        keys = np.array([_transform_key(seed, number) for number in passes.tolist()], np.uint64)
-        return scramble(self.view.rows_at(positions), keys).tolist()
+        keys = np.array(
+            [_transform_key(seeding.seed, number) for number in passes.tolist()], np.uint64
+        )
+        rows = self.view.rows_at(positions)
+        if seeding.planner > 1 and self.view.rows is not None:
+            keys ^= scramble(
+                positions - self.view.rows.searchsorted(rows), 0
+            )  # 0 for a first copy.
+        return scramble(rows, keys).tolist()
 
 
 def _values_at(column: pa.ChunkedArray, positions: Ints) -> list[Any]:
@@ -119,11 +153,12 @@ def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None
         stored.append(images.MAIN)
     names = [fields] if isinstance(fields, str) else dict.fromkeys(fields)
     names = [name for name in names if name not in ("__key__", "__source__", "__shape__")]
+    indexed = set(view.column_names)
     for name in names:
-        if name not in stored and name not in view.column_names and view.stored_rows:
+        if name not in stored and name not in indexed and view.stored_rows:
             raise OptionError(
                 f"There is no field or column {name!r}. The fields are {', '.join(stored)}, "
                 f"and the columns are {', '.join(view.column_names)}."
             )
-    columns = [name for name in names if name not in stored and name in view.column_names]
+    columns = [name for name in names if name not in stored and name in indexed]
     return [name for name in names if name in stored], columns

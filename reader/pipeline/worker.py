@@ -5,10 +5,8 @@ blocks -> shuffled positions -> a batch of columns -> batch stages
 """
 
 import copy
-import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shards.threads import ReadingThreads
+
 from ..plan.planner import Planner
 from ..plan.records import Layout, Plan, Position, Share, WorkerId
 from .batch import Allocator, Batch
 from .collate import as_columns, collate
 from .padding import PaddingSample
 from .prefetch import Prefetcher, take_mixed
-from .sample_reader import SampleReader
+from .sample_reader import SampleReader, Seeding
 from .stages import Pipeline
 from .stats import Usage, UsageMeter
 
@@ -70,15 +70,17 @@ class Worker:
     ) -> Generator[Steps, None, None]:
         """The worker's steps in the rest of the epoch. Stacked tensors come from `allocate`."""
         layout, group = worker_id.layout, self._steps_at_once(worker_id.layout)
-        seed = self.seed if self.pipeline.draws else None
+        seeding = Seeding(self.seed, position.planner) if self.pipeline.draws else None
         if self.pipeline.batch_functions:  # The user's function could keep a batch and change it.
             allocate = np.empty
         meter, since = UsageMeter(), time.perf_counter()
         for plan, steps in self._segments(position, worker_id):
             share = plan.share(worker_id.rank, steps)
             first_step = steps.start % layout.workers
-            padding = PaddingSample(self.reader, self.pipeline, seed, plan, worker_id, first_step)
-            with self._reading(share, layout, meter, seed) as read:
+            padding = PaddingSample(
+                self.reader, self.pipeline, seeding, plan, worker_id, first_step
+            )
+            with self._reading(share, layout, meter, seeding) as read:
                 for step in steps[::group]:
                     sizes = list(islice(share.sizes, group))
                     batch = read(count) if (count := sum(sizes)) else None
@@ -114,25 +116,20 @@ class Worker:
 
     @contextmanager
     def _reading(
-        self, share: Share, layout: Layout, meter: UsageMeter, seed: int | None
+        self, share: Share, layout: Layout, meter: UsageMeter, seeding: Seeding | None
     ) -> Iterator[Callable[[int], Batch]]:
         """A function that gives the share's next samples as a batch."""
-        threads = ThreadPoolExecutor(self.threads, "shards-fetch")
+        threads = ReadingThreads(self.threads, "shards-fetch")
         fetch = partial(threads.submit, partial(self.reader.scan, meter=meter))
         shares = layout.window // len(share.lanes), self.threads / len(share.lanes)
         sources = [Prefetcher(w, self.reader.catalog, fetch, meter, *shares) for w in share.lanes]
 
-        is_finalizing = sys.is_finalizing
-
         def read(count: int) -> Batch:
             ids, reads, rows = take_mixed(sources, share.picks, count)
-            return self.reader.batch(ids, [each.scanned for each in reads.tolist()], rows, seed)
+            return self.reader.batch(ids, [each.scanned for each in reads.tolist()], rows, seeding)
 
-        try:
+        with threads:
             yield read
-        finally:
-            if not is_finalizing():  # By then the threads have ended, and their module is gone.
-                threads.shutdown(wait=False, cancel_futures=True)
 
     def _answers(
         self,

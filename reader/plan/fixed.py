@@ -3,6 +3,9 @@
 Number the batches of all ranks in the order of time, step * ranks + rank, and their samples
 likewise: those are the slots. Sources are dealt to slots evenly. Each worker then gets, of each
 pass of each source, one stretch that is as long as the slots that fall to it.
+
+Dealing evenly is periodic, so a rank that always had the same place in a step could miss some
+sources for ever. In a mix, each step's batches are therefore rotated among the ranks.
 """
 
 from collections.abc import Iterator
@@ -24,8 +27,10 @@ def step_count(samples: int, layout: Layout) -> int:
 
 
 class FixedPlan:
-    def __init__(self, draws: list[Draw], layout: Layout, seed: int | None, turn: int) -> None:
-        self._layout, self._seed = layout, seed
+    def __init__(
+        self, draws: list[Draw], layout: Layout, seed: int | None, turn: int, rotated: bool
+    ) -> None:
+        self._layout, self._seed, self._rotated = layout, seed, rotated
         ranks, size = layout.ranks, layout.batch_size
         total = sum(map(size_of, draws))
         self.length = step_count(total, layout)
@@ -75,6 +80,15 @@ class FixedPlan:
         full = np.minimum(batches, self._full_steps * self._layout.ranks)
         return full * self._layout.batch_size + self._last_edges[batches - full]
 
+    def _rotation(self, steps: Ints) -> Ints:
+        """By how many ranks the batches of each step move on. The last two steps stay in place.
+
+        Multiples of the golden ratio fall evenly on the ranks, within any period of the sources.
+        """
+        fractions = (steps.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+        rotation = fractions.astype(np.int64) * self._layout.ranks >> 32
+        return rotation * (self._rotated & (steps < self._full_steps))
+
     def _used(self, source: int, steps: int) -> Ints:
         """How many of a source's samples each worker has delivered after some steps."""
         slot = self._slot(np.array([min(steps, self.length) * self._layout.ranks]))
@@ -98,7 +112,9 @@ class FixedPlan:
         for first in range(start, stop, _CHUNK):
             batches = np.arange(first, min(first + _CHUNK, stop) + 1)
             taken = np.diff(interleave(self._slot(batches), self._quotas)[source].clip(low, high))
-            counts += np.bincount(batches[:-1] % lanes, taken, lanes).astype(np.int64)
+            steps, places = np.divmod(batches[:-1], ranks)
+            takers = steps % workers * ranks + (places + self._rotation(steps)) % ranks
+            counts += np.bincount(takers, taken, lanes).astype(np.int64)
         return counts.reshape(workers, ranks).T.ravel()
 
     def _passes(self, source: int) -> Iterator[tuple[Draw, Ints]]:
@@ -112,7 +128,8 @@ class FixedPlan:
     def _picks(self, rank: int, steps: range) -> Iterator[list[int]]:
         count = max(_CHUNK // 16 // self._layout.batch_size, 1)
         for first in range(0, len(steps), count):
-            batches = np.array(steps[first : first + count]) * self._layout.ranks + rank
+            own, ranks = np.array(steps[first : first + count]), self._layout.ranks
+            batches = own * ranks + (rank - self._rotation(own)) % ranks
             starts = self._slot(batches)
             sizes = self._slot(batches + 1) - starts
             slots = np.repeat(starts, sizes) + counting(sizes)

@@ -6,10 +6,11 @@ pass * positions + position. A block here is the run of positions that one store
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+from shards.lazy import cached_property
 
 from .arrays import Ints, Purpose, counting, edges_of, generator, scramble
 

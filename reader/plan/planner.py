@@ -15,7 +15,7 @@ from .bucketed import BucketPlan
 from .fixed import FixedPlan, step_count
 from .packing import Packer
 from .passes import ARRANGEMENTS, Backlog, Catalog
-from .records import Layout, Leg, Plan, Position
+from .records import PLANNER_VERSIONS, Layout, Leg, Plan, Position
 
 _TRIAL_SAMPLES = 1_000_000  # Up to this many are packed to settle a bucketed epoch's length.
 
@@ -36,11 +36,12 @@ class Planner:
     weights: tuple[float, ...] = (1.0,)
     packer: Packer | None = None
     steps_per_epoch: int | None = None
+    version: int = PLANNER_VERSIONS[-1]  # Of a new run. A restored position brings its own.
     _lengths: dict[Layout, tuple[int, bool]] = field(default_factory=dict)
     _last_fresh: dict[tuple[Position, Layout], Leg] = field(default_factory=dict)
 
     def origin(self) -> Position:
-        return Position(starts=(0,) * len(self.weights), weights=self.weights)
+        return Position(planner=self.version, starts=(0,) * len(self.weights), weights=self.weights)
 
     def settled(self, position: Position, layout: Layout) -> Position:
         """The same place, with a leg that is planned for this layout and these weights."""
@@ -54,12 +55,15 @@ class Planner:
         position = replace(position, past=position.past + (leg,) * bool(leg.taken))
         starts = leg.starts
         if leg.taken:
-            starts = tuple(backlog.delivered for backlog in self._backlogs(position.past))
+            starts = tuple(
+                backlog.delivered for backlog in self._backlogs(position.past, (), position.planner)
+            )
         stops = leg.stops
         if not same_weights:
             stops = _plus(starts, self._shares(sum(stops) - sum(starts)))
         leg = Leg(layout, starts, stops, position.round * ARRANGEMENTS, 0)
-        return replace(position, leg=replace(leg, length=self._plan(position.past, leg).length))
+        length = self._plan(position.past, leg, position.planner).length
+        return replace(position, leg=replace(leg, length=length))
 
     def remaining(self, position: Position, layout: Layout) -> int:
         """The steps that are left in the epoch."""
@@ -75,7 +79,7 @@ class Planner:
         position = self.settled(position, layout)
         for start, count in self._walk(position, layout, self.remaining(position, layout)):
             leg = _leg(start)
-            plan = self._plan(start.past, leg)
+            plan = self._plan(start.past, leg, start.planner)
             plan.length = leg.length
             yield Segment(plan, range(leg.taken, leg.taken + count))
 
@@ -89,7 +93,7 @@ class Planner:
     def at_epoch(self, position: Position, layout: Layout, epoch: int) -> Position:
         """The start of an epoch: onwards from `position` if it is a later one."""
         if epoch <= position.epoch:
-            position = self.origin()
+            position = replace(self.origin(), planner=position.planner)
         if epoch == position.epoch:
             return position
         between = epoch - position.epoch - 1
@@ -136,9 +140,10 @@ class Planner:
     def _shares(self, samples: int) -> tuple[int, ...]:
         """Divide samples between the sources. No share falls when `samples` grows."""
         weights = [Fraction(weight) for weight in self.weights]
-        shares = []
-        for source, weight in enumerate(weights):
-            exact = samples * weight / (sum(weights[source:]) or 1)
+        shares, remaining = [], sum(weights)
+        for weight in weights:
+            exact = samples * weight / (remaining or 1)
+            remaining -= weight
             shares.append(math.floor(exact + Fraction(1, 2)))
             samples -= shares[-1]
         return tuple(shares)
@@ -215,24 +220,24 @@ class Planner:
             count = math.ceil(samples) if drop_last else math.floor(samples)
             leg = replace(leg, stops=_plus(leg.starts, self._shares(count)))
 
-    def _backlogs(self, past: Sequence[Leg], starts: Sequence[int] = ()) -> list[Backlog]:
+    def _backlogs(self, past: Sequence[Leg], starts: Sequence[int], version: int) -> list[Backlog]:
         """What is left of each source after these legs, and then up to `starts`."""
         first = past[0].starts if past else starts
         backlogs = [Backlog(self.catalog, n, self.seed, start) for n, start in enumerate(first)]
         for leg in past:
-            plan = self._plan_from(backlogs, leg)
+            plan = self._plan_from(backlogs, leg, version)
             plan.length = leg.length
             for source, ids in plan.delivered(leg.taken):
                 backlogs[source].deliver(ids)
         return backlogs
 
-    def _plan(self, past: Sequence[Leg], leg: Leg) -> Plan:
-        return self._plan_from(self._backlogs(past, leg.starts), leg)
+    def _plan(self, past: Sequence[Leg], leg: Leg, version: int) -> Plan:
+        return self._plan_from(self._backlogs(past, leg.starts, version), leg, version)
 
     def _bucket_plan(self, past: Sequence[Leg], leg: Leg) -> BucketPlan:
-        return cast(BucketPlan, self._plan(past, leg))
+        return cast(BucketPlan, self._plan(past, leg, self.version))  # Equal in every version.
 
-    def _plan_from(self, backlogs: list[Backlog], leg: Leg) -> Plan:
+    def _plan_from(self, backlogs: list[Backlog], leg: Leg, version: int) -> Plan:
         # A mix keeps its place within a pass, so the order of its passes cannot be redrawn.
         single = len(backlogs) == 1
         draws = []
@@ -241,7 +246,7 @@ class Planner:
             draws.append(backlog.draw(stop - start, leg.arrangement if single else None))
         turn = max(sum(leg.stops) - 1, 0) // (self.catalog.positions or 1)
         if self.packer is None:
-            return FixedPlan(draws, leg.layout, self.seed, turn)
+            return FixedPlan(draws, leg.layout, self.seed, turn, version > 1 and not single)
         return BucketPlan(
             self.catalog, draws, self.packer, leg.layout, self.seed, leg.arrangement, turn
         )

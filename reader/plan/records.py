@@ -7,9 +7,10 @@ from msgspec import Meta, Struct
 
 from .arrays import Ints
 
-# Any change to the order that a plan gives needs a new version, and the old one kept for
-# the states that were stored with it.
-PLANNER_VERSION = 1
+# Any change to the order that a plan gives needs a new version, and the old one kept for the states
+# that were stored with it. Version 2 rotates a mix's batches among the ranks, and seeds each copy
+# of a repeated row differently. A run that has neither is planned, and stored, as version 1.
+PLANNER_VERSIONS = (1, 2)
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Few = Annotated[int, Meta(ge=1, le=2**20)]
@@ -40,6 +41,7 @@ class Leg(Struct, frozen=True, array_like=True):
 class Position(Struct, frozen=True, kw_only=True):
     """A place in training. A round is a pass over a dataset, or as many samples of a mix."""
 
+    planner: int = 1  # The version that planned all before it, and plans all after it.
     epoch: Count = 0
     step: Count = 0  # Within the epoch.
     round: Count = 0

@@ -17,6 +17,17 @@ from ..plan.packing import AspectPacker, BudgetPacker, Packer, volume
 _log = logging.getLogger("shards")
 
 
+def with_sizes_read(view: View, buckets: Buckets | AspectBuckets | None) -> View:
+    """The view with the columns that the buckets need in memory, so that each is read only once."""
+    if buckets is None:
+        return view
+    names = ["height", "width"]
+    if isinstance(buckets, Buckets):
+        names = [*buckets.by, *edges_by_column(buckets)]
+    table = view.columns([name for name in dict.fromkeys(names) if name in view.column_names])
+    return view.with_columns(dict(zip(table.column_names, table.columns, strict=True)))
+
+
 def without_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> View:
     """Deal with the samples that are over the budget by themselves, as the buckets ask."""
     if not isinstance(buckets, Buckets) or buckets.oversize == "alone":

@@ -23,6 +23,9 @@ def look_up() -> tuple[int, int]:
     # A batch script sees the job's task count, but only srun starts that many processes.
     if "SLURM_JOB_ID" in found and not found.keys() & {"SLURM_STEP_ID", "SLURM_STEPID"}:
         found.pop("SLURM_PROCID", None)
+    if _in_a_terminal_of_srun(found):
+        found.pop("SLURM_PROCID", None)
+        found.pop("PMI_RANK", None)
     for rank, size in _VARIABLES:
         if rank in found and size in found:
             if (
@@ -39,3 +42,13 @@ def look_up() -> tuple[int, int]:
             "len(loader) only inside a hook, such as configure_optimizers."
         )
     return 0, 1
+
+
+def _in_a_terminal_of_srun(variables: dict[str, str]) -> bool:
+    """Under `srun -n8 --pty bash`, only the first task has the terminal and runs the program."""
+    if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_PROCID") != "0":
+        return False
+    try:  # The tasks of another srun in that shell inherit the variable, but not the terminal.
+        return os.readlink(f"/proc/{variables['SLURM_TASK_PID']}/fd/0").startswith("/dev/pts/")
+    except (KeyError, OSError):
+        return True

@@ -1,7 +1,7 @@
 """From a source and a stream's options to a planner, and from its positions to stored states."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from shards.checks import choice, whole
 from shards.errors import OptionError, StateError
 from shards.format import manifest
+from shards.lazy import cached_property
 from shards.storage import Location
 
 from ..dataset.dataset import Dataset
@@ -16,12 +17,11 @@ from ..pipeline.sample_reader import SampleReader
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
-from ..plan.records import PLANNER_VERSION, Layout, Position
+from ..plan.records import PLANNER_VERSIONS, Layout, Position
 from . import bucket_columns
 from .mix import Mix, mix
 
 _MISMATCHES = {
-    "planner": "planner version. Use the release of shardstream that stored it",
     "data": "dataset or view. Resume with the same one",
     "seed": "seed or shuffle setting. Resume with the same one",
     "buckets": "kind of buckets, or other values in their columns. Resume with the same ones",
@@ -50,7 +50,8 @@ class Schedule:
         if steps_per_epoch is not None:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
         mixed = source if isinstance(source, Mix) else mix([source], [1])
-        views = [bucket_columns.without_oversize(view, buckets) for view in mixed.views]
+        views = [bucket_columns.with_sizes_read(view, buckets) for view in mixed.views]
+        views = [bucket_columns.without_oversize(view, buckets) for view in views]
         for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
             if weight and not len(view) and len(views) > 1:
                 raise OptionError(f"Source {number} of the mix has a weight but no samples.")
@@ -58,6 +59,7 @@ class Schedule:
         packer, self._buckets_digest = None, ""
         if buckets is not None:
             packer, self._buckets_digest = bucket_columns.packer_for(self.reader.view, buckets)
+        self.reader.view = replace(self.reader.view, joined={})  # Workers need no second copy.
         if isinstance(packer, AspectPacker):
             self.reader.aspects = packer
         self.planner = Planner(
@@ -66,6 +68,7 @@ class Schedule:
             weights=mixed.weights,
             packer=packer,
             steps_per_epoch=steps_per_epoch,
+            version=2 if len(views) > 1 or self.reader.repeats_rows else 1,
         )
         batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
         order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
@@ -80,7 +83,6 @@ class Schedule:
         catalog = self.reader.catalog
         sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
         return {
-            "planner": PLANNER_VERSION,
             "data": manifest.combine([self.reader.view.fingerprint(), repr(sizes)]),
             "seed": -1 if self.planner.seed is None else self.planner.seed,
             "buckets": self._buckets_digest,
@@ -89,16 +91,20 @@ class Schedule:
     def state_of(self, position: Position) -> dict[str, Any]:
         """A flat dict with the same keys every time, as distributed checkpoints need."""
         rest = msgspec.to_builtins(position)
-        shown = {name: rest.pop(name) for name in ("epoch", "step")}
+        shown = {name: rest.pop(name) for name in ("planner", "epoch", "step")}
         return self._identity | shown | {"position": msgspec.json.encode(rest).decode()}
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         """The inverse of `state_of`. It refuses a state of another stream."""
         try:
+            if state["planner"] not in PLANNER_VERSIONS:
+                raise StateError(
+                    "The state comes from a later planner version. Upgrade shardstream to resume."
+                )
             for name, value in self._identity.items():
                 if state[name] != value:
                     raise StateError(f"The state comes from another {_MISMATCHES[name]}.")
-            shown = {name: state[name] for name in ("epoch", "step")}
+            shown = {name: state[name] for name in ("planner", "epoch", "step")}
             position = msgspec.convert(msgspec.json.decode(state["position"]) | shown, Position)
         except (KeyError, TypeError, msgspec.MsgspecError) as error:
             raise _malformed(repr(error)) from None

@@ -10,7 +10,7 @@ from functools import partial as bind
 from itertools import chain
 from typing import Any, Self
 
-import msgspec
+from msgspec.structs import replace as replace_field
 from torch.utils.data import IterableDataset, get_worker_info
 from webdataset import filters, reraise_exception
 
@@ -70,6 +70,7 @@ class Stream(IterableDataset[Any]):
             self._given_rank = whole("rank", rank, 0), whole("world_size", world_size, rank + 1)
         self._parents_rank: tuple[int, int] | None = None
         self._unpickled_by = 0
+        self._last_start: tuple[Layout, Position] | None = None
         skip = choice("on_error", on_error, ("raise", "skip")) == "skip"
         self._schedule = schedule = Schedule(
             source,
@@ -98,6 +99,9 @@ class Stream(IterableDataset[Any]):
         """Choose the epoch that iterating gives, also in persistent workers."""
         frameworks.refuse_second_split(self._rank)
         self._epoch.put(whole("epoch", epoch, 0))
+        if self._worker.planner.packer is not None and get_worker_info() is None:
+            with suppress(OptionError):  # The ranks may not exist yet.
+                self._start(self._worker_id(1).layout)  # Here, so that new workers inherit it.
 
     def __len__(self) -> int:
         worker_id = self._worker_id(1)
@@ -225,12 +229,21 @@ class Stream(IterableDataset[Any]):
 
     def _worker_id(self, workers: int, worker: int = 0) -> WorkerId:
         rank, count = self._rank()
-        layout = msgspec.structs.replace(self._schedule.layout, ranks=count, workers=workers)
+        layout = replace_field(self._schedule.layout, ranks=count, workers=workers)
         return WorkerId(layout, rank, worker)
 
     def _start(self, layout: Layout) -> Position:
-        planner = self._worker.planner
-        return planner.at_epoch(planner.origin(), layout, self._epoch.get())
+        """Where the chosen epoch starts. Getting there replays the passes since the last one."""
+        planner, epoch = self._worker.planner, self._epoch.get()
+        known_layout, start = self._last_start or (layout, planner.origin())
+        if known_layout != replace_field(layout, workers=known_layout.workers):
+            start = planner.origin()
+        if start.leg is not None:  # A whole pass has the same steps with any number of workers.
+            start = replace_field(start, leg=replace_field(start.leg, layout=layout))
+        if start.epoch != epoch:
+            start = planner.at_epoch(start, layout, epoch)
+        self._last_start = layout, start
+        return start
 
     def _length(self, position: Position, worker_id: WorkerId) -> int:
         """The steps taken in an epoch, and those that remain."""

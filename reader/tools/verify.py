@@ -3,7 +3,6 @@
 import gzip
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from shards.errors import CorruptError, NotFoundError, OptionError
 from shards.format import blocks, codecs, images, index, manifest, tar
 from shards.format.blocks import Sample
 from shards.progress import progress_bar
+from shards.threads import ReadingThreads
 
 from ..dataset.store import Store
 from ..plan.arrays import edges_of, run_edges, slices
@@ -41,7 +41,7 @@ def verify(store: Store, *, decode: bool) -> Verdict:
         return Verdict(0, list(dict.fromkeys([*damage, str(error)])))
     threads = max(store.shard_storage.concurrency, os.cpu_count() or 1)
     _ = store.whole_shards
-    with progress_bar(None) as bar, ThreadPoolExecutor(threads) as pool:
+    with progress_bar(None) as bar, ReadingThreads(threads, "shards-verify") as pool:
         row, first = bar.add_task("blocks", total=len(store.blocks)), 0
         for part in found.parts:
             try:

@@ -34,6 +34,12 @@ STREAMS = {
 }
 
 
+PLANNER_2_STREAMS = {
+    "mix": STREAMS["mix"],
+    "repeats": lambda data: (data.take([*range(12), *range(6), 0]), {"batch_size": 2}),
+}
+
+
 def sample(n):
     key = ODD_KEYS[n] if n < len(ODD_KEYS) else f"{n:02d}"
     return {"__key__": key, "cls": b"%d" % (n % 3), "txt": b"text %d" % n}
@@ -44,7 +50,7 @@ def with_draw(sample):
 
 
 def loader(name, rank, ranks, workers):
-    source, options = STREAMS[name](shards.Dataset(V1 / "written"))
+    source, options = (STREAMS | PLANNER_2_STREAMS)[name](shards.Dataset(V1 / "written"))
     options |= {"shuffle": True, "seed": 7, "window": 20_000, "rank": rank, "world_size": ranks}
     return shards.Loader(shards.Stream(source, **options).map(with_draw), workers)
 
@@ -95,3 +101,19 @@ def test_a_state_of_planner_1_goes_on_as_it_did(name):
     resumed = loader(name, 1, 2, 2)
     resumed.load_state_dict(stored["state"])
     assert two_epochs(resumed) == stored["batches"]
+
+
+@pytest.mark.parametrize("name", PLANNER_2_STREAMS)
+def test_a_state_of_planner_2_goes_on_as_it_did(name):
+    stored = json.loads((V1.parent / "planner-2.json").read_text())[name]
+    resumed = loader(name, 1, 2, 2)
+    resumed.load_state_dict(stored["state"])
+    assert two_epochs(resumed) == stored["batches"] and resumed.state_dict()["planner"] == 2
+
+
+def test_a_run_keeps_its_planner_in_every_epoch():
+    resumed = loader("mix", 1, 2, 0)
+    resumed.load_state_dict(json.loads((V1 / "states.json").read_text())["mix"]["state"])
+    for epoch in (5, 0):
+        resumed.set_epoch(epoch)
+        assert resumed.state_dict()["planner"] == 1

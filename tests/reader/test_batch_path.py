@@ -135,7 +135,7 @@ def test_steps_that_travel_together_keep_their_order(tmp_path, workers, batch_si
 
 def test_the_first_batch_waits_only_for_its_own_blocks(tmp_path, web):
     numbered(tmp_path / "d", 400)
-    batch = next(iter(Stream(f"{web.url}/d", batch_size=8, shuffle=True, fields="n")))
+    batch = next(iter(Stream(f"{web.url}/d", batch_size=8, shuffle=True, fields=("n", "txt"))))
     assert len(web.blocks_fetched()) == len({n // 4 for n in batch["n"].tolist()})
 
 

@@ -157,8 +157,8 @@ def test_a_mix_keeps_its_shares_and_repeats_nothing_early(sizes, seed, data):
     plans = planner(blocks, seed=seed, weights=weights)
     counts = np.zeros(blocks.positions, int)
     for epoch in range(3):
-        for batch in epoch_of(plans, place, epoch).batches:
-            np.add.at(counts, np.array(batch, int) % blocks.positions, 1)
+        for step in epoch_of(plans, place, epoch).steps:
+            np.add.at(counts, np.concatenate(step).astype(int) % blocks.positions, 1)
             for source, weight in enumerate(weights):
                 own = counts[blocks.span(source)]
                 assert own.max() - own.min() <= 1
@@ -221,6 +221,16 @@ def test_fixed_length_epochs_run_on_from_pass_to_pass(sizes, buckets, length, da
     cut = planner(catalog(sizes), buckets, steps_per_epoch=length)
     steps = [step for epoch in range(3) for step in epoch_of(cut, place, epoch).steps]
     assert steps == expected[: 3 * length]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize(("ranks", "batch_size", "count"), [(2, 8, 16), (8, 1, 8), (3, 2, 12)])
+def test_every_rank_sees_every_source_in_proportion(seed, ranks, batch_size, count):
+    plans = planner(catalog(*[[50] * 12] * count), seed=seed, weights=normalised([1] * count))
+    steps = np.array(epoch_of(plans, layout(ranks, 2, batch_size), 0).steps)
+    for rank in range(ranks):
+        seen = np.bincount(steps[:, rank].ravel() // 600, minlength=count)
+        np.testing.assert_allclose(seen, 600 / ranks, rtol=0.08)
 
 
 def test_interleaving_is_exact_where_products_overflow():

@@ -1,13 +1,11 @@
 /* Decoding a JPEG with libjpeg-turbo: all of it, or only what a box needs, resized as it comes.
 
    Any warning or error of libjpeg's declines the file, and Pillow then judges it. */
+#include "huffman.h"
 #include "jpeg_header.h"
 #include "resize.h"
 
 #include <setjmp.h>
-#include <stdio.h>
-
-#include <jpeglib.h>
 
 /* Colour is interpolated from neighbouring pixels, so a box's edge needs a few beyond it. */
 enum { COLOUR_MARGIN = 4 };
@@ -77,6 +75,7 @@ static bool run(Decoding *decoding, const Request *request) {
     jpeg->scale_num = 1;
     jpeg->scale_denom = (unsigned)request->shrink;
     jpeg_start_decompress(jpeg);
+    speed_up_huffman_decoding(jpeg, end);
     return request->box ? read_box(decoding, *request->box, request->out)
                         : read_whole(jpeg, request->out);
 }

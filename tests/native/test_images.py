@@ -54,13 +54,14 @@ def test_both_paths_give_the_same_pixels_but_for_rounding():
         np.testing.assert_array_equal(*on_both_paths(pixels.decode, data))
 
 
-def test_the_core_takes_real_photos_and_reads_their_headers_as_pillow_does(core, real_data):
+def test_the_core_takes_real_photos_and_reads_them_as_pillow_does(core, real_data):
     for path in [*(real_data / "imagenet").iterdir(), *(real_data / "images/exif").iterdir()]:
         data = path.read_bytes()
         (height, width, may_be_turned), header = core.jpeg_header(data), images.read_header(data)
         assert Image.open(path).size == (width, height)
         assert may_be_turned or header.orientation == 1
-        assert core.crop_jpeg(data, 8, (0, 0, 1, 1), np.empty((3, 1, 1), np.uint8))
+        assert core.decode_jpeg(data, decoded := np.empty((height, width, 3), np.uint8))
+        np.testing.assert_array_equal(decoded, Image.open(path).convert("RGB"))
 
 
 def test_what_the_core_declines(core):

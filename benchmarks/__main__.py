@@ -21,38 +21,33 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="of 500,000 texts and 8,000 photos")
-    parser.add_argument(
-        "--only-photos", action="store_true", help="keep the other results in --out"
-    )
     options = parser.parse_args()
     os.environ.update(DUMMY_AWS, LITDATA_DISABLE_VERSION_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1")
     options.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": reporting.machine()}
-    if options.only_photos:
-        results = json.loads((options.out / "results.json").read_text()) | results
 
     def keep(name: str, value: Any) -> None:
         results[name] = value
         (options.out / "results.json").write_text(json.dumps(results, indent=1))
 
     def bench(folder: Path, scale: float) -> Bench:
-        sizes = int(500_000 * scale), int(8000 * scale)
-        return Bench(folder, options.photos, *sizes, options.rounds, options.only_photos)
+        return Bench(
+            folder, options.photos, int(500_000 * scale), int(8000 * scale), options.rounds
+        )
 
     with tempfile.TemporaryDirectory("-benchmark") as scratch:
         usual = bench(Path(scratch, "usual"), options.scale)
         usual.beside_the_peers()
-        keep("works", results.get("works", {}) | usual.found)
+        keep("works", usual.found)
         keep("latency", latency.megabytes_per_second(usual.folder / "photos-shardstream"))
         shutil.rmtree(usual.folder)
         larger = bench(Path(scratch, "larger"), 10 * options.scale)
         larger.at_ten_times_the_samples()
-        keep("ten times", results.get("ten times", {}) | larger.found)
-        if not options.only_photos:
-            shards.convert(options.coco, Path(scratch, "coco"))
-            keep("targets", targets.measure(Path(scratch, "coco")))
-            keep("planning", planning.measure())
-            keep("start", reporting.start_up_seconds())
+        keep("ten times", larger.found)
+        shards.convert(options.coco, Path(scratch, "coco"))
+        keep("targets", targets.measure(Path(scratch, "coco")))
+    keep("planning", planning.measure())
+    keep("start", reporting.start_up_seconds())
     print(reporting.tables(results))
     reporting.chart(results, options.out / "performance.svg")
 

@@ -35,7 +35,6 @@ class Bench:
     texts: int
     photos: int
     rounds: int
-    only_photos: bool = False
 
     def __post_init__(self) -> None:
         self.found: dict[str, dict[str, list[dict[str, float]]]] = defaultdict(dict)
@@ -46,8 +45,6 @@ class Bench:
         print(work, loader, {name: round(value, 2) for name, value in result.items()}, flush=True)
 
     def write(self, work: str, kind: str, loader: str, *more: Any) -> None:
-        if self.only_photos and kind == "small":
-            return
         dst = self.folder / f"{kind}-{loader}"
         shutil.rmtree(dst, ignore_errors=True)
         count = self.texts // _SLOW_WRITERS.get(loader, 1) if kind == "small" else self.photos
@@ -59,7 +56,7 @@ class Bench:
         self.note(work, loader, {"rate": count / seconds, "bytes_per_sample": size / count})
 
     def read(self, work: str, function: str, kind: str, loaders: list[str], **options: Any) -> None:
-        for loader in [] if self.only_photos and kind == "small" else loaders:
+        for loader in loaders:
             url = str(self.folder / f"{kind}-{_READS_FROM.get(loader, loader)}")
             _warm(Path(url))
             self.note(work, loader, measure(loader, function, url, **options))

@@ -6,6 +6,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.native import sanitized  # noqa: F401  # Before anything loads the core.
+
+# isort: split
+from shards import native
 from tests.support import servers
 from tests.support.common import require
 
@@ -26,6 +29,7 @@ for name in [
     del os.environ[name]
 os.environ.update(servers.DUMMY_AWS, OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+native.warn_once_if_absent()  # Here, and not in the log of whichever test makes the first Loader.
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,8 @@ def test_the_core_takes_real_photos_and_reads_them_as_pillow_does(core, real_dat
         (height, width, may_be_turned), header = core.jpeg_header(data), images.read_header(data)
         assert Image.open(path).size == (width, height)
         assert may_be_turned or header.orientation == 1
-        assert core.decode_jpeg(data, decoded := np.empty((height, width, 3), np.uint8))
+        decoded = np.empty((height, width, 3), np.uint8)
+        assert core.decode_jpeg(data, decoded)
         np.testing.assert_array_equal(decoded, Image.open(path).convert("RGB"))
 
 

@@ -37,6 +37,7 @@ def train_on_ranks(url: str, ranks: int, rendezvous: Path) -> None:
 
 def _train(rank: int, ranks: int, url: str, rendezvous: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    os.environ["no_proxy"] = "127.0.0.1"  # No proxy could reach the demo's own server.
     dist.init_process_group("gloo", rendezvous.as_uri(), rank=rank, world_size=ranks)
     torch.set_num_threads(1)
     torch.manual_seed(0)

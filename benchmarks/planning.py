@@ -33,11 +33,14 @@ def _cost(samples: int, buckets: Buckets | None, resumed: bool) -> dict[str, flo
         position = earlier.advanced(position, before, earlier.remaining(position, before) // 2)
     start = time.perf_counter()
     plan, steps = next(planner().segments(position, now))
-    next(plan.share(300, steps[3::8]).lanes[0])
-    seconds = time.perf_counter() - start
-    # Not ru_maxrss: that starts from the peak of the parent process.
+    next(plan.share(300, steps[3::8]).windows)
+    return {"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes()}
+
+
+def peak_bytes() -> int:
+    """This process's peak memory. `ru_maxrss` would start from that of its parent."""
     (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return {"seconds": seconds, "peak_bytes": int(peak) * 1024}
+    return int(peak) * 1024
 
 
 def measure() -> dict[str, dict[str, float]]:

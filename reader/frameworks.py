@@ -1,6 +1,6 @@
 """All that knows of Lightning, Accelerate and the Hugging Face Trainer.
 
-Tried with lightning 2.6.6, accelerate 1.16.0 and transformers 5.27.1.
+Tried with lightning 2.6.6, accelerate 1.16.0 and transformers 4.57 and 5.27.1.
 
 Accelerate asks a dataset nothing before it splits or replays it, so only the call stack tells.
 """
@@ -54,6 +54,27 @@ class LoaderHooks:
                 )
         if not self._restored or epoch > self.epoch:  # Fabric counts from 0 after a resume.
             self.set_epoch(epoch)
+
+
+def offer_resume_override() -> None:
+    """Let a Trainer from before transformers 5.25 call `get_resumed_dataloader`, as later ones do.
+
+    It calls Accelerate's `skip_first_batches` instead, which stays as it is for other loaders.
+    """
+    module: Any = sys.modules.get("transformers.trainer")
+    if module is None or hasattr(module.Trainer, "get_resumed_dataloader"):
+        return
+    original = getattr(module, "skip_first_batches", None)
+    if original is None or original.__module__ == __name__:
+        return
+
+    def skip_first_batches(loader: Any, steps: int = 0) -> Any:
+        trainer: Any = sys._getframe(1).f_locals.get("self")
+        if isinstance(loader, LoaderHooks) and hasattr(trainer, "get_resumed_dataloader"):
+            return trainer.get_resumed_dataloader(loader, steps)
+        return original(loader, steps)
+
+    module.skip_first_batches = skip_first_batches
 
 
 def refuse_second_split(look_up_rank: Callable[[], tuple[int, int]]) -> None:

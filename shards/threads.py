@@ -5,10 +5,15 @@ of a stalled server. These threads only read, and so can be left behind.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS = 16
 
 
 class ReadingThreads(Executor):
@@ -39,6 +44,14 @@ class ReadingThreads(Executor):
             else:
                 _run(*call)
             del call  # Or an idle thread would keep its last result alive.
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """A function's result for each item, where it mostly waits for a server."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with ReadingThreads(_REQUESTS, "shards-open") as threads:
+        return list(threads.map(function, items))
 
 
 def _run(future: Future[Any], function: Callable[[], Any]) -> None:

@@ -17,6 +17,7 @@ from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
 from shards.format.blocks import Sample
 from shards.lazy import cached_property
 from shards.storage import Location, open_storage
+from shards.threads import in_threads
 
 from .cache import Cache
 from .join import join
@@ -200,7 +201,7 @@ def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
     """The views behind datasets or URLs that are to be read together."""
     if isinstance(datasets, str | Dataset) or not isinstance(datasets, Iterable):
         raise OptionError(f"Expected a list of datasets or URLs, got {datasets!r}.")
-    opened = [each if isinstance(each, Dataset) else Dataset(each) for each in datasets]
+    opened = in_threads(lambda d: d if isinstance(d, Dataset) else Dataset(d), list(datasets))
     if not opened:
         raise OptionError("Expected at least one dataset, got none.")
     for name in _LABEL_LISTS:

@@ -1,7 +1,9 @@
 """Which rows of which stores a Dataset shows."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import index, manifest
 from shards.lazy import cached_property
+from shards.threads import in_threads
 
 from .store import Store
 
@@ -81,15 +84,17 @@ class View:
     @cached_property
     def block_starts(self) -> np.ndarray:
         """The first row of each block, and then the number of rows."""
+        in_threads(lambda store: store.blocks, list(dict.fromkeys(self.stores)))
         return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
 
     def home_of(self, block: int) -> tuple[Store, int]:
         """The store that holds a block, and its number there."""
-        for store in self.stores:
-            if block < len(store.blocks):
-                break
-            block -= len(store.blocks)
-        return store, block
+        number = bisect_right(self._first_blocks, block) - 1
+        return self.stores[number], block - self._first_blocks[number]
+
+    @cached_property
+    def _first_blocks(self) -> list[int]:
+        return list(accumulate((len(store.blocks) for store in self.stores[:-1]), initial=0))
 
     def fingerprint(self) -> str:
         """A digest of the stores' contents and of the rows that are shown."""

@@ -111,7 +111,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         # Without a generator of its own, a DataLoader draws from the trainer's.
         options["generator"] = options.get("generator") or _Generator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
-        self._stream, self._planner = dataset, dataset._worker.planner
+        self._stream = dataset
         self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
         self._steps = _StepsDataset(dataset._worker)
         self._processes = WorkerProcesses(self._steps)
@@ -127,7 +127,8 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         self._iteration: object = None
         self._restored = False
         native.warn_once_if_absent()
-        self._move(self._planner.origin())
+        frameworks.offer_resume_override()
+        self._move(dataset._worker.planner.origin())
 
     @property
     def epoch(self) -> int:
@@ -190,6 +191,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
 
     def _move(self, position: Position) -> None:
         self._start, self._taken = position, 0
+        self._planner = self._stream._worker.planner.of_run(position)
         self._begun, self._moved = False, True
 
     def _position(self) -> Position:

@@ -79,5 +79,4 @@ class PaddingSample:
         rank = next(rank for rank in ranks if self._plan.filled(rank))
         step = self._first_step if self._first_step < self._plan.filled(rank) else 0
         share = self._plan.share(rank, range(step, step + 1, layout.workers))
-        lane = share.lanes[0 if share.picks is None else next(share.picks)]
-        return int(next(lane).emit[0])
+        return int(next(share.windows).emit[0])

@@ -1,4 +1,4 @@
-"""Fetching a source's blocks in threads, in the order in which their samples are needed.
+"""Fetching blocks in threads, in the order in which their samples are needed.
 
 A batch waits only for the blocks that hold its own samples. Beyond those, blocks are fetched until
 as many bytes are held as the window needs at its fullest, and a margin. From then on they are
@@ -10,8 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-
-import numpy as np
 
 from shards.format.columns import ScannedBlock
 
@@ -28,10 +26,7 @@ _MARGIN_BYTES_PER_THREAD = 2 << 20
 
 
 class Prefetcher:
-    """Hands on the samples of one source's windows, as rows of blocks that have been read.
-
-    `window_bytes` and `threads` are this source's shares of the worker's.
-    """
+    """Hands on the samples of a worker's windows, as rows of blocks that have been read."""
 
     def __init__(
         self,
@@ -40,7 +35,7 @@ class Prefetcher:
         fetch: Fetch,
         meter: UsageMeter,
         window_bytes: int,
-        threads: float,
+        threads: int,
     ) -> None:
         self._upcoming = map(ShuffleBuffer(catalog).arrange, windows)
         self._fetch, self._meter = fetch, meter
@@ -54,7 +49,7 @@ class Prefetcher:
         self._held = 0.0  # Bytes that were asked for and not yet handed on.
         self._limit = 0.0
 
-    def request(self, count: int) -> None:
+    def _request(self, count: int) -> None:
         """Start the reads that the next `count` samples need, without waiting for them."""
         while self._planned < self._taken + count and self._plan_next():
             pass
@@ -64,7 +59,8 @@ class Prefetcher:
             self._fetch_ahead()
 
     def take(self, count: int) -> Positions:
-        """Wait for the next `count` samples, which have been requested."""
+        """Wait for the next `count` samples."""
+        self._request(count)
         first = not self._taken
         self._taken += count
         self._wait_for_due_reads()
@@ -116,17 +112,3 @@ class Prefetcher:
         peak = max(each.peak_bytes for each in self._windows)
         self._limit = max(peak + self._margin, self._least_held)
         return True
-
-
-def take_mixed(sources: list[Prefetcher], picks: Iterator[int] | None, count: int) -> Positions:
-    """The next `count` samples. Where there are several sources, `picks` names each one's."""
-    if picks is None:
-        sources[0].request(count)
-        return sources[0].take(count)
-    chosen = np.fromiter(picks, np.int64, count)
-    numbers, counts = np.unique(chosen, return_counts=True)
-    shares = [(sources[n], each) for n, each in zip(numbers.tolist(), counts.tolist(), strict=True)]
-    for source, share in shares:
-        source.request(share)
-    by_source = Positions.joined([source.take(share) for source, share in shares])
-    return by_source.pick(chosen.argsort(kind="stable").argsort())

@@ -10,6 +10,7 @@ import pyarrow as pa
 from shards.errors import OptionError
 from shards.format import columns, images
 from shards.format.columns import ScannedBlock
+from shards.threads import in_threads
 
 from ..dataset.view import View, chain
 from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
@@ -29,10 +30,10 @@ class Seeding(NamedTuple):
 
 
 class SampleReader:
-    """The sources of a stream as one view in stored order, and the fields that it delivers."""
+    """A stream's sources, each in stored order, as one view, and the fields that it delivers."""
 
     def __init__(self, sources: Sequence[View], fields: Sequence[str] | None, mixed: bool) -> None:
-        self.view = view = chain([source.in_stored_order() for source in sources])
+        self.view = view = chain(sources)
         self.aspects: AspectPacker | None = None
         self._mixed = mixed
         self._blocks: Ints | None = None  # The stored block behind each of the catalog's.
@@ -74,7 +75,7 @@ class SampleReader:
             None, [*self.columns.values(), self._keys]
         ):  # Arrow imports pandas here, and not in each worker.
             _values_at(column, np.arange(0))
-        _ = [store.whole_shards for store in self.view.stores]
+        in_threads(lambda store: store.whole_shards, list(dict.fromkeys(self.view.stores)))
         return max(store.shard_storage.concurrency for store in self.view.stores)
 
     def stored_blocks(self, blocks: Ints) -> Ints:

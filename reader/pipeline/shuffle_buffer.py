@@ -50,7 +50,7 @@ class ShuffledWindow(NamedTuple):
 
 
 class ShuffleBuffer:
-    """Follows one source's windows. A sample that one window loads may wait for a later one."""
+    """Follows a worker's windows. A sample that one window loads may wait for a later one."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog

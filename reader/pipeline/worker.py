@@ -22,7 +22,7 @@ from ..plan.records import Layout, Plan, Position, Share, WorkerId
 from .batch import Allocator, Batch
 from .collate import as_columns, collate
 from .padding import PaddingSample
-from .prefetch import Prefetcher, take_mixed
+from .prefetch import Prefetcher
 from .sample_reader import SampleReader, Seeding
 from .stages import Pipeline
 from .stats import Usage, UsageMeter
@@ -109,7 +109,7 @@ class Worker:
     def _segments(self, position: Position, worker_id: WorkerId) -> Iterator[tuple[Plan, range]]:
         # A DataLoader always asks worker 0 first, so the workers' roles turn with the position.
         turn, workers = worker_id.worker, worker_id.layout.workers
-        for plan, steps in self.planner.segments(position, worker_id.layout):
+        for plan, steps in self.planner.of_run(position).segments(position, worker_id.layout):
             if own := steps[turn::workers]:
                 yield plan, own
             turn = (turn - len(steps)) % workers
@@ -121,11 +121,11 @@ class Worker:
         """A function that gives the share's next samples as a batch."""
         threads = ReadingThreads(self.threads, "shards-fetch")
         fetch = partial(threads.submit, partial(self.reader.scan, meter=meter))
-        shares = layout.window // len(share.lanes), self.threads / len(share.lanes)
-        sources = [Prefetcher(w, self.reader.catalog, fetch, meter, *shares) for w in share.lanes]
+        catalog = self.reader.catalog
+        samples = Prefetcher(share.windows, catalog, fetch, meter, layout.window, self.threads)
 
         def read(count: int) -> Batch:
-            ids, reads, rows = take_mixed(sources, share.picks, count)
+            ids, reads, rows = samples.take(count)
             return self.reader.batch(ids, [each.scanned for each in reads.tolist()], rows, seeding)
 
         with threads:

@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     BATCH_ORDER = 4
     STEP_ORDER = 5
     TRANSFORM = 6
+    DEALING = 7
 
 
 def generator(seed: int, purpose: Purpose, *coordinates: int) -> np.random.RandomState:
@@ -76,14 +77,19 @@ def counting(sizes: np.ndarray) -> Ints:
     return np.arange(edges[-1]) - np.repeat(edges[:-1], sizes)
 
 
+def scaled(values: Ints, times: Ints | int, over: Ints | int, offset: Ints | int = 0) -> Ints:
+    """(values * times + offset) // over, exactly. An `over` of 0 counts as 1."""
+    over = np.maximum(over, 1)
+    # The product may overflow, but the error of an estimate does not.
+    estimate = (values * (times / over)).astype(np.int64)
+    return estimate + (values * times + offset - estimate * over) // over
+
+
 def interleave(slots: Ints, quotas: Sequence[int]) -> list[Ints]:
     """How many of the first `slots` go to each source, when all are dealt evenly to `quotas`."""
     total = sum(quotas)
     counts = []
     for quota in quotas:
-        # slots * quota // total. The product may overflow, but the estimate's error does not.
-        count = (slots * (quota / max(total, 1))).astype(np.int64)
-        count += (slots * quota - count * total) // max(total, 1)
-        counts.append(count)
-        slots, total = slots - count, total - quota
+        counts.append(scaled(slots, quota, total))
+        slots, total = slots - counts[-1], total - quota
     return counts

@@ -92,10 +92,13 @@ class BucketPlan:
         batches = own.pick(slice(first, first + len(steps)))
         places = batches.places()
         sizes = chain(batches.sizes.tolist(), repeat(0, len(steps) - len(batches.sizes)))
-        return Share([self._windows(batches.ids[places], batches.windows[places])], None, sizes)
+        return Share(self._windows(batches.ids[places], batches.windows[places]), sizes)
 
     def delivered(self, steps: int) -> Iterator[tuple[int, Ints]]:
         workers = self._layout.workers
+        owners = np.zeros(len(self._catalog.sample_bytes), np.int32)  # The source of each block.
+        for source, blocks in enumerate(self._catalog.sources):
+            owners[blocks.start : blocks.stop] = source
         for rank in range(self._layout.ranks):
             batches = self._fitted(rank)
             places = [
@@ -103,10 +106,10 @@ class BucketPlan:
                 for worker in range(workers)
             ]
             ids = batches.ids[np.concatenate(places)]
-            positions = self._positions(ids)
-            for source in range(len(self._spans)):
-                span = self._catalog.span(source)
-                yield source, ids[(positions >= span.start) & (positions < span.stop)]
+            sources = owners[self._catalog.blocks_of(ids)]
+            order = order_by(sources)
+            for run in slices(run_edges(sources[order])):
+                yield int(sources[order[run.start]]), ids[order[run]]
 
     def _positions(self, ids: Ints) -> Ints:
         return ids % max(self._catalog.positions, 1)

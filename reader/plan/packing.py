@@ -1,5 +1,6 @@
 """Putting samples of similar size into batches."""
 
+import copy
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -23,7 +24,12 @@ _CARRY_WINDOWS = 8  # With edges there can be any number of buckets, so carrying
 
 
 class Packer(Protocol):
-    """Each method takes positions of the view."""
+    """Its methods take positions of the view."""
+
+    spreads: tuple[float, ...]  # All that it knows of the view as a whole.
+
+    def with_spreads(self, spreads: tuple[float, ...]) -> "Packer":
+        """A packer that forms the batches that it formed before other sources joined the view."""
 
     def loads(self, positions: Ints, layout: Layout) -> Ints:
         """What share of a batch each sample takes, in any unit."""
@@ -38,11 +44,16 @@ class Packer(Protocol):
 
 
 class AspectPacker:
+    spreads: tuple[float, ...] = ()
+
     def __init__(self, buckets: AspectBuckets, heights: np.ndarray, widths: np.ndarray) -> None:
         self.shapes = buckets.shapes
         ratios = np.array([width / height for height, width in self.shapes])
         between = np.sqrt(ratios[:-1] * ratios[1:])
         self.buckets = narrow(between.searchsorted(widths / np.maximum(heights, 1)))
+
+    def with_spreads(self, spreads: tuple[float, ...]) -> Packer:
+        return self
 
     def loads(self, positions: Ints, layout: Layout) -> Ints:
         return np.ones(len(positions), np.int64)
@@ -61,11 +72,19 @@ class AspectPacker:
 
 class BudgetPacker:
     def __init__(self, buckets: Buckets, columns: Mapping[str, np.ndarray]) -> None:
-        spreads = {name: _spread(columns[name]) for name in buckets.by}
-        tightest_first = sorted(buckets.by, key=spreads.__getitem__)
-        self._columns = [columns[name] for name in tightest_first]
-        self._spreads = [spreads[name] for name in tightest_first]
+        self._by = [columns[name] for name in buckets.by]
         self._cells = [_cells(columns[name], e) for name, e in edges_by_column(buckets).items()]
+        self._put_tightest_first(tuple(map(_spread, self._by)))
+
+    def with_spreads(self, spreads: tuple[float, ...]) -> Packer:
+        packer = copy.copy(self)
+        packer._put_tightest_first(spreads)
+        return packer
+
+    def _put_tightest_first(self, spreads: tuple[float, ...]) -> None:
+        order = sorted(range(len(spreads)), key=spreads.__getitem__)
+        self.spreads, self._spreads = spreads, sorted(spreads)
+        self._columns = [self._by[n] for n in order]
 
     def loads(self, positions: Ints, layout: Layout) -> Ints:
         return _BATCH // _capacity([column[positions] for column in self._columns], layout)

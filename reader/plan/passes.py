@@ -4,6 +4,7 @@ A position numbers a sample of the view, through all its sources. An id is a sam
 pass * positions + position. A block here is the run of positions that one stored block holds.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Catalog:
     starts: Ints  # The first position of each block, and then the number of positions.
     sample_bytes: np.ndarray  # The mean uncompressed size of a sample in each block.
     sources: Sequence[range]  # The blocks of each source.
+    # Whether a source's order is the same wherever its blocks lie, as it is from planner 2 on.
+    movable: bool = True
 
     @property
     def positions(self) -> int:
@@ -101,7 +104,8 @@ class Pass:
         if self.seed is not None:
             # Walk each block with a prime stride from a random start, so that where ranks or
             # workers share a block, each gets another scattering of it in every pass.
-            turns = (scramble(blocks, key) >> np.uint64(33)).astype(np.int64)
+            base = self.catalog.sources[self.source].start * self.catalog.movable
+            turns = (scramble(blocks - base, key) >> np.uint64(33)).astype(np.int64)
             inside = (inside * stride + np.repeat(turns, sizes)) % np.repeat(sizes, sizes)
         positions = inside + np.repeat(starts, sizes)
         if self.left is not None:
@@ -164,6 +168,19 @@ class Backlog:
         self.delivered = delivered
         self._prefix = delivered  # All before this are delivered, and some of those after it.
         self._left: dict[int, np.ndarray] = {}
+
+    @classmethod
+    def of_absent(cls, samples: int, source: int, seed: int | None, delivered: int) -> "Backlog":
+        """A stand-in for a source that has left a mix. Only its counts are the real one's."""
+        starts = np.append(np.arange(0, samples, _CHUNK), samples)
+        blocks = [range(len(starts) - 1)] * (source + 1)
+        return cls(Catalog(starts, np.ones(len(starts) - 1), blocks), source, seed, delivered)
+
+    def copy(self) -> "Backlog":
+        """One from which samples can be struck off without changing this one."""
+        other = copy.copy(self)
+        other._left = {number: marks.copy() for number, marks in self._left.items()}
+        return other
 
     def draw(self, count: int, arrangement: int | None = None) -> Draw:
         """The next `count` samples."""

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from dataclasses import replace as changed
 from fractions import Fraction
+from functools import partial
 from operator import add, sub
 from typing import NamedTuple, cast
 
@@ -12,10 +14,13 @@ from msgspec.structs import replace
 from shards.errors import OptionError
 
 from .bucketed import BucketPlan
-from .fixed import FixedPlan, step_count
+from .dealing import CyclicDealer
+from .fixed import FixedPlan
 from .packing import Packer
 from .passes import ARRANGEMENTS, Backlog, Catalog
-from .records import PLANNER_VERSIONS, Layout, Leg, Plan, Position
+from .records import PLANNER_VERSIONS, Layout, Leg, Plan, Position, Source
+from .slots import step_count
+from .tree_dealing import TreeDealer
 
 _TRIAL_SAMPLES = 1_000_000  # Up to this many are packed to settle a bucketed epoch's length.
 
@@ -36,12 +41,54 @@ class Planner:
     weights: tuple[float, ...] = (1.0,)
     packer: Packer | None = None
     steps_per_epoch: int | None = None
-    version: int = PLANNER_VERSIONS[-1]  # Of a new run. A restored position brings its own.
-    _lengths: dict[Layout, tuple[int, bool]] = field(default_factory=dict)
-    _last_fresh: dict[tuple[Position, Layout], Leg] = field(default_factory=dict)
+    # These two are a new run's. A restored position brings its own.
+    version: int = PLANNER_VERSIONS[-1]
+    sources: tuple[Source, ...] = ()
+    _lengths: dict[Layout, tuple[int, bool]] = field(default_factory=dict, init=False)
+    _last_fresh: dict[tuple[Position, Layout], Leg] = field(default_factory=dict, init=False)
+    _last_replay: dict[tuple[Leg, ...], list[Backlog]] = field(default_factory=dict, init=False)
+    _last_run: dict[Position, "Planner"] = field(default_factory=dict, init=False)
 
     def origin(self) -> Position:
-        return Position(planner=self.version, starts=(0,) * len(self.weights), weights=self.weights)
+        """Where a new run starts."""
+        return Position(
+            planner=self.version,
+            starts=(0,) * len(self.weights),
+            weights=self.weights,
+            sources=self.sources,
+            spreads=self.packer.spreads if self.packer and self.sources else (),
+        )
+
+    def of_run(self, position: Position) -> "Planner":
+        """The planner that has this position's version, and numbers the sources as it does.
+
+        The other methods take only positions of their own planner's run.
+        """
+        run = replace(
+            self.origin(),
+            planner=position.planner,
+            sources=position.sources,
+            spreads=position.spreads,
+        )
+        if run == self.origin():
+            return self
+        if run not in self._last_run:
+            blocks, weights, packer = self.catalog.sources, self.weights, self.packer
+            if run.sources:  # One that has left the mix stays in the run, without blocks or weight.
+                present = dict(zip(self.sources, zip(blocks, weights, strict=True), strict=True))
+                found = [present.get(source, (range(0), 0.0)) for source in run.sources]
+                blocks, weights = zip(*found, strict=True)
+                packer = packer and packer.with_spreads(run.spreads)
+            self._last_run.clear()
+            self._last_run[run] = changed(
+                self,
+                catalog=changed(self.catalog, sources=blocks, movable=run.planner > 1),
+                weights=weights,
+                packer=packer,
+                version=run.planner,
+                sources=run.sources,
+            )
+        return self._last_run[run]
 
     def settled(self, position: Position, layout: Layout) -> Position:
         """The same place, with a leg that is planned for this layout and these weights."""
@@ -50,20 +97,17 @@ class Planner:
         if leg is not None and leg.layout == layout and same_weights:
             return position
         position = replace(position, weights=self.weights)
-        if leg is None or (not leg.taken and leg.starts == position.starts):
+        if leg is None or (not leg.taken and self._for_all(leg.starts) == position.starts):
             return replace(position, leg=self._fresh_leg(position, layout))
         position = replace(position, past=position.past + (leg,) * bool(leg.taken))
-        starts = leg.starts
+        starts = self._for_all(leg.starts)
         if leg.taken:
-            starts = tuple(
-                backlog.delivered for backlog in self._backlogs(position.past, (), position.planner)
-            )
+            starts = tuple(backlog.delivered for backlog in self._replayed(position.past))
         stops = leg.stops
         if not same_weights:
             stops = _plus(starts, self._shares(sum(stops) - sum(starts)))
         leg = Leg(layout, starts, stops, position.round * ARRANGEMENTS, 0)
-        length = self._plan(position.past, leg, position.planner).length
-        return replace(position, leg=replace(leg, length=length))
+        return replace(position, leg=replace(leg, length=self._plan(position.past, leg).length))
 
     def remaining(self, position: Position, layout: Layout) -> int:
         """The steps that are left in the epoch."""
@@ -79,7 +123,7 @@ class Planner:
         position = self.settled(position, layout)
         for start, count in self._walk(position, layout, self.remaining(position, layout)):
             leg = _leg(start)
-            plan = self._plan(start.past, leg, start.planner)
+            plan = self._plan(start.past, leg)
             plan.length = leg.length
             yield Segment(plan, range(leg.taken, leg.taken + count))
 
@@ -93,7 +137,7 @@ class Planner:
     def at_epoch(self, position: Position, layout: Layout, epoch: int) -> Position:
         """The start of an epoch: onwards from `position` if it is a later one."""
         if epoch <= position.epoch:
-            position = replace(self.origin(), planner=position.planner)
+            position = self.origin()
         if epoch == position.epoch:
             return position
         between = epoch - position.epoch - 1
@@ -136,6 +180,10 @@ class Planner:
         for _ in range(rounds):  # Each round of a bucketed mix draws as much as fits its length.
             position = self._next_round(position, self._fresh_leg(position, layout).stops)
         return position
+
+    def _for_all(self, counts: tuple[int, ...]) -> tuple[int, ...]:
+        """A leg's counts, with 0 for the sources that have joined since."""
+        return counts + (0,) * (len(self.weights) - len(counts))
 
     def _shares(self, samples: int) -> tuple[int, ...]:
         """Divide samples between the sources. No share falls when `samples` grows."""
@@ -200,7 +248,7 @@ class Planner:
             self._last_fresh[key] = leg
         return self._last_fresh[key]
 
-    def _fitting(self, past: Sequence[Leg], leg: Leg) -> Leg:
+    def _fitting(self, past: tuple[Leg, ...], leg: Leg) -> Leg:
         """A leg like this one whose batches can be brought to its length."""
         drop_last, fed = leg.layout.drop_last, self._round_length(leg.layout)[1]
         if len(self.weights) == 1:
@@ -220,33 +268,52 @@ class Planner:
             count = math.ceil(samples) if drop_last else math.floor(samples)
             leg = replace(leg, stops=_plus(leg.starts, self._shares(count)))
 
-    def _backlogs(self, past: Sequence[Leg], starts: Sequence[int], version: int) -> list[Backlog]:
-        """What is left of each source after these legs, and then up to `starts`."""
-        first = past[0].starts if past else starts
-        backlogs = [Backlog(self.catalog, n, self.seed, start) for n, start in enumerate(first)]
-        for leg in past:
-            plan = self._plan_from(backlogs, leg, version)
-            plan.length = leg.length
-            for source, ids in plan.delivered(leg.taken):
-                backlogs[source].deliver(ids)
-        return backlogs
+    def _backlogs(self, starts: tuple[int, ...]) -> list[Backlog]:
+        """What is left of each source when it has given its first samples."""
+        return [
+            Backlog.of_absent(self.sources[n].samples, n, self.seed, start)
+            if self.sources and not self.catalog.sources[n]
+            else Backlog(self.catalog, n, self.seed, start)
+            for n, start in enumerate(self._for_all(starts))
+        ]
 
-    def _plan(self, past: Sequence[Leg], leg: Leg, version: int) -> Plan:
-        return self._plan_from(self._backlogs(past, leg.starts, version), leg, version)
+    def _replayed(self, past: tuple[Leg, ...]) -> list[Backlog]:
+        """What is left of each source after these legs. It is kept, so that workers inherit it."""
+        if past not in self._last_replay:
+            backlogs = self._backlogs(past[0].starts)
+            for leg in past:
+                plan = self._plan_from(backlogs, leg)
+                plan.length = leg.length
+                for source, ids in plan.delivered(leg.taken):
+                    backlogs[source].deliver(ids)
+            self._last_replay.clear()
+            self._last_replay[past] = backlogs
+        return self._last_replay[past]
 
-    def _bucket_plan(self, past: Sequence[Leg], leg: Leg) -> BucketPlan:
-        return cast(BucketPlan, self._plan(past, leg, self.version))  # Equal in every version.
+    def _plan(self, past: tuple[Leg, ...], leg: Leg) -> Plan:
+        if past:
+            return self._plan_from([backlog.copy() for backlog in self._replayed(past)], leg)
+        return self._plan_from(self._backlogs(leg.starts), leg)
 
-    def _plan_from(self, backlogs: list[Backlog], leg: Leg, version: int) -> Plan:
+    def _bucket_plan(self, past: tuple[Leg, ...], leg: Leg) -> BucketPlan:
+        return cast(BucketPlan, self._plan(past, leg))
+
+    def _plan_from(self, backlogs: list[Backlog], leg: Leg) -> Plan:
         # A mix keeps its place within a pass, so the order of its passes cannot be redrawn.
-        single = len(backlogs) == 1
+        single = len(leg.starts) == 1
         draws = []
-        for backlog, start, stop in zip(backlogs, leg.starts, leg.stops, strict=True):
+        for backlog, start, stop in zip(backlogs, leg.starts, leg.stops, strict=False):
             backlog.deliver_until(start)
             draws.append(backlog.draw(stop - start, leg.arrangement if single else None))
-        turn = max(sum(leg.stops) - 1, 0) // (self.catalog.positions or 1)
+        cyclic = single or self.version == 1
+        if cyclic:
+            size = self.sources[0].samples if self.sources else self.catalog.positions
+            turn = max(sum(leg.stops) - 1, 0) // (size or 1)
+        else:  # It may not depend on the catalog, which changes with the sources.
+            turn = leg.arrangement // ARRANGEMENTS
         if self.packer is None:
-            return FixedPlan(draws, leg.layout, self.seed, turn, version > 1 and not single)
+            deal = CyclicDealer if cyclic else partial(TreeDealer, seed=self.seed, turn=turn)
+            return FixedPlan(self.catalog, draws, leg.layout, self.seed, turn, deal)
         return BucketPlan(
             self.catalog, draws, self.packer, leg.layout, self.seed, leg.arrangement, turn
         )

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from .arrays import Ints
 
 # Any change to the order that a plan gives needs a new version, and the old one kept for the states
-# that were stored with it. Version 2 rotates a mix's batches among the ranks, and seeds each copy
-# of a repeated row differently. A run that has neither is planned, and stored, as version 1.
+# that were stored with it. Version 2 deals a mix's sources through a tree, lets them join and
+# leave, and seeds each copy of a repeated row differently. A run that has neither a mix nor such
+# rows is planned, and stored, as version 1.
 PLANNER_VERSIONS = (1, 2)
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -27,8 +29,16 @@ class Layout(Struct, frozen=True, array_like=True):
     drop_last: bool
 
 
+class Source(Struct, frozen=True, array_like=True):
+    """One dataset or view in a mix."""
+
+    name: str  # A digest of its content.
+    lineage: str  # A digest that its other views share, also after an append.
+    samples: Count
+
+
 class Leg(Struct, frozen=True, array_like=True):
-    """A round, or the rest of one, as planned for one layout."""
+    """A round, or the rest of one, as planned for one layout and the sources of that time."""
 
     layout: Layout
     starts: tuple[Count, ...]  # How many samples each source had given before it.
@@ -49,6 +59,14 @@ class Position(Struct, frozen=True, kw_only=True):
     weights: tuple[float, ...]
     past: tuple[Leg, ...] = ()  # Legs that were left unfinished. Replaying them gives the rest.
     leg: Leg | None = None  # None until the round is planned.
+    # Every source that a mix has had, from planner 2 on. The other tuples follow this order.
+    sources: tuple[Source, ...] = ()
+    spreads: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()  # Of its buckets, when it began.
+
+    def joined_by(self, sources: tuple[Source, ...]) -> "Position":
+        """The same place, with more sources that have given nothing yet."""
+        starts = self.starts + (0,) * len(sources)
+        return replace(self, sources=self.sources + sources, starts=starts)
 
 
 class WorkerId(NamedTuple):
@@ -69,8 +87,7 @@ class Window(NamedTuple):
 class Share(NamedTuple):
     """What one worker does for some steps."""
 
-    lanes: list[Iterator[Window]]
-    picks: Iterator[int] | None  # The lane of each sample, where there are several.
+    windows: Iterator[Window]
     sizes: Iterator[int]  # Of each batch. 0 where the rank has run out of samples.
 
 

@@ -1,6 +1,7 @@
 """The index columns that buckets need, read and checked."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,23 @@ from ..plan.options import AspectBuckets, Buckets, edges_by_column
 from ..plan.packing import AspectPacker, BudgetPacker, Packer, volume
 
 _log = logging.getLogger("shards")
+
+
+class BucketInputs(NamedTuple):
+    """What a state must share with the buckets of the stream that resumes it."""
+
+    settings: str
+    columns: list[np.ndarray]
+
+    def digest(self) -> str:
+        """Of the settings and all values."""
+        digests = [manifest.digest(column.tobytes()) for column in self.columns]
+        return manifest.combine([self.settings, *digests])
+
+    def digest_of_values(self, span: range) -> str:
+        """Of one source's values, in a type that does not depend on the other sources."""
+        own = (column[span.start : span.stop].astype("<f8") for column in self.columns)
+        return manifest.combine(manifest.digest(values.tobytes()) for values in own)
 
 
 def with_sizes_read(view: View, buckets: Buckets | AspectBuckets | None) -> View:
@@ -45,14 +63,15 @@ def without_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> Vie
     return view.take(np.flatnonzero(~over))
 
 
-def packer_for(view: View, buckets: Buckets | AspectBuckets) -> tuple[Packer, str]:
-    """A packer, and a digest of all that its batches depend on apart from the layout."""
+def packer_for(view: View, buckets: Buckets | AspectBuckets) -> tuple[Packer, BucketInputs]:
+    """A packer, and all that its batches depend on apart from the layout."""
     if isinstance(buckets, AspectBuckets):
         aspects = AspectPacker(buckets, _sizes(view, "height"), _sizes(view, "width"))
-        return aspects, _digest(repr(aspects.shapes), [aspects.buckets])
+        return aspects, BucketInputs(repr(aspects.shapes), [aspects.buckets])
     edges = edges_by_column(buckets)
     columns = {name: _sizes(view, name) for name in dict.fromkeys([*buckets.by, *edges])}
-    return BudgetPacker(buckets, columns), _digest(repr((buckets.by, edges)), [*columns.values()])
+    inputs = BucketInputs(repr((buckets.by, edges)), [*columns.values()])
+    return BudgetPacker(buckets, columns), inputs
 
 
 def _sizes(view: View, name: str) -> np.ndarray:
@@ -78,8 +97,3 @@ def _sizes(view: View, name: str) -> np.ndarray:
 
 def _key(view: View, position: int) -> str:
     return view.take(np.array([position])).columns(["key"])["key"][0].as_py()
-
-
-def _digest(settings: str, columns: list[np.ndarray]) -> str:
-    digests = [manifest.digest(column.tobytes()) for column in columns]
-    return manifest.combine([settings, *digests])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,14 +12,16 @@ from shards.errors import OptionError, StateError
 from shards.format import manifest
 from shards.lazy import cached_property
 from shards.storage import Location
+from shards.threads import in_threads
 
 from ..dataset.dataset import Dataset
+from ..dataset.view import View
 from ..pipeline.sample_reader import SampleReader
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
-from ..plan.records import PLANNER_VERSIONS, Layout, Position
-from . import bucket_columns
+from ..plan.records import PLANNER_VERSIONS, Layout, Position, Source
+from . import bucket_columns, roster
 from .mix import Mix, mix
 
 _MISMATCHES = {
@@ -50,15 +53,15 @@ class Schedule:
         if steps_per_epoch is not None:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
         mixed = source if isinstance(source, Mix) else mix([source], [1])
-        views = [bucket_columns.with_sizes_read(view, buckets) for view in mixed.views]
-        views = [bucket_columns.without_oversize(view, buckets) for view in views]
+        views = in_threads(partial(bucket_columns.with_sizes_read, buckets=buckets), mixed.views)
+        views = [bucket_columns.without_oversize(v, buckets).in_stored_order() for v in views]
         for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
             if weight and not len(view) and len(views) > 1:
                 raise OptionError(f"Source {number} of the mix has a weight but no samples.")
         self.reader = SampleReader(views, fields, isinstance(source, Mix))
-        packer, self._buckets_digest = None, ""
+        packer, self._buckets = None, None
         if buckets is not None:
-            packer, self._buckets_digest = bucket_columns.packer_for(self.reader.view, buckets)
+            packer, self._buckets = bucket_columns.packer_for(self.reader.view, buckets)
         self.reader.view = replace(self.reader.view, joined={})  # Workers need no second copy.
         if isinstance(packer, AspectPacker):
             self.reader.aspects = packer
@@ -68,7 +71,8 @@ class Schedule:
             weights=mixed.weights,
             packer=packer,
             steps_per_epoch=steps_per_epoch,
-            version=2 if len(views) > 1 or self.reader.repeats_rows else 1,
+            version=2 if isinstance(source, Mix) or self.reader.repeats_rows else 1,
+            sources=self._sources(views) if isinstance(source, Mix) else (),
         )
         batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
         order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
@@ -77,22 +81,35 @@ class Schedule:
     def __str__(self) -> str:
         return self._summary
 
+    def _sources(self, views: Sequence[View]) -> tuple[Source, ...]:
+        spans = map(self.reader.catalog.span, range(len(views)))
+        values = [self._buckets.digest_of_values(span) if self._buckets else "" for span in spans]
+        return roster.sources_of(views, values)
+
     @cached_property
-    def _identity(self) -> dict[str, Any]:
-        """What a state must share with this stream."""
+    def _whole_identity(self) -> dict[str, str]:
         catalog = self.reader.catalog
         sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
         return {
             "data": manifest.combine([self.reader.view.fingerprint(), repr(sizes)]),
-            "seed": -1 if self.planner.seed is None else self.planner.seed,
-            "buckets": self._buckets_digest,
+            "buckets": self._buckets.digest() if self._buckets else "",
         }
+
+    def _identity(self, position: Position) -> dict[str, Any]:
+        """What a state must share with this stream, apart from the sources that it names."""
+        seed = -1 if self.planner.seed is None else self.planner.seed
+        if position.sources and self.planner.sources:
+            settings = manifest.combine([self._buckets.settings]) if self._buckets else ""
+            return {"data": "mix", "seed": seed, "buckets": settings}
+        return {"data": "", "seed": seed} | self._whole_identity
 
     def state_of(self, position: Position) -> dict[str, Any]:
         """A flat dict with the same keys every time, as distributed checkpoints need."""
         rest = msgspec.to_builtins(position)
         shown = {name: rest.pop(name) for name in ("planner", "epoch", "step")}
-        return self._identity | shown | {"position": msgspec.json.encode(rest).decode()}
+        if not position.sources:
+            del rest["sources"], rest["spreads"]
+        return self._identity(position) | shown | {"position": msgspec.json.encode(rest).decode()}
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         """The inverse of `state_of`. It refuses a state of another stream."""
@@ -101,30 +118,44 @@ class Schedule:
                 raise StateError(
                     "The state comes from a later planner version. Upgrade shardstream to resume."
                 )
-            for name, value in self._identity.items():
-                if state[name] != value:
-                    raise StateError(f"The state comes from another {_MISMATCHES[name]}.")
             shown = {name: state[name] for name in ("planner", "epoch", "step")}
             position = msgspec.convert(msgspec.json.decode(state["position"]) | shown, Position)
+            for name, value in self._identity(position).items():
+                if state[name] != value:
+                    raise StateError(f"The state comes from another {_MISMATCHES[name]}.")
         except (KeyError, TypeError, msgspec.MsgspecError) as error:
             raise _malformed(repr(error)) from None
         if not self._consistent(position):
             raise _malformed("its counts disagree")
+        if position.sources:
+            return roster.enrolled(position, self.planner.sources, bucketed=bool(self._buckets))
         return position
 
     def _consistent(self, position: Position) -> bool:
-        count, size = len(self.planner.weights), self.reader.catalog.positions
+        named = position.sources
+        sizes = [source.samples for source in named] or [
+            len(self.reader.catalog.span(n)) for n in range(len(self.planner.weights))
+        ]
+        count, least = len(sizes), 1 if named else len(sizes)
         legs = position.past + ((position.leg,) if position.leg else ())
         marks = [leg.starts for leg in legs] + ([] if position.leg else [position.starts])
         return (
             len(position.starts) == count
-            and all(len(leg.starts) == len(leg.stops) == count for leg in legs)
+            and len(set(named)) == len(named)
+            and bool(named) == (position.planner > 1 and bool(self.planner.sources))
+            and len(position.spreads) == (len(self.planner.origin().spreads) if named else 0)
+            and (position.leg is None or len(position.weights) == len(position.leg.starts))
+            and all(least <= len(leg.starts) == len(leg.stops) <= count for leg in legs)
             and all(
                 leg.taken <= leg.length and (leg.layout.batch_size or leg.layout.budget)
                 for leg in legs
             )
-            and all(a <= b for leg in legs for a, b in zip(leg.starts, leg.stops, strict=True))
-            and all(count > 1 or leg.stops[0] - leg.starts[0] <= size for leg in legs)
+            and all(
+                start == stop or (start < stop and size)
+                for leg in legs
+                for start, stop, size in zip(leg.starts, leg.stops, sizes, strict=False)
+            )
+            and all(len(leg.starts) > 1 or leg.stops[0] - leg.starts[0] <= sizes[0] for leg in legs)
             and marks == sorted(marks)
         )
 

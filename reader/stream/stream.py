@@ -247,7 +247,7 @@ class Stream(IterableDataset[Any]):
 
     def _length(self, position: Position, worker_id: WorkerId) -> int:
         """The steps taken in an epoch, and those that remain."""
-        planner = self._worker.planner
+        planner = self._worker.planner.of_run(position)
         if self._worker.pad:
             return position.step + planner.remaining(position, worker_id.layout)
         return position.step + sum(

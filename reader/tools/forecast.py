@@ -75,7 +75,7 @@ def _shares(
         filled = span[: plan.filled(rank)]
         for own in filter(None, (filled[n :: layout.workers] for n in range(layout.workers))):
             share = plan.share(rank, own)
-            windows = list(share.lanes[0])
+            windows = list(share.windows)
             ids = np.concatenate([window.emit for window in windows]) % catalog.positions
             blocks = [read.block for window in windows for read in reads_of(window.load, catalog)]
             yield rank, own, ids, np.fromiter(share.sizes, np.int64), np.array(blocks)

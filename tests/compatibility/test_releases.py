@@ -27,10 +27,10 @@ def release(request, tmp_path_factory):
     return folder
 
 
-def recorded(source, data, out):
+def recorded(source, data, out, *earlier):
     script = ROOT / "tests/scripts/record_runs.py"
     variables = os.environ | {"PYTHONPATH": str(source)}
-    subprocess.run([sys.executable, script, data, out], env=variables, check=True)
+    subprocess.run([sys.executable, script, data, out, *earlier], env=variables, check=True)
     module, runs = pickle.loads(out.read_bytes())
     assert module.startswith(str(source))
     return runs
@@ -60,5 +60,6 @@ def test_a_run_gets_the_same_samples_crops_draws_and_states(release, tmp_path):
             sample = {"__key__": f"v1.{n}", "jpg": image, "cls": n % 3}
             writer.write(sample | ({"txt": "é" * n} if n % 4 else {}), {"n": n})
     theirs = recorded(release, tmp_path / "data", tmp_path / "theirs")
-    assert_same(recorded(ROOT, tmp_path / "data", tmp_path / "ours"), theirs, "")
+    ours = recorded(ROOT, tmp_path / "data", tmp_path / "ours", tmp_path / "theirs")
+    assert_same(ours, theirs, "")
     assert len(theirs) == 18

@@ -162,7 +162,7 @@ def test_a_mix_keeps_its_shares_and_repeats_nothing_early(sizes, seed, data):
             for source, weight in enumerate(weights):
                 own = counts[blocks.span(source)]
                 assert own.max() - own.min() <= 1
-                assert abs(own.sum() - weight * counts.sum()) <= len(sizes) + 1
+                assert abs(own.sum() - weight * counts.sum()) <= 3 * place.ranks * place.workers
         assert counts.sum() == (epoch + 1) * blocks.positions
 
 

@@ -32,17 +32,20 @@ def streams(data):
     yield "aspects", data, aspects, lambda s: s.decode(shards.FitBucket(random_crop=True))
 
 
-def runs(data):
+def runs(data, earlier):
     for name, source, options, stages in streams(data):
-        # Planner 2 deals a mix to the ranks in another way.
-        for ranks, workers in [(1, 0), (1 if name == "mix" else 2, 2)]:
+        for ranks, workers in [(1, 0), (2, 2)]:
             options |= {"shuffle": True, "window": 60_000, "rank": ranks - 1, "world_size": ranks}
             loader = shards.Loader(stages(shards.Stream(source, **options)), workers)
+            label = f"{name} with {workers}"
+            if name == "mix" and earlier:  # Only a mix that began earlier keeps the old order.
+                loader.load_state_dict(earlier[label]["start"])
+            start = loader.state_dict()
             batches = [*loader, *islice(loader, 2)]
-            state = loader.state_dict() | ({"planner": None} if name == "mix" else {})
-            yield f"{name} with {workers}", {"batches": batches, "state": state}
+            yield label, {"start": start, "batches": batches, "state": loader.state_dict()}
 
 
 if __name__ == "__main__":
-    found = dict(runs(shards.Dataset(sys.argv[1])))
+    earlier = pickle.loads(Path(sys.argv[3]).read_bytes())[1] if sys.argv[3:] else None
+    found = dict(runs(shards.Dataset(sys.argv[1]), earlier))
     Path(sys.argv[2]).write_bytes(pickle.dumps((shards.__file__, found)))

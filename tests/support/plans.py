@@ -61,13 +61,12 @@ class Run:
                     None, (steps[n :: layout.workers] for n in range(layout.workers))
                 ):
                     share = plan.share(rank, own)
-                    lanes = [self._lane(windows) for windows in share.lanes]
-                    ids = lanes[0] if share.picks is None else (next(lanes[n]) for n in share.picks)
+                    ids = self._lane(share.windows)
                     for step, size in zip(own, share.sizes, strict=True):
                         batches[step, rank] = list(islice(ids, size))
                         assert len(batches[step, rank]) == size
                         assert bool(size) == (step < plan.filled(rank))
-                    assert [list(lane) for lane in lanes] == [[]] * len(lanes)
+                    assert list(ids) == []
             self.steps += [[batches[s, rank] for rank in range(layout.ranks)] for s in steps]
 
     def _lane(self, windows):

@@ -1,0 +1,68 @@
+"""What it costs to open a mix of many datasets and get its first batch, and to resume it.
+
+python -m benchmarks.mixing
+"""
+
+import json
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import shards
+from benchmarks.planning import peak_bytes
+from shards import Loader, Stream
+
+_COUNTS = (10, 100, 1000)
+_SAMPLES = 2000  # In each dataset.
+
+
+def _loader(folders: list[Path], ranks: int) -> Loader:
+    mixed = shards.mix(folders, [1 + n % 7 for n in range(len(folders))])
+    return Loader(Stream(mixed, batch_size=32, shuffle=True, rank=3, world_size=ranks))
+
+
+def _cost(folders: list[Path], ranks: int, state: dict[str, Any] | None) -> dict[str, float]:
+    """From paths to a first batch, in a fresh process, and then the rate of the next ones."""
+    start = time.process_time()
+    loader = _loader(folders, ranks)
+    if state is not None:
+        loader.load_state_dict(state)
+    batches = iter(loader)
+    next(batches)
+    first = time.process_time()
+    samples = sum(len(batch["__key__"]) for batch in islice(batches, 2000))
+    return {
+        "first_batch_cpu_seconds": first - start,
+        "samples_a_cpu_second": samples / (time.process_time() - first),
+        "peak_bytes": peak_bytes(),
+        "state_bytes": len(json.dumps(loader.state_dict())),
+    }
+
+
+def measure() -> dict[str, dict[str, float]]:
+    """One of 8 ranks from the start, and then one of 16 that resumes it after half an epoch."""
+    found, spawn = {}, multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as root,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+    ):
+        folders = [Path(root, str(number)) for number in range(max(_COUNTS))]
+        for folder in folders:
+            with shards.Writer(folder) as writer:
+                for n in range(_SAMPLES):
+                    writer.write({"__key__": f"{folder.name}/{n}", "txt": f"text {n} " * 20})
+        for count in _COUNTS:
+            earlier = _loader(folders[:count], 8)
+            earlier.skip(len(earlier) // 2)
+            cases = {"new": (8, None), "resumed": (16, earlier.state_dict())}
+            for name, case in cases.items():
+                found[f"{count:,}, {name}"] = pool.submit(_cost, folders[:count], *case).result()
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

@@ -1,0 +1,72 @@
+"""Telling a mix's sources apart by their content, so that they may join, leave or change places."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from shards.errors import StateError
+from shards.format import manifest
+
+from ..dataset.view import View
+from ..plan.records import Position, Source
+
+_log = logging.getLogger("shards")
+
+
+def sources_of(views: Sequence[View], bucket_digests: Sequence[str]) -> tuple[Source, ...]:
+    """Name each view by its content, and by its values in the buckets' columns."""
+    copies: Counter[str] = Counter()  # A mix may hold one dataset twice.
+    sources = []
+    for view, values in zip(views, bucket_digests, strict=True):
+        content = view.fingerprint() + values
+        copies[content] += 1
+        name = manifest.combine([content, str(copies[content])])[:16]
+        first_shards = [shard.digest for each in view.stores for shard in each.manifest.shards[:1]]
+        sources.append(Source(name, "".join(first_shards)[:8], len(view)))
+    return tuple(sources)
+
+
+def enrolled(position: Position, sources: Sequence[Source], *, bucketed: bool) -> Position:
+    """A stored position, with the sources that are new to its run added at their beginnings."""
+    known, present = set(position.sources), set(sources)
+    if known.isdisjoint(present):
+        raise StateError(
+            "The state comes from another dataset or view, or from other values in the buckets' "
+            "columns. Resume with at least one of its sources."
+        )
+    joined = {number: source for number, source in enumerate(sources) if source not in known}
+    left = {n: source for n, source in enumerate(position.sources) if source not in present}
+    # Those that had a weight when the state was stored.
+    active = {n: source for n, source in left.items() if any(position.weights[n : n + 1])}
+    lineages = {source.lineage for source in active.values()}
+    for number, source in joined.items():
+        if source.lineage in lineages:
+            raise StateError(
+                f"Source {number} of the mix is another dataset or view than the state's, with "
+                "some of the same stored data, so its samples could come twice. Resume with the "
+                "same one, or keep that one in the mix with a weight of 0."
+            )
+    if bucketed and _under_way(position, list(left)):
+        raise StateError(
+            "With buckets, a source cannot leave a mix in the middle of a pass, since its sizes "
+            "decided the batches so far. Keep it in the mix with a weight of 0."
+        )
+    if joined or active:
+        _log.warning(
+            "The mix has changed since its state was stored. New sources, which start from their "
+            "beginnings: %s. Sources that have left: %s.",
+            _listed(list(joined)),
+            len(active) or "none",
+        )
+    return position.joined_by(tuple(joined.values()))
+
+
+def _under_way(position: Position, numbers: list[int]) -> bool:
+    """Whether any of these sources has a share in a leg that must be replayed."""
+    legs = [leg for leg in (*position.past, position.leg) if leg is not None and leg.taken]
+    return any(leg.starts[n : n + 1] != leg.stops[n : n + 1] for leg in legs for n in numbers)
+
+
+def _listed(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+    return ", ".join(f"number {number}" for number in numbers[:5]) + more or "none"

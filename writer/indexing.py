@@ -60,7 +60,8 @@ def index_tars(
     empty = []
     with ExitStack() as stack:
         stack.callback(publication.abandon)
-        results = engines.in_order(partial(_read, data, block_bytes), tars, workers)
+        read = partial(_read, listing.seekable(data, tars, stack), block_bytes)
+        results = engines.in_order(read, tars, workers)
         for written, more in stack.enter_context(closing(results)):
             left.include(more)
             if written.shard.samples:

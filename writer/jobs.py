@@ -189,18 +189,19 @@ def run_whole(
 
 @contextmanager
 def unless_failed(targets: list[Target]) -> Iterator[None]:
-    """After a failure, keep for the next run the shards of a job that is long and can still win."""
+    """After a failure, keep for the next run the shards of a job that is long or lost a race."""
     try:
         yield
     except BaseException as error:
         for target in targets:
-            resumed = any(
-                name.startswith(target.publication.job) for name in target.publication.found
-            )
-            if isinstance(error, ConflictError | _NothingError) or (
-                target.task_count < 2 and not resumed
-            ):
-                target.publication.abandon()
+            publication = target.publication
+            short = target.task_count < 2 and publication.job not in publication.found
+            if isinstance(error, ConflictError):
+                publication.give_way()
+            elif short or isinstance(error, _NothingError):
+                publication.abandon()
+            else:
+                publication.note_failure()
         raise
 
 

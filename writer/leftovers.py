@@ -15,6 +15,7 @@ from shards.format import index, manifest, tar
 from shards.storage import Entry, Location, Storage, open_storage
 
 JOB = ".job-"  # Starts the name of every note that an unfinished writer keeps.
+FAILED = "-failed"  # Ends the name of the note by which a job says that it is no longer running.
 
 _NUMBERED = re.compile(
     r"(?:shard|index|blocks)-(\d{6,18})(?:_\d+)?(?:-\d+)?\.(?:tar|tar\.zst|parquet)"
@@ -22,12 +23,17 @@ _NUMBERED = re.compile(
 _SCRATCH = re.compile(r"\.job-[0-9a-f]{16}(-[0-9a-z-]+)?|\.[0-9a-f]{32}\.tmp")
 
 
-def attempts(excludes_rivals: bool) -> Iterator[int]:
+def jobs_among(names: Iterable[str]) -> set[str]:
+    """The unfinished jobs that have files with these names."""
+    return {name for name in names if re.fullmatch(r"\.job-[0-9a-f]{16}", name)}
+
+
+def attempts(plain: bool) -> Iterator[int]:
     """Numbers to add to a file's name until one is free. The first, 0, adds nothing.
 
-    Where the storage would let a rival overwrite the file, they are numbers that no rival has.
+    Unless `plain`, they are numbers that no rival has: for where a clash would do harm.
     """
-    return count() if excludes_rivals else iter(lambda: secrets.randbelow(10**15) + 1, None)
+    return count() if plain else iter(lambda: secrets.randbelow(10**15) + 1, None)
 
 
 def number_of(name: str) -> int:

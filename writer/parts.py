@@ -24,7 +24,7 @@ class _Share(Struct):
     name: str
     folder: _Name
     identity: str
-    job: str
+    base: str  # A digest of the manifest that it found.
     may_be_empty: bool
     metadata: str  # As JSON.
     schema: bytes
@@ -67,14 +67,14 @@ def run_part(
             target.name,
             target.folder,
             target.identity,
-            publication.job,
+            publication.base,
             target.may_be_empty,
             json.dumps(publication.metadata),
             receipts.packed(publication.schema.empty_table()),
             done,
         )
         shares.append(share)
-        digests += [share.job, share.metadata]
+        digests += [share.identity, share.base, settings.mode, share.metadata]
     agreement = manifest.combine(digests)
     notes = [note.encode(errors="backslashreplace").decode() for note in source.notes]
     receipts.put(
@@ -121,7 +121,8 @@ def _complete(root: Storage, found: list[_Report]) -> list[_Report]:
         differing = {report.number for report in found}.intersection(missing)
         other = (
             f" Those numbered {names.some(list(map(str, sorted(differing))))} had other input or "
-            f"options than part {last.number}: all must see the same items in the same order."
+            f"options than part {last.number}: all must see the same items in the same order, and "
+            "run the same fn or give the same fn_version."
         )
         raise SourceError(
             f"{root.url()} lacks {len(missing):,} of {last.count:,} parts: "
@@ -134,9 +135,10 @@ def _complete(root: Storage, found: list[_Report]) -> list[_Report]:
 def _gathered(storage: Storage, mode: str, shares: tuple[_Share, ...]) -> jobs.Target:
     first = shares[0]
     publication = Publication(storage, mode, first.identity)
-    if publication.job != first.job:
+    if publication.base != first.base:
         raise ConflictError(
-            f"{storage.url()} was changed by another writer after the parts began. Run them again."
+            f"{storage.url()} was changed by another writer after the parts began. Run them again: "
+            "they keep their shards."
         )
     publication.describe(json.loads(first.metadata))
     publication.schema = index.unify([publication.schema, receipts.unpacked(first.schema).schema])

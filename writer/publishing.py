@@ -28,13 +28,14 @@ MODES = ("create", "append", "overwrite")
 class Publication:
     """The next version of the dataset in `storage`. Readers see none of it until `commit`.
 
-    Writers with one `identity` that start from one manifest are the same job, and number their
-    files alike.
+    Writers with one `identity` are the same job, and number their files alike. So a job that has
+    lost a race finds its shards when it is run again.
     """
 
     def __init__(self, storage: Storage, mode: str, identity: str | None = None) -> None:
         choice("mode", mode, MODES)
-        self.storage = storage
+        self.storage, self._mode = storage, mode
+        self._identity = identity or uuid.uuid4().hex
         self.keys = KeySet()
         self.schema = index.SAMPLE_SCHEMA
         self.metadata: dict[str, Any] = {}
@@ -45,6 +46,9 @@ class Publication:
         self._fields: Counter[str] = Counter()
         self._unindexed: list[Written] = []
         self._unindexed_samples = 0
+        self._own_parts: list[tuple[manifest.Part, np.ndarray]] = []  # With their blocks.
+        self._own_fields: Counter[str] = Counter()
+        self._own_metadata: dict[str, Any] = {}
         self._indexed = 0  # New shards that have their index.
         self._unpublished: dict[str, int] = {}  # Our new files, and their sizes.
         self.found = [entry.name for entry in listed(self.storage)]
@@ -57,8 +61,8 @@ class Publication:
             self._floor = old.next_shard
             if mode == "append":
                 self._continue(old)
-        base = manifest.digest(self._replaces or b"")
-        self.job = leftovers.JOB + manifest.combine([base, mode, identity or uuid.uuid4().hex])[:16]
+        self.base = manifest.digest(self._replaces or b"")  # Of the version that this one follows.
+        self.job = leftovers.JOB + manifest.combine([self._identity])[:16]
 
     @cached_property
     def excludes_rivals(self) -> bool:
@@ -81,8 +85,15 @@ class Publication:
             with self.storage.create(self.job) as file:
                 file.write(b"%d" % first)
         except ConflictError:
+            if self.job + leftovers.FAILED in self.found:
+                self.storage.delete(self.job + leftovers.FAILED)
             return self._noted_first(self.job, first)
         return first
+
+    def has_rivals(self) -> bool:
+        """Whether another job may be running. Of two that ask, at least one learns of the other."""
+        _ = self.first  # This leaves the job's own note.
+        return bool(self._rivals(listed(self.storage)))
 
     def describe(self, metadata: Mapping[str, Any] | None) -> None:
         """Set entries of the user's metadata."""
@@ -95,6 +106,7 @@ class Publication:
             reason = error.__cause__ or error
             raise OptionError(f"metadata must be a dict that JSON can hold: {reason}.") from None
         self.metadata |= plain
+        self._own_metadata |= plain
 
     def add(self, written: Written) -> None:
         """Put a shard after those added so far. The caller has checked its keys."""
@@ -105,6 +117,7 @@ class Publication:
         written.blocks["shard"] = len(self._shards)
         self._shards.append(written.shard)
         self._fields.update(written.fields)
+        self._own_fields.update(written.fields)
         self._unindexed.append(written)
         self._unindexed_samples += written.shard.samples
         self.samples += written.shard.samples
@@ -124,6 +137,7 @@ class Publication:
                 index=[self._write_index("index", samples)],
             )
         )
+        self._own_parts.append((self._parts[-1], blocks))
         self._indexed += len(self._unindexed)
         self._unindexed, self._unindexed_samples = [], 0
 
@@ -157,15 +171,59 @@ class Publication:
             self._sweep(entries, new)
         return new
 
-    def abandon(self) -> None:
-        """Remove the job's files, but for any that a twin of it has published."""
+    def rebased(self) -> "Publication":
+        """After a lost race: the same new samples, to follow the version that is published now."""
+        later = Publication(self.storage, self._mode, self._identity)
+        later.describe(self._own_metadata)
+        fields = dict(self._own_fields)
+        for part, blocks in self._own_parts:
+            samples = index.read_file(self.storage, part.index[0], self.schema.names)
+            later.keys.add_all(samples["key"].to_pylist())
+            for number in np.unique(blocks["shard"]).tolist():
+                shard, own = self._shards[number], blocks[blocks["shard"] == number]
+                later.add(Written(shard, own, samples[: shard.samples], fields))
+                samples, fields = samples[shard.samples :], {}
+        later.prepare()
+        self._remove(self._index_files() - later._unpublished.keys())
+        return later
+
+    def give_way(self) -> None:
+        """After a lost race, keep the job's shards for its next run, unless a twin of it won."""
         with suppress(ShardsError):
-            needed = leftovers.named_by(manifest.current(self.storage))
-            notes = [
-                entry.name for entry in listed(self.storage) if entry.name.startswith(self.job)
-            ]
-            for name in [*(self._unpublished.keys() - needed), *sorted(notes, reverse=True)]:
-                self.storage.delete(name)
+            if self.storage.read_if_present(self.job) is None:
+                self.abandon()
+            else:
+                self._remove(self._index_files())
+
+    def note_failure(self) -> None:
+        """Keep the job's files for its next run, but let any writer that publishes remove them."""
+        with suppress(ShardsError), self.storage.create(self.job + leftovers.FAILED):
+            pass
+
+    def abandon(self) -> None:
+        """Remove the job's files."""
+        with suppress(ShardsError):
+            self._remove(set(self._unpublished))
+            self._remove_notes(listed(self.storage))
+
+    def _remove(self, names: set[str]) -> None:
+        """Remove new files of ours, but for any that a twin of the job has published."""
+        for name in names - leftovers.named_by(manifest.current(self.storage)):
+            self.storage.delete(name)
+
+    def _remove_notes(self, entries: list[Entry]) -> None:
+        for entry in sorted(entries, reverse=True):
+            if entry.name.startswith(self.job):
+                self.storage.delete(entry.name)
+
+    def _index_files(self) -> set[str]:
+        return {file.path for part, _ in self._own_parts for file in (part.blocks, *part.index)}
+
+    def _rivals(self, entries: list[Entry]) -> set[str]:
+        """The other jobs that are running, have lost a race or were killed: they look alike."""
+        names = {entry.name for entry in entries}
+        others = leftovers.jobs_among(names) - {self.job}
+        return {job for job in others if job + leftovers.FAILED not in names}
 
     def _check_present(self, entries: list[Entry]) -> None:
         sizes = {entry.name: entry.size for entry in entries}
@@ -179,14 +237,18 @@ class Publication:
                 )
 
     def _sweep(self, entries: list[Entry], new: manifest.Manifest) -> None:
-        """Remove what unfinished writers left. They began before this commit, so none can win."""
-        if not self.excludes_rivals:  # Then a rival may win after all, and needs its files.
-            for entry in entries:
-                if entry.name.startswith(self.job):
-                    self.storage.delete(entry.name)
+        """Remove what failed runs left, unless some of the files may be a rival's."""
+        if rivals := self._rivals(entries):
+            _log.warning(
+                "%s also holds another writer's unfinished work, which is kept. If that writer "
+                "is not to run again, remove it with `shards clean --remove`.",
+                self.storage.url(),
+            )
+        if rivals or not self.excludes_rivals:
+            self._remove_notes(entries)
             return
-        jobs = [entry.name for entry in entries if len(entry.name) == len(self.job)]
-        firsts = [self._noted_first(j, new.next_shard) for j in jobs if j.startswith(leftovers.JOB)]
+        jobs = leftovers.jobs_among(entry.name for entry in entries)
+        firsts = [self._noted_first(job, new.next_shard) for job in jobs]
         first = max(min(firsts, default=new.next_shard), self._floor)
         for entry in reversed(leftovers.among(self.storage, entries, new, first)):
             self.storage.delete(entry.name)

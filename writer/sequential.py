@@ -7,12 +7,14 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from shards.errors import OptionError, SampleError, ShardsError
+from shards.errors import ConflictError, OptionError, SampleError, ShardsError
 from shards.storage import Location, open_storage
 from shards.writer import leftovers
 from shards.writer.encoding import Encoder
 from shards.writer.publishing import Publication
 from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter, Written
+
+_OVERTAKEN = "finished, but another writer published first"
 
 
 class Writer:
@@ -40,6 +42,7 @@ class Writer:
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
         self._shards = 0
+        self._attempt: int | None = None  # What it adds to the names of its shards.
         # A full shard is compressed to its end, and synced or uploaded, while the next one fills.
         self._finisher = ThreadPoolExecutor(1, "shards-finish")
         self._finishing: Future[Written] | None = None
@@ -69,17 +72,31 @@ class Writer:
             raise
 
     def close(self) -> None:
-        """Finish the last shard and publish the dataset."""
+        """Finish the last shard and publish the dataset.
+
+        If another writer has published meanwhile, this raises an error and keeps the shards. A
+        second call then appends them to that writer's version, or overwrites it, by the mode.
+        """
         if self._state == "closed":
             return
-        if self._state != "open":
+        if self._state == _OVERTAKEN:
+            self._publication = self._publication.rebased()
+        elif self._state != "open":
             raise self._unusable()
         try:
             self._end_shard()
             self._add_finished_shard()
             self._finisher.shutdown()
+            self._state = "publishing"
             self._publication.commit()
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, ConflictError) and self._state == "publishing":
+                self._state = _OVERTAKEN
+                raise ConflictError(
+                    f"{self._publication.storage.url()} was written by another writer meanwhile, "
+                    "so this one published nothing. Its shards are kept: with the mode 'append' "
+                    "or 'overwrite', call close() again to publish them."
+                ) from None
             self._abandon()
             raise
         self._state = "closed"
@@ -102,10 +119,13 @@ class Writer:
 
     def _next_shard(self) -> ShardWriter:
         self._end_shard()
-        attempt = next(leftovers.attempts(self._publication.excludes_rivals))
-        path = self._packing.shard_name(self._publication.first + self._shards, attempt=attempt)
+        publication = self._publication
+        if self._attempt is None:  # It cannot write a shard twice, so no rival may take the name.
+            alone = publication.excludes_rivals and not publication.has_rivals()
+            self._attempt = next(leftovers.attempts(alone))
+        path = self._packing.shard_name(publication.first + self._shards, attempt=self._attempt)
         self._shards += 1
-        file = self._file.enter_context(self._publication.storage.create(path))
+        file = self._file.enter_context(publication.storage.create(path))
         self._shard = ShardWriter(file, path, self._packing)
         return self._shard
 

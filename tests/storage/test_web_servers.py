@@ -5,17 +5,19 @@ import re
 import shutil
 import ssl
 import subprocess
+import tarfile
 from urllib.parse import urlsplit
 
 import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile
 
-from shards import Dataset, ShardsError, Stream
+from shards import Dataset, ShardsError, Stream, convert
 from shards.storage import open_storage, retry
 from tests.reader.test_network import answer
 from tests.support import servers
-from tests.support.common import numbered, require
+from tests.support.common import image_bytes, numbered, require
+from tests.support.sources import lay_out
 
 
 @pytest.fixture
@@ -155,3 +157,14 @@ def test_a_file_system_that_reads_ahead_fetches_only_the_range():
 
     fsspec.register_implementation("ahead", ReadingAhead, clobber=True)
     assert len(open_storage("ahead://d").read("shard", 500, 1000)) == 1000 and fetched == [1000]
+
+
+def test_converting_from_a_server_without_ranges_fetches_a_file_once(tmp_path, web):
+    photos = {f"{n % 2}/{n}.png": image_bytes(300, 300, seed=n) for n in range(20)}
+    with tarfile.open(tmp_path / "photos.tar", "w") as tar:
+        tar.add(lay_out(tmp_path / "photos", photos), "photos")
+    web.intercept = lambda request: request.headers.__delitem__("Range")
+    convert(f"{web.url}/photos.tar", tmp_path / "d", format="images", workers=2, shard_size="1MiB")
+    assert {sample["png"] for sample in Dataset(tmp_path / "d")} == set(photos.values())
+    assert [wanted for _, wanted in web.requests if wanted != "bytes=0-0"] == [None]
+    assert len(web.requests) <= 3

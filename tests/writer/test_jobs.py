@@ -288,7 +288,8 @@ def test_a_writer_killed_at_any_moment_leaves_the_old_dataset_or_the_new(tmp_pat
         assert found in ([last] * 24, [number] * 24)
         assert verify(Store(open_storage(tmp_path)), decode=False) == (24, [])
         last = found[0]
-    assert run(last + 1)[0] == 0 and not list(tmp_path.glob(".*"))
+    assert run(last + 1)[0] == 0 and cli("clean", tmp_path, "--remove").returncode == 0
+    assert not list(tmp_path.glob(".*")) and len(list(Dataset(tmp_path))) == 24
 
 
 def _race(dst, number, name, barrier, results):
@@ -319,7 +320,27 @@ def test_of_two_racing_jobs_one_wins(tmp_path, numbers, names):
     won, lost = sorted((results.get() for _ in racers), key=lambda result: isinstance(result, str))
     assert won in numbers and "another writer" in lost
     assert verify(Store(open_storage(tmp_path)), decode=False) == (27, [])
-    assert len(files_of(tmp_path)) == 6
+    assert cli("clean", tmp_path, "--remove").returncode == 0 and len(files_of(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+def test_a_job_that_lost_a_race_keeps_its_shards_for_its_next_run(tmp_path, calls, caplog, mode):
+    dst = tmp_path / "d"
+    before = [] if mode == "create" else all_keys(numbered(dst, 2))
+
+    def overtaken():
+        yield from range(9)
+        numbered(dst, 3, prefix="rival", mode=mode)
+        yield from range(9, 12)
+
+    with pytest.raises(ShardsError, match="another writer"):
+        shards.write(overtaken(), make, dst, mode=mode, workers=1, **SMALL)
+    assert calls() == list(range(12)) and "shards clean --remove" in caplog.text
+    shards.write(iter(range(12)), make, dst, mode="append", workers=1, **SMALL)
+    rivals = [f"rival{n:05d}" for n in range(3)]
+    expected = before * (mode == "append") + rivals + keys_of(range(12))
+    assert calls() == [] and [sample["__key__"] for sample in Dataset(dst)] == expected
+    assert verify(Store(open_storage(dst)), decode=False)[1] == [] and not list(dst.glob(".*"))
 
 
 def test_clean_removes_only_our_files_that_the_manifest_does_not_name(tmp_path, monkeypatch):

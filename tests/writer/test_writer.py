@@ -174,6 +174,36 @@ def test_of_two_racing_writers_one_wins(dst, mode, late):
     assert [sample["__key__"] for sample in Dataset(dst)][-2:] == ["won", "won too"]
 
 
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+def test_a_writer_that_lost_a_race_publishes_when_it_is_closed_again(dst, mode, monkeypatch):
+    monkeypatch.setattr("shards.format.index.PART_SAMPLES", 4)
+    numbered(dst, 2, metadata={"a": 0})
+    loser = Writer(dst, mode=mode, shard_size=6000, metadata={"b": 1})
+    own = [{"__key__": f"own {n}", "bin": b"x" * n} for n in range(22)]
+    for n, sample in enumerate(own):
+        loser.write(sample, {"score": n})
+        if n == 9:
+            rivals = list(numbered(dst, 30, start=2, mode=mode, shard_size=1, metadata={"a": 2}))
+    with pytest.raises(ShardsError, match=r"another writer.*close\(\) again"):
+        loser.close()
+    assert list(Dataset(dst)) == rivals
+    loser.close()
+    found = Dataset(dst)
+    assert list(found) == rivals * (mode == "append") + own and found["own 21"] == own[21]
+    assert found.index("score")["score"].to_pylist()[-22:] == list(range(22))
+    assert found.metadata == ({"a": 2, "b": 1} if mode == "append" else {"b": 1})
+
+
+def test_a_second_close_refuses_a_key_that_the_winner_has(tmp_path):
+    numbered(tmp_path, 1)
+    loser = Writer(tmp_path, mode="append")
+    loser.write({"__key__": "00001", "txt": "x"})
+    numbered(tmp_path, 1, start=1, mode="append")
+    for message in ("another writer", "'00001' is repeated"):
+        with pytest.raises(ShardsError, match=message):
+            loser.close()
+
+
 def test_an_exception_publishes_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt), Writer(tmp_path, shard_size=1) as writer:
         writer.write({"__key__": "a", "txt": "x"})

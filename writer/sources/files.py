@@ -62,7 +62,7 @@ def open_files(src: Any, options: Options, without: str = "") -> Iterator[Files]
         entries = [entry for entry in entries if not entry.name.startswith(inside)] or entries
     with ExitStack() as stack:
         yield Files(
-            storage=storage,
+            storage=listing.seekable(storage, entries, stack),
             entries=entries,
             place=place,
             options=options,

@@ -4,15 +4,17 @@ import glob
 import os
 import posixpath
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from braceexpand import braceexpand
 
-from shards.errors import ForbiddenError, NotFoundError, OptionError, SourceError
+from shards.errors import ForbiddenError, NotFoundError, OptionError, SourceError, StorageError
 from shards.storage import Entry, Storage, open_storage
 from shards.writer.sources.names import is_hidden
 
@@ -59,7 +61,7 @@ class _Found(NamedTuple):
 
 
 class _Addressed(Storage):
-    """A folder on the web, in which some files have an address of their own, signature and all."""
+    """A folder on the web, in which some files have an address of their own, or a local copy."""
 
     def __init__(self, folder: Storage, own: dict[str, Storage]) -> None:
         self._folder, self._own = folder, own
@@ -77,6 +79,14 @@ class _Addressed(Storage):
     def entry(self, name: str) -> Entry:
         storage, own = self._route(name)
         return storage.entry(own)._replace(name=name)
+
+    def reads_ranges(self, name: str) -> bool:
+        storage, name = self._route(name)
+        return storage.reads_ranges(name)
+
+    def download(self, name: str, file: IO[bytes]) -> None:
+        storage, name = self._route(name)
+        storage.download(name, file)
 
     def _route(self, name: str) -> tuple[Storage, str]:
         return (self._own[name], "") if name in self._own else (self._folder, name)
@@ -102,6 +112,27 @@ def gather(src: Any, options: StorageOptions) -> tuple[Place, Storage, list[Entr
         prefix = _below(root, folder.path + "/")
         entries |= {prefix + e.name: e._replace(name=prefix + e.name) for e in listed}
     return root, opened(root), sorted(entries.values())
+
+
+def seekable(storage: Storage, entries: list[Entry], stack: ExitStack) -> Storage:
+    """The storage itself, or, if its server ignores ranges, one that has fetched each file once.
+
+    The copies last until `stack` closes.
+    """
+    if storage.reads_ranges(max(entries, key=lambda entry: entry.size).name):
+        return storage
+    folder = stack.enter_context(tempfile.TemporaryDirectory("-shards"))
+    copies = {entry.name: os.path.join(folder, str(n)) for n, entry in enumerate(entries)}
+    for name, path in copies.items():
+        try:
+            with open(path, "xb") as file:
+                storage.download(name, file)
+        except OSError as error:
+            raise StorageError(
+                f"{storage.url(name)} must be fetched whole, but {tempfile.gettempdir()} cannot "
+                f"take it: {error.strerror}. Set TMPDIR to a folder with room for it."
+            ) from None
+    return _Addressed(storage, {name: open_storage(path) for name, path in copies.items()})
 
 
 def visible(storage: Storage) -> list[Entry]:

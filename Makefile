@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 CORE := $(wildcard shards/native/*.c shards/native/*.h)
 PACKAGE := pyproject.toml setup.py $(CORE)
 
-.PHONY: demo test test-without-core sanitize fuzz lint minio benchmark
+.PHONY: demo test test-without-core test-minimums soak sanitize fuzz lint minio benchmark
 
 demo: .venv/installed
 	$(BIN)/shards demo
@@ -15,6 +15,22 @@ test: .venv/installed-dev
 
 test-without-core: .venv/installed-dev
 	SHARDS_NO_CORE=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/native $(ARGS)
+
+# The tests again, with the oldest release of each dependency that pyproject.toml allows.
+test-minimums: .venv-minimums/installed
+	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile $(ARGS)
+
+.venv-minimums/installed: $(PACKAGE)
+	$(PYTHON) -m venv --clear .venv-minimums
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(@D)/pins.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[dev]' 'transformers==4.57.*'
+	touch $@
+
+SOAK_SECONDS ?= 600
+SOAK_SEED ?= 0
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak $(SOAK_SECONDS) $(SOAK_SEED)
 
 # The core under AddressSanitizer and UndefinedBehaviorSanitizer. These two need Linux and GCC.
 # Python's own allocator would hide overruns, and Python leaves memory unfreed when it exits.

@@ -1,0 +1,10 @@
+"""A few of the jobs that `make soak` runs, so that it keeps working."""
+
+import pytest
+
+from tests.soak.job import run_job
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_job_keeps_every_promise(seed, tmp_path, s3_server):
+    assert run_job(seed, tmp_path, s3_server)["samples"] > 0

@@ -1,0 +1,85 @@
+"""Servers that fail now and then, and processes that are killed."""
+
+import multiprocessing
+import os
+import signal
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import shards
+from tests.soak.model import sample
+from tests.support.servers import S3_KEY, S3_SECRET, S3Proxy, WebServer
+
+
+def die_once(marker):
+    """Kill this process if the marker exists, and remove the marker."""
+    with suppress(FileNotFoundError):
+        marker.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextmanager
+def storage(chance, folder, s3_server, events):
+    """Where to write, where to read, and the storage options, on a disk or an unreliable server."""
+    kind, rate = chance.choice(["disk", "web", "s3"]), chance.choice([0, 0.03, 0.1])
+    faults = type(chance)(chance.random())  # The servers' threads draw in no fixed order.
+
+    def fails(*_):
+        failing = faults.random() < rate
+        events["failed requests"] += failing
+        return failing
+
+    def spoil(request):
+        if not fails():
+            return False
+        if faults.random() < 0.5:
+            request.send_error(faults.choice([429, 500, 503]))
+        request.close_connection = True
+        return True
+
+    if kind == "disk":
+        yield str(folder), str(folder), None
+    elif kind == "web":
+        with WebServer(folder) as server:
+            server.intercept = spoil
+            yield str(folder), server.url, None
+    else:
+        name = f"soak-{os.urandom(6).hex()}"
+        s3_server.client().create_bucket(Bucket=name)
+        with S3Proxy(s3_server) as proxy:
+            proxy.refuse = proxy.lose_reply = fails
+            keys = {"key": S3_KEY, "secret": S3_SECRET}
+            yield f"s3://{name}", f"s3://{name}", {"endpoint_url": proxy.url, **keys}
+
+
+def _made(source, fatal, marker, n):
+    if n == fatal:
+        die_once(marker)
+    yield sample(source, n)
+
+
+def write_source(chance, source, size, dst, options, marker, events):
+    """Write a dataset in one or two versions, by a Writer or by a job that is killed and rerun."""
+    cut = chance.randint(1, size)
+    for mode, numbers in [("create", range(cut)), ("append", range(cut, size))][: 1 + (cut < size)]:
+        settings = {
+            "mode": mode,
+            "storage_options": options,
+            "compression": chance.choice(["zstd", "none"]),
+            "block_size": chance.choice([1, 8_000, 50_000]),
+            "shard_size": chance.choice([60_000, 10**6]),
+        }
+        if chance.random() < 0.6:
+            with shards.Writer(dst, **settings) as writer:
+                for n in numbers:
+                    writer.write(*sample(source, n))
+            continue
+        make = partial(_made, source, chance.choice(numbers), marker)
+        job = partial(shards.write, numbers, make, dst, workers=1, fn_version=1, **settings)
+        marker.touch()
+        process = multiprocessing.get_context("fork").Process(target=job)
+        process.start()
+        process.join()
+        assert process.exitcode and not marker.exists()
+        events["killed writers"] += 1
+        job()

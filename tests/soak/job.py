@@ -1,0 +1,91 @@
+"""One random job: it writes datasets, and trains on them through faults and changes of layout.
+
+A new feature joins the soak as a choice in `run_job` and a rule in the model.
+"""
+
+import json
+import random
+from collections import Counter
+from functools import partial
+from itertools import islice
+
+import pyarrow.compute as pc
+
+import shards
+from tests.soak import faults
+from tests.soak.model import Model
+
+
+def run_job(seed, folder, s3_server):
+    """Run the job that a seed gives, check it against the model, and count what it met."""
+    chance, events, marker = random.Random(seed), Counter(jobs=1), folder / "kill"
+    cache = chance.choice([None, folder / "cache"])
+    with faults.storage(chance, folder, s3_server, events) as (dst, src, options):
+        datasets, kept = [], []
+        for source in range(chance.choice([1, 1, 2, 5])):
+            size = chance.choice([1, 7, 60, 150])
+            faults.write_source(chance, source, size, f"{dst}/{source}", options, marker, events)
+            dataset = shards.Dataset(f"{src}/{source}", storage_options=options, cache_dir=cache)
+            least = chance.choice([0, size // 3])
+            datasets.append(dataset.filter(pc.field("n") >= least) if least else dataset)
+            kept.append(range(least, size))
+        weights = [chance.randint(1, 9) for _ in datasets]
+        data = shards.mix(datasets, weights) if len(datasets) > 1 else datasets[0]
+        stream = partial(shards.Stream, data, shuffle=chance.random() < 0.8, seed=seed)
+        _train(chance, stream, Model(kept, weights), marker, events)
+    return events
+
+
+def _train(chance, stream, model, marker, events):
+    bucketed, state = chance.random() < 0.3, None
+    for epoch in range(2):
+        for last in [False] * chance.randint(0, 3) + [True]:
+            ranks, workers = chance.randint(1, 4), chance.choice([0, 0, 1, 3])
+            options = {"window": chance.choice([1, 30_000, 10**8]), "world_size": ranks}
+            if bucketed:
+                options["buckets"] = shards.Buckets(by="tokens", budget=chance.choice([400, 2000]))
+            else:
+                options["batch_size"] = chance.randint(1, 9)
+            share, states = 1 if last else chance.random(), set()
+            for rank in range(ranks):
+                steps = stream(rank=rank, **options).decode()
+                if workers and chance.random() < 0.2:
+                    marker.touch()
+                    steps = steps.map(partial(_fatal, marker, chance.randrange(10)))
+                loader = shards.Loader(steps, workers, batch_multiplier=chance.choice([1, 3]))
+                if state is not None:
+                    loader.load_state_dict(json.loads(state))
+                loader.set_epoch(epoch)
+                batches, after = _run(loader, share, events)
+                marker.unlink(missing_ok=True)
+                states.add((len(batches), json.dumps(after)))
+                for batch in batches:
+                    model.receive(batch)
+            assert len(states) == 1, f"the ranks are out of step: {states}"
+            ((_, state),) = states
+            events["resumes"] += 1
+        model.check_after(epoch + 1, bucketed)
+    events["samples"] += model.counts.total()
+
+
+def _fatal(marker, label, sample):
+    if sample["cls"] == label:
+        faults.die_once(marker)
+    return sample
+
+
+def _run(loader, share, events):
+    """Take a share of the steps that are left, going back to the last state if a worker dies."""
+    wanted = int(share * (len(loader) - loader.state_dict()["step"]))
+    saved = [], loader.state_dict()
+    for _ in range(2):
+        try:
+            for batch in islice(loader, wanted - len(saved[0])):
+                saved = [*saved[0], batch], loader.state_dict()
+            break
+        except RuntimeError as error:  # torch raises it from a signal handler, wherever we are.
+            assert "DataLoader worker" in str(error), error
+            events["killed workers"] += 1
+            loader.load_state_dict(saved[1])
+    assert len(saved[0]) == wanted, f"{len(saved[0])} steps came, but len() promised {wanted}"
+    return saved

@@ -7,8 +7,8 @@ import json
 import multiprocessing
 import tempfile
 import time
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def _loader(folders: list[Path], ranks: int) -> Loader:
 
 
 def _cost(folders: list[Path], ranks: int, state: dict[str, Any] | None) -> dict[str, float]:
-    """From paths to a first batch, in a fresh process, and then the rate of the next ones."""
+    """From paths to a first batch, in a fresh process, and on to the end of the epoch."""
     start = time.process_time()
     loader = _loader(folders, ranks)
     if state is not None:
@@ -34,10 +34,10 @@ def _cost(folders: list[Path], ranks: int, state: dict[str, Any] | None) -> dict
     batches = iter(loader)
     next(batches)
     first = time.process_time()
-    samples = sum(len(batch["__key__"]) for batch in islice(batches, 2000))
+    deque(batches, 0)
     return {
         "first_batch_cpu_seconds": first - start,
-        "samples_a_cpu_second": samples / (time.process_time() - first),
+        "epoch_cpu_seconds": time.process_time() - start,
         "peak_bytes": peak_bytes(),
         "state_bytes": len(json.dumps(loader.state_dict())),
     }

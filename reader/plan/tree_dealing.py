@@ -16,7 +16,7 @@ import numpy as np
 from .arrays import Ints, Purpose, generator, narrow, scaled, scramble
 from .slots import Slots
 
-_PROBES = 1024  # Of lanes and batches at once. Fewer would take NumPy just as long.
+_PROBES = 256  # Of lanes and batches at once. Fewer would take NumPy just as long.
 
 
 class TreeDealer:
@@ -34,7 +34,9 @@ class TreeDealer:
 
     def count(self, source: int, steps: int) -> int:
         batch = min(steps * self._slots.layout.ranks, self._batches)
-        return int(self._before(source, np.array([batch]), self._lanes).sum()) if batch else 0
+        if batch in (0, self._batches):
+            return self._quotas[source] if batch else 0
+        return int(self._before(source, np.array([batch]), self._lanes).sum())
 
     def dealt(self, source: int, low: int, high: int) -> Ints:
         return self._among_first(source, high) - self._among_first(source, low)

@@ -1,5 +1,6 @@
 """Servers that fail now and then, and processes that are killed."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -77,6 +78,7 @@ def write_source(chance, source, size, dst, options, marker, events):
         make = partial(_made, source, chance.choice(numbers), marker)
         job = partial(shards.write, numbers, make, dst, workers=1, fn_version=1, **settings)
         marker.touch()
+        gc.collect()  # Or the child might collect an old Loader, whose workers are not its own.
         process = multiprocessing.get_context("fork").Process(target=job)
         process.start()
         process.join()

@@ -94,6 +94,8 @@ class Prefetcher:
     def _fetch_ahead(self) -> None:
         while self._held < self._limit and (self._unsent or self._plan_next()):
             if self._unsent:
+                if self._held + self._unsent[0].size / 2 > self._limit:
+                    break  # A huge sample would go far beyond the limit.
                 self._send()
 
     def _send(self) -> None:

@@ -152,6 +152,21 @@ def test_a_worker_holds_less_than_a_window_of_large_samples(tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_worker_holds_at_most_five_samples_that_fill_a_window(tmp_path, shuffle):
+    size = 20 << 20
+    with shards.Writer(tmp_path) as writer:
+        for n in range(8):
+            writer.write({"__key__": str(n), "bin": np.random.default_rng(n).bytes(size)})
+    samples = iter(Stream(tmp_path, shuffle=shuffle, window="25MiB"))
+    tracemalloc.start()
+    try:
+        assert sum(len(sample["bin"]) for sample in samples) == 8 * size
+        assert tracemalloc.get_traced_memory()[1] < 5.5 * size
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("kept", [0, 60_000, 1 << 28])
 def test_rows_in_any_order_are_right_however_many_blocks_are_kept(tmp_path, monkeypatch, kept):
     monkeypatch.setattr(row_reader, "_KEPT_BYTES", kept)

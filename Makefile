@@ -16,14 +16,22 @@ test: .venv/installed-dev
 test-without-core: .venv/installed-dev
 	SHARDS_NO_CORE=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/native $(ARGS)
 
-# The tests again, with the oldest release of each dependency that pyproject.toml allows.
-test-minimums: .venv-minimums/installed
-	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile $(ARGS)
+# The tests again, with the oldest release of each dependency that pyproject.toml allows. The
+# Hugging Face libraries need later ones, so their tests run apart, with transformers 4.57.
+test-minimums: .venv-minimums/installed .venv-transformers4/installed
+	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile \
+		-k "not test_frameworks and not from-webdataset" $(ARGS)
+	.venv-transformers4/bin/pytest tests/integration/test_frameworks.py $(ARGS)
 
 .venv-minimums/installed: $(PACKAGE)
 	$(PYTHON) -m venv --clear .venv-minimums
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(@D)/pins.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[dev]' 'transformers==4.57.*'
+	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[dev]'
+	touch $@
+
+.venv-transformers4/installed: $(PACKAGE)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[dev]' 'transformers==4.57.*'
 	touch $@
 
 SOAK_SECONDS ?= 600

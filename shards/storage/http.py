@@ -231,7 +231,8 @@ def _up_to(size: int | None, response: Response, encoded: bool) -> bytes:
 
 
 def _finish(response: Response) -> None:
-    if response.length_remaining is not None and response.length_remaining < 4096:
+    short = response.length_remaining is not None and response.length_remaining < 4096
+    if short and "Content-Encoding" not in response.headers:  # Older urllib3 cannot drain those.
         response.drain_conn()  # Which keeps the connection for the next request.
     response.close()
     response.release_conn()

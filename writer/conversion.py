@@ -1,15 +1,19 @@
 """`convert`: from data as it lies to one dataset for each split."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from shards.checks import choice
-from shards.storage import Location
+from shards.storage import Location, open_storage
 from shards.writer import jobs, parts, sources, tasks
+from shards.writer.dry_run import outline
 from shards.writer.shard import BLOCK_SIZE, SHARD_SIZE, Packing
-from shards.writer.sources.base import Options
+from shards.writer.sources.base import Options, Source
+
+_log = logging.getLogger("shards.convert")
 
 
 def convert(
@@ -26,13 +30,28 @@ def convert(
     part: Sequence[int] | None = None,
     on_error: str = "raise",
     progress: bool | None = None,
+    dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> jobs.Result:
-    """Convert a path, URL, glob, list of them, or Dataset. Nothing is published unless all is well.
+    """Convert files, or data that is in Python. Nothing is published unless all is well.
 
-    It takes the options of `shards convert`. `progress=None` shows a bar on a terminal. After a
-    failure, the same call keeps the finished shards and does the rest.
+    After a failure, the same call keeps the finished shards and does the rest. The other arguments
+    are the options of `shards convert`, such as `split="val"` or `label_column="breed"`.
+
+    Args:
+        src: A path, URL, glob or list of them; a `Dataset`; a Hugging Face dataset or dataset dict;
+            a pandas or Polars frame; an Arrow table; or a map-style torch dataset.
+        dst: A folder or URL. Of several splits, each goes to `dst/<split>`.
+        progress: Whether to show a bar. None shows it on a terminal.
+        dry_run: Write nothing, and only describe what would be written.
+
+    Returns:
+        The datasets, what became of each file, and notes. Its `warnings` are logged too.
+
+    Example:
+        >>> done = shards.convert("photos/", "data/photos", max_side=512)
+        >>> done.datasets, done.warnings
     """
     settings = jobs.Settings(
         dst=dst,
@@ -49,8 +68,31 @@ def convert(
     for name in options:
         choice("An option of convert", name, [f.name for f in dataclasses.fields(Options)])
     wanted = Options(storage_options=storage_options, **options)
-    with sources.read(src, wanted, settings.check_destination().url()) as source:
-        identity = repr(dataclasses.replace(wanted, storage_options=None))
-        run = jobs.run_whole if part is None else parts.run_part
-        cut = partial(tasks.cut, shard_bytes=settings.packing.shard_bytes)
-        return run(source, jobs.open_targets(source, identity, settings), cut, True, settings)
+    root = open_storage(dst, storage_options) if dry_run else settings.check_destination()
+    with sources.read(src, wanted, root.url()) as source:
+        if dry_run:
+            problems: list[tasks.Problem] = []
+            outlines = [outline(split, problems) for split in source.splits]
+            done = jobs.Result(
+                format=source.format,
+                datasets={},
+                skipped=problems,
+                notes=source.notes,
+                outlines=outlines,
+            )
+        else:
+            identity = repr(dataclasses.replace(wanted, storage_options=None))
+            run = jobs.run_whole if part is None else parts.run_part
+            cut = partial(tasks.cut, shard_bytes=settings.packing.shard_bytes)
+            done = run(source, jobs.open_targets(source, identity, settings), cut, True, settings)
+        return _accounted(done, source)
+
+
+def _accounted(done: jobs.Result, source: Source) -> jobs.Result:
+    chosen = None if source.is_whole else [split.name for split in source.splits]
+    groups = source.account.groups(chosen, (problem.where for problem in done.skipped))
+    notes = done.notes + [str(group) for group in groups if not group.used]
+    done = dataclasses.replace(done, why=source.why, files=groups, notes=notes)
+    for warning in done.warnings:
+        _log.warning("%s", warning)
+    return done

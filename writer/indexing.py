@@ -43,7 +43,7 @@ def index_tars(
     choice("mode", mode, ("create", "overwrite"))
     block_bytes = byte_size("block_size", block_size)
     workers = engines.cores() if workers is None else whole("workers", workers)
-    _, data, entries = listing.gather(src, storage_options)
+    _, data, entries, _ = listing.gather(src, storage_options)
     tars = _plain_tars(data, entries)
     home = data if dst is None else open_storage(dst, storage_options)
     if dst is None:
@@ -74,7 +74,7 @@ def index_tars(
                 "to index. Check the path."
             )
         samples = publication.commit().samples
-    notes = names.passed_over(empty, "without samples") + left.notes()
+    notes = [f"Passed over {names.some(empty)}, without samples."] * bool(empty) + left.notes()
     if len(found := {splits.of_path(tar.name) or "others" for tar in tars}) > 1:
         notes.append(
             f"This is one dataset of {names.some(sorted(found))}. To keep splits apart, index "

@@ -14,9 +14,11 @@ from shards.format import index, manifest
 from shards.progress import progress_bar
 from shards.storage import Location, Storage, open_storage, within
 from shards.writer import engines, fingerprints, leftovers, tasks
+from shards.writer.dry_run import Outline
 from shards.writer.publishing import MODES, Publication, existing, listed
 from shards.writer.receipts import Receipt
 from shards.writer.shard import Packing
+from shards.writer.sources.account import FileGroup
 from shards.writer.sources.base import Source, Split
 
 Cut = Callable[[Iterable[tasks.Item]], Iterator[list[tasks.Item]]]
@@ -24,12 +26,20 @@ Cut = Callable[[Iterable[tasks.Item]], Iterator[list[tasks.Item]]]
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `convert`, `write` or `commit` did."""
+    """What `convert`, `write` or `commit` did. After a dry run, `datasets` is empty."""
 
     format: str
     datasets: dict[str, int]  # The URL of each published dataset, and the samples that it holds.
     skipped: list[tasks.Problem]  # Where and why, for each thing that was left out.
-    notes: list[str]  # What was found or assumed.
+    notes: list[str]  # What was found, assumed or passed over.
+    why: str = ""  # The format was chosen.
+    files: list[FileGroup] = field(default_factory=list)  # What became of the source's files.
+    outlines: list[Outline] = field(default_factory=list)  # What a dry run would have written.
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was left out although it looks like data, and what to do about it."""
+        return [f"{group} {group.remedy}" for group in self.files if group.remedy]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +116,8 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
         storage = storage_of(settings.dst, folder, settings.storage_options)
         publication = Publication(storage, settings.mode, own)
         _describe(publication, split, settings.metadata)
+        if split.unique is not None:
+            split.unique.reserve(publication.keys)
         targets.append(
             Target(
                 name=split.name,
@@ -233,9 +245,9 @@ def earlier_runs(targets: list[Target]) -> list[str]:
             notes.append(f"Kept {target.kept:,} shards that an earlier run wrote to {url}.")
         elif any(name.startswith(leftovers.JOB) and "-task-" in name for name in found):
             notes.append(
-                f"{url} held unfinished work. It was not used, since fn uses a "
-                f"{target.unreadable}, which may have changed. To keep such work, give the same "
-                "fn_version to every run."
+                f"{url} held unfinished work. It was not used, since the source uses a "
+                f"{target.unreadable}, which may have changed. To keep the work of write, give "
+                "the same fn_version to every run."
                 if target.unreadable
                 else f"{url} held unfinished work on other input or options. It was not used."
             )

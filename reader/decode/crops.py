@@ -12,7 +12,7 @@ import torch
 
 from shards.checks import whole
 from shards.errors import OptionError
-from shards.format import images
+from shards.format import images, label_maps
 from shards.format.blocks import Sample
 
 from . import pixels
@@ -33,6 +33,11 @@ class Crop(ABC):
     ) -> torch.Tensor:
         """Decode one image of a sample. Equal seeds crop images of equal size alike."""
         return torch.from_numpy(pixels.crop(data, partial(self._frame, sample, seed), placing))
+
+    def apply_to_labels(self, labels: np.ndarray, sample: Sample, seed: int) -> np.ndarray:
+        """Cut a mask as `apply` cuts an image of its size, by the nearest pixel."""
+        box, size = self._frame(sample, seed, *labels.shape)
+        return label_maps.resized(labels, pixels.whole_box(box, *labels.shape), size)
 
     @abstractmethod
     def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:

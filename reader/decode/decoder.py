@@ -12,7 +12,7 @@ from webdataset import autodecode
 
 from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
-from shards.format import codecs, images
+from shards.format import codecs, images, label_maps
 from shards.format.blocks import Sample
 from shards.format.columns import MISSING, columns_of
 
@@ -67,6 +67,7 @@ class Decoder:
         only: str | Collection[str] | None,
         columns: Collection[str],
         allow_pickle: bool,
+        masks: Collection[str] = (),
     ) -> None:
         given = [_handler(each) for each in (*(pre or ()), *handlers, *(post or ()))]
         self.draws = any(getattr(h, "draws", not isinstance(h, _ImageHandler)) for h in given)
@@ -77,6 +78,10 @@ class Decoder:
         self._decodes_images, self._uses_codecs = bool(given), post is None
         self._only = set(only.split()) if isinstance(only, str) else only
         self._columns, self._allow_pickle = frozenset(columns), allow_pickle
+        # Masks follow the first of our handlers for images. Without one they are like any field.
+        ours = [handler for handler in given if isinstance(handler, Crop | _ImageHandler)]
+        self._masks = frozenset(masks if ours else ())
+        self._mask_handler = next(iter(ours), None)
 
     def expands(self, fields: Collection[str]) -> bool:
         """Whether samples with these fields can become many times as large."""
@@ -92,7 +97,10 @@ class Decoder:
         seed = random.getrandbits(64) if self.draws else 0
         for field, data in sample.items():
             if type(data) is bytes and self._wants(field):
-                decoded[field] = self._value(field, data, decoded, seed, new_image)
+                if field in self._masks:
+                    decoded[field] = self._mask(field, sample, decoded, seed)
+                else:
+                    decoded[field] = self._value(field, data, decoded, seed, new_image)
         return decoded
 
     def on_columns(self, batch: Batch, seeds: list[int], allocate: Allocator | None) -> bool:
@@ -101,11 +109,12 @@ class Decoder:
         if not isinstance(columns, dict):
             return False
         notes: dict[int, Sample] = {}  # What a crop is told of a sample, and what it adds to it.
+        pictures = {f: v for f, v in columns.items() if self._masks and images.is_image(f)}
         for field, values in columns.items():
             if isinstance(values, list) and self._wants(field):
                 decoded = self._by_codec(field, values)
                 if decoded is None:
-                    decoded = self._one_by_one(field, batch, seeds, notes, allocate)
+                    decoded = self._one_by_one(field, batch, seeds, notes, allocate, pictures)
                 columns[field] = decoded
         if notes:
             added = columns_of([notes.get(row, {}) for row in range(len(batch))], MISSING)
@@ -136,6 +145,7 @@ class Decoder:
         seeds: list[int],
         notes: dict[int, Sample],
         allocate: Allocator | None,
+        pictures: dict[str, Any],  # The columns of images as they were, if there are masks.
     ) -> Any:
         columns: Any = batch.columns
         values, shapes = list(columns[field]), columns.get("__shape__")
@@ -145,10 +155,30 @@ class Decoder:
                 told = notes.setdefault(row, {"__shape__": shapes[row]}) if shapes else {}
                 seed = seeds[row] if seeds else 0
                 try:
-                    values[row] = self._value(field, data, told, seed, stack.placing(row))
+                    if field in self._masks:
+                        own = {name: column[row] for name, column in pictures.items()}
+                        values[row] = self._mask(field, own, told, seed)
+                    else:
+                        values[row] = self._value(field, data, told, seed, stack.placing(row))
                 except SampleError as error:
                     batch.failures[row] = error
         return stack.column(values)
+
+    def _mask(self, field: str, stored: Sample, sample: Sample, seed: int) -> Any:
+        """A mask's labels: cut as its image is, and in the same kind of container."""
+        handler: Any = self._mask_handler
+        kind = "torch" if isinstance(handler, Crop) else autodecode.imagespecs[handler.spec][0]
+        try:
+            if kind == "pil":
+                return images.decode(stored[field], None)
+            labels = label_maps.decode(stored[field])
+            if isinstance(handler, Crop):
+                _check_size(labels, {f: v for f, v in stored.items() if f not in self._masks})
+                labels = handler.apply_to_labels(labels, sample, seed)
+        except SampleError as error:
+            raise SampleError(f"the mask {field!r} cannot be decoded: {error}") from error
+        labels = labels.astype(np.int64, order="C")
+        return torch.from_numpy(labels) if kind == "torch" else labels
 
     def _value(
         self, field: str, data: bytes, sample: Sample, seed: int, placing: pixels.Placing
@@ -178,6 +208,17 @@ class Decoder:
             elif result is not None:
                 return result
         return data
+
+
+def _check_size(labels: np.ndarray, sample: Sample) -> None:
+    """A mask of another size would be cut from another box."""
+    if main := images.main_field(name for name, value in sample.items() if type(value) is bytes):
+        _, width, height, _ = images.read_header(sample[main])
+        if labels.shape != (height, width):
+            raise SampleError(
+                f"it has {labels.shape[1]} x {labels.shape[0]} pixels, but its image has "
+                f"{width} x {height}"
+            )
 
 
 def _handler(handler: Handler | str) -> Handler:

@@ -50,8 +50,7 @@ def crop(data: bytes, framing: Framing, placing: Placing) -> np.ndarray:
     ordinary = _ordinary_jpeg(data)
     header = ordinary or images.read_header(data)
     box, size = framing(header.height, header.width)
-    left, right = _whole_pixels(box[0], box[2], header.width)
-    top, bottom = _whole_pixels(box[1], box[3], header.height)
+    left, top, right, bottom = whole_box(box, header.height, header.width)
     # A JPEG can be decoded at a half, a quarter or an eighth of its size for much less.
     spare = min((bottom - top) / size[0], (right - left) / size[1])
     shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
@@ -73,6 +72,13 @@ def crop(data: bytes, framing: Framing, placing: Placing) -> np.ndarray:
         turned = stored.transpose(0, 2, 1) if swapped else stored
         out[...] = turned[:, :: -1 if flipped else 1, :: -1 if mirrored else 1]
     return out
+
+
+def whole_box(box: Box, height: int, width: int) -> tuple[int, int, int, int]:
+    """The nearest box of whole pixels within an image."""
+    left, right = _whole_pixels(box[0], box[2], width)
+    top, bottom = _whole_pixels(box[1], box[3], height)
+    return left, top, right, bottom
 
 
 def _ordinary_jpeg(data: bytes) -> images.Header | None:

@@ -16,6 +16,7 @@ from webdataset import filters, reraise_exception
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError
+from shards.format import images, label_maps
 from shards.storage import Location
 
 from .. import frameworks
@@ -138,11 +139,39 @@ class Stream(IterableDataset[Any]):
         partial: bool = True,
         handler: ErrorHandler = reraise_exception,
         allow_pickle: bool = False,
+        masks: str | Collection[str] | None = None,
     ) -> Self:
-        """Decode fields by their extension. Values that are not bytes always pass through."""
-        columns = self._worker.reader.columns
+        """Decode fields by their extension. Values that are not bytes always pass through.
+
+        Args:
+            handlers: Crops, webdataset's image specs such as "rgb8", or functions of a field's
+                name and bytes. `pre`, `post`, `only`, `partial` and `handler` are webdataset's.
+            allow_pickle: Whether to decode pickles, which can run code.
+            masks: The fields whose pixels are labels, by default those that the dataset's metadata
+                lists. A crop cuts them as it cuts the image, and gives int64 [height, width].
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream.decode(shards.RandomResizedCrop(512), masks="seg.png")
+        """
+        reader = self._worker.reader
+        if masks is None:
+            listed = (label_maps.fields_in(each.manifest.metadata) for each in reader.view.stores)
+            masks = set(chain.from_iterable(listed))
+        else:
+            masks = masks.split() if isinstance(masks, str) else masks
+            for field in masks if not self._worker.pipeline.stages else ():
+                choice("A field of masks", field, list(filter(images.is_image, reader.field_names)))
         decoder = Decoder(
-            handlers, pre=pre, post=post, only=only, columns=columns, allow_pickle=allow_pickle
+            handlers,
+            pre=pre,
+            post=post,
+            only=only,
+            columns=reader.columns,
+            allow_pickle=allow_pickle,
+            masks=masks,
         )
         on_columns = decoder.takes_columns and handler is reraise_exception
         stage = Stage(

@@ -1,14 +1,17 @@
 """`shards convert`."""
 
+import dataclasses
 import json
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shards.cli.common import JsonFlag, StorageOptions, option, say, storage_options
+from shards.cli.common import JsonFlag, StorageOptions, option, printable, say, storage_options
 from shards.errors import OptionError
 
 if TYPE_CHECKING:
+    from shards.writer.dry_run import Outline
     from shards.writer.jobs import Result
 
 
@@ -19,6 +22,7 @@ def convert(
     split: Annotated[str | None, option("Convert only this split, to DST itself.")] = None,
     mode: Annotated[str, option("create, append or overwrite.")] = "create",
     on_error: Annotated[str, option("raise, or skip what cannot be read.")] = "raise",
+    dry_run: Annotated[bool, option("Write nothing; show what would be.", "--dry-run")] = False,
     compression: Annotated[str, option("zstd, or none for plain tars.")] = "zstd",
     shard_size: Annotated[str, option("Uncompressed bytes in a shard.")] = "64MiB",
     block_size: Annotated[str, option("Uncompressed bytes in a block.")] = "1MiB",
@@ -62,6 +66,7 @@ def convert(
 
     from shards.writer import conversion
 
+    logging.getLogger("shards.convert").addFilter(lambda _: False)  # `tell` prints the warnings.
     done = conversion.convert(
         src[0] if len(src) == 1 else src,
         dst,
@@ -81,13 +86,43 @@ def _part(text: str) -> tuple[int, int]:
 
 def tell(done: "Result", as_json: bool) -> None:
     """Say what a job did."""
+    if done.why:
+        say(f"The format is {done.format}, since {done.why}.")
+    for group in done.files:
+        if group.used:
+            say(str(group))
+    alarming = {str(group) for group in done.files if group.remedy}
     for note in done.notes:
-        say(note)
+        if note not in alarming:
+            say(note)
     for problem in done.skipped:
-        say(f"Left out {problem.where}: {problem.reason}")
+        say(f"{'Cannot read' if done.outlines else 'Left out'} {problem.where}: {problem.reason}")
     for url, samples in done.datasets.items():
         say(f"Converted {done.format} to {url}: {samples:,} samples.")
-    if done.skipped:
+    if done.outlines:
+        for outline in () if as_json else done.outlines:
+            print(printable("\n".join(_lines(outline))), flush=True)
+        say("This was a dry run, which wrote nothing and made only the first samples.")
+    elif done.skipped:
         say(f"{len(done.skipped):,} left out, as listed above.")
+    for warning in done.warnings:
+        say(f"WARNING: {warning}")
     if as_json:
-        print(json.dumps(vars(done) | {"skipped": [p._asdict() for p in done.skipped]}, indent=2))
+        skipped = [problem._asdict() for problem in done.skipped]
+        whole = dataclasses.asdict(done) | {"skipped": skipped, "warnings": done.warnings}
+        print(json.dumps(whole, indent=2))
+
+
+def _lines(outline: "Outline") -> list[str]:
+    count = "an unknown number of" if outline.count is None else f"{outline.count:,}"
+    classes = ", ".join(outline.classes[:10]) + ", ..." * (len(outline.classes) > 10)
+    return [
+        f"{f'The split {outline.split}' if outline.split else 'The dataset'} has {count} samples.",
+        f"  classes  {f'{len(outline.classes):,}: {classes}' if classes else 'none'}",
+        f"  fields   {', '.join(outline.fields)}",
+        f"  columns  {', '.join(f'{name} ({kind})' for name, kind in outline.columns.items())}",
+        *(
+            "  sample   " + "; ".join(f"{name}: {text}" for name, text in sample.items())
+            for sample in outline.samples
+        ),
+    ]

@@ -28,6 +28,7 @@ FORMATS = {
 }
 EXTENSIONS = {extension: name for name, extensions in FORMATS.items() for extension in extensions}
 MAIN = "image"
+BANDS = "shards.bands"  # In the `info` of an image that shows only some of its file's bands.
 
 _PREFERENCE = {name: place for place, name in enumerate((MAIN, *EXTENSIONS))}
 _ORIENTATION_TAG = 0x0112
@@ -42,6 +43,7 @@ _UPRIGHT = {
 }
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 100}, "WEBP": {"lossless": True}}
 _LOSSLESS_MARKERS = (b"\xff\xc3", b"\xff\xcb")
+_LONG_TEXT_BYTES = 1000  # Less cannot expand to Pillow's limit of 1 MiB.
 _ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
 
 
@@ -131,14 +133,17 @@ def decode_as_stored(data: bytes, shrink: int) -> tuple[Image.Image, int]:
     """
     try:
         image = opened(data)
-        width, drafted = image.width, None
-        # libjpeg ignores the scale of a lossless JPEG, and would overrun the smaller buffer.
-        if shrink > 1 and not any(marker in data for marker in _LOSSLESS_MARKERS):
-            drafted = image.draft(None, (width // shrink, image.height // shrink))
+        width, size = image.width, (image.width // shrink, image.height // shrink)
+        draft = drafted(image, data, size) if shrink > 1 else None
         image.load()
-        return _convert(image, "RGB"), round(width / drafted[1][2]) if drafted else 1
+        return _convert(image, "RGB"), round(width / draft[1][2]) if draft else 1
     except Exception as error:
         raise _unreadable(error) from None
+
+
+def drafted(image: Image.Image, data: bytes, size: tuple[int, int]) -> Any:
+    """As `Image.draft`. libjpeg does not scale a lossless JPEG, and would overrun its buffer."""
+    return None if any(marker in data for marker in _LOSSLESS_MARKERS) else image.draft(None, size)
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
@@ -150,13 +155,56 @@ def opened(data: bytes) -> Image.Image:
     """As `Image.open`, whose limit on pixels is a global setting and too low for new cameras."""
     for factory, accept in _openers():
         if accept(data[:16]) is True:
-            image = factory(io.BytesIO(data), "")
+            try:
+                image = factory(io.BytesIO(_without_long_text(data)), "")
+            except SyntaxError:
+                if factory.format != "TIFF":
+                    raise
+                image = _deep_tiff(data)
             if image.width * image.height > IMAGE_PIXELS:
                 raise ValueError(
                     f"{image.width} x {image.height} is over the limit of {IMAGE_PIXELS:,} pixels"
                 )
             return image
     raise ValueError("unknown format")
+
+
+def _without_long_text(data: bytes) -> bytes:
+    """A PNG without its compressed texts, such as Photoshop's XMP, which Pillow may refuse."""
+    if not data.startswith(b"\x89PNG"):
+        return data
+    kept, start, at = [], 0, 8
+    while at + 8 <= len(data) and data[at + 4 : at + 8] != b"IEND":
+        size, kind = int.from_bytes(data[at : at + 4]) + 12, data[at + 4 : at + 8]
+        if kind in (b"iTXt", b"zTXt") and size > _LONG_TEXT_BYTES:
+            kept.append(data[start:at])
+            start = at + size
+        at += size
+    return b"".join([*kept, data[start:]]) if kept else data
+
+
+def _deep_tiff(data: bytes) -> Image.Image:
+    """The first three bands of a TIFF that Pillow has no mode for, such as a satellite's."""
+    try:
+        import tifffile
+    except ImportError:
+        raise ValueError("a TIFF with such bands needs shardstream[formats]") from None
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page: Any = file.pages[0]
+        if page.size > 4 * IMAGE_PIXELS or page.ndim != 3:
+            raise ValueError(f"a TIFF of the shape {page.shape} is too large, or no picture")
+        bands = np.moveaxis(page.asarray(), page.axes.index("S"), -1)
+    image = Image.fromarray(_eight_bits(bands[..., [0, 1, 2] if bands.shape[-1] > 2 else [0] * 3]))
+    image.format, image.info[BANDS] = "TIFF", bands.shape[-1]
+    return image
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    """Pillow would clip 16-bit grey to white, and fractions to black."""
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values)
+        return (values * 255 + 0.5 if values.max() <= 1 else values).clip(0, 255).astype(np.uint8)
+    return (values.astype(np.int64).clip(0, 65535) >> 8 * (values.itemsize > 1)).astype(np.uint8)
 
 
 @lru_cache(maxsize=1)
@@ -180,8 +228,8 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _convert(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
     return image if image.mode == mode else image.convert(mode)

@@ -37,6 +37,8 @@ def examples(tmp_path_factory, s3_server):
     for name in ("photos", "drawings", "val", "part1"):
         shards.convert(folder / "photos", folder / "data" / name)
     lay_out(folder / "books", {f"{n}.txt": f"Chapter {n}\n\nThe end." for n in range(9)})
+    pairs = [f"{kind}/{n}.png" for kind in ("images", "masks") for n in range(4)]
+    lay_out(folder / "scenes", dict.fromkeys(pairs, image_bytes()))
     (folder / "tars").mkdir()
     with wds.ShardWriter(f"{folder}/tars/train-%03d.tar", maxcount=10, verbose=0) as sink:
         for n in range(40):

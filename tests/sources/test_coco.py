@@ -254,7 +254,7 @@ def test_annotations_line_up_after_exif_orientation(tmp_path, orientation):
         (CLEAN | {"annotations": [BOX, 7]}, "annotations[1]: it has no image_id"),
         (changed(annotations={"category_id": 4}), "category_id 4 is not among"),
         (changed(annotations={"category_id": ...}), "neither a category_id nor a caption"),
-        (changed(annotations={"segments_info": []}), "it is panoptic"),
+        (changed(annotations={"segments_info": []}), "is panoptic, but its masks"),
         (changed(annotations={"bbox": [1, 2, 3]}), "bbox must be"),
         (changed(annotations={"bbox": [1, 2, -3, 4]}), "bbox must be x, y, width and height"),
         (changed(annotations={"bbox": ["1,5", 2, 3, 4]}), "bbox must be"),
@@ -279,7 +279,7 @@ def test_skip_lists_what_it_left_out(convert):
         "labels.json, annotations[1]",
         "b.png",
     ]
-    assert done.notes[1:] == [
+    assert sorted(done.notes[1:]) == [
         "Passed over 1 file of other JSON: stats.json.",
         "Passed over 1 file that no COCO file lists: images/extra.png.",
     ]

@@ -55,6 +55,7 @@ def test_class_folders_as_people_leave_them(tmp_path):
         "Classes, from the folders' names: cat, dog.",
         "In no class folder, so without cls: cover.png.",
         "Passed over 1 file of another kind: cat/b.heic.",
+        "Passed over 2 files of a hidden kind: __MACOSX/cat/._a.jpg, cat/.DS_Store.",
     ]
 
 

@@ -226,7 +226,7 @@ def test_scaled_moves_all_geometry_and_leaves_the_original():
     half = {"bbox": [5, 1.5, 50, 7.5], "segmentation": [[[5, 1.5], [10, 7.5]]]}
     described = table() | {"cells": [shape | {"sublines": [shape]}, {"transcript": []}]}
     for module in (pubtabnet, scitsr, lrc):
-        assert module.scaled(described, 0.5, 0.25, (50, 15)) == described | {
+        assert module.FORMAT.scale[1](described, 0.5, 0.25, (50, 15)) == described | {
             "cells": [half | {"sublines": [half]}, {"transcript": []}]
         }
 

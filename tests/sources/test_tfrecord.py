@@ -162,7 +162,7 @@ SECOND = framed(detected("b.jpg"))
     [
         (GOOD + SECOND[:-1], "cut short", "a"),
         (GOOD + SECOND[:5], "cut short", "a"),
-        (gzip.compress(GOOD) + gzip.compress(SECOND)[:-200], "gzip data is cut", "a"),
+        (gzip.compress(GOOD) + gzip.compress(SECOND)[:-200], "compressed data is cut", "a"),
         (GOOD + b"\1" + SECOND[1:] + LAST, "length fails its checksum", "a"),
         (GOOD + SECOND[:99] + b"?" + SECOND[100:] + LAST, "data fails its checksum", "ac"),
         (GOOD + checked(struct.pack("<Q", 2**60)), "limit of 1 GiB", "a"),

@@ -128,7 +128,9 @@ def test_image_sets_are_the_splits(tmp_path):
     found = {split.name: samples_of(split) for split in (tmp_path / "dst").iterdir()}
     ids = {s: {k: objects(v)[0]["category_id"] for k, v in found[s].items()} for s in found}
     assert ids == {"train": {"001": 3}, "val": {"002": 2}, "test": {"003": 1}}
-    assert all(word in " ".join(done.notes) for word in ("004.xml", "trainval", "without XML: 9"))
+    assert all(
+        word in " ".join(done.notes) for word in ("004.xml", "trainval", "lists 9, without XML")
+    )
     assert list(converted(src, tmp_path / "both", split="trainval")) == ["001", "002"]
 
 

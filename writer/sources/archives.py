@@ -4,47 +4,25 @@ What cannot be read in place is copied to a numbered scratch file. No name from 
 reaches the file system.
 """
 
-import bz2
-import gzip
-import lzma
+import math
 import os
 import posixpath
 import re
-import shutil
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, NamedTuple, Protocol
-
-import zstandard
+from typing import IO, NamedTuple, Protocol
 
 from shards.errors import CorruptError, SourceError, StorageError
 from shards.format import tar
 from shards.lazy import cached_property
 from shards.storage import Storage, open_storage
-from shards.writer.sources import names
+from shards.writer.sources import compression, names
 
 SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tzst|tar\.(gz|bz2|xz|zstd?))\Z", re.IGNORECASE)
 
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor(
-        max_window_size=1 << 31
-    ).stream_reader(file, read_across_frames=True),
-}
-_DAMAGE = (
-    CorruptError,
-    EOFError,
-    OSError,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    zlib.error,
-    zstandard.ZstdError,
-)
+_DAMAGE = (CorruptError, zipfile.BadZipFile, *compression.DAMAGE)
 _CHUNK_BYTES = 1 << 20
 _INFLATED_WHOLE_BYTES = 4 << 20  # A larger member is read in pieces, unless it is an image.
 _EXTENSION_BYTES = 16 << 20
@@ -83,11 +61,16 @@ class Forwards(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class Scratch:
-    """Temporary files, which last until `stack` closes."""
+class _TooLargeError(Exception):
+    """Its argument is the limit."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
+
+class Scratch:
+    """Temporary files, which last until `stack` closes. It counts expanded bytes against `room`."""
+
+    def __init__(self, stack: ExitStack, room: float = math.inf) -> None:
+        self._stack, self._room = stack, room
+        self._expanded = 0
         self._count = 0
 
     @cached_property
@@ -99,8 +82,20 @@ class Scratch:
         self._count += 1
         name = str(self._count)
         with self._writing(), open(self._storage.url(name), "xb") as file:
-            shutil.copyfileobj(source, file, _CHUNK_BYTES)
+            while chunk := source.read(_CHUNK_BYTES):
+                self.check(file.tell() + len(chunk))
+                file.write(chunk)
             return Member(self._storage, name, 0, file.tell())
+
+    def check(self, size: int) -> None:
+        """Refuse an archive that would add this many bytes to those of the ones before it."""
+        if self._expanded + size > self._room:
+            raise _TooLargeError(self._room)
+
+    def spend(self, size: int) -> None:
+        """Count an archive's members."""
+        self.check(size)
+        self._expanded += size
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -125,6 +120,11 @@ def reading(url: str) -> Iterator[None]:
     """Turn whatever a damaged archive raises into an error that names it."""
     try:
         yield
+    except _TooLargeError as error:
+        raise SourceError(
+            f"{url} takes the archives inside archives past {error.args[0]:,} bytes, which is the "
+            "limit for a source of this size. If it is sound, unpack the outer archive first."
+        ) from None
     except _DAMAGE as error:
         raise SourceError(
             f"{url} is cut short, damaged or not an archive: {error}. Copy it again."
@@ -140,12 +140,13 @@ def members(
             found = dict(_zip_members(storage, name, scratch, encoding))
         else:
             found = _tar_members(storage, name, scratch)
+            scratch.spend(sum(member.size + tar.RECORD for member in found.values()))
     for path in found:
         if path.partition("/")[0] == "..":
             raise SourceError(
                 f"{storage.url(name)} holds {path!r}, which lies outside it. Pack it again."
             )
-    return {path: member for path, member in found.items() if not names.is_hidden(path)}
+    return found
 
 
 def _relative(path: str) -> str:
@@ -156,16 +157,20 @@ def _zip_members(
     storage: Storage, name: str, scratch: Scratch, encoding: str | None
 ) -> Iterator[tuple[str, Member]]:
     url = storage.url(name)
-    with storage.open(name) as file, zipfile.ZipFile(file) as archive:
+    with storage.open(name) as file, _opened_zip(file, url, encoding) as archive:
+        total = sum(info.file_size + tar.RECORD for info in archive.infolist())
+        scratch.check(total)
         for info in archive.infolist():
             if info.filename.endswith(("/", "\\")):
                 continue
-            path = _relative(_zip_name(info, url, encoding))
+            path = _relative(info.filename)
             if info.flag_bits & _ENCRYPTED:
                 raise SourceError(f"{url} needs a password. Unpack it first.")
             deflated = info.compress_type == zipfile.ZIP_DEFLATED
             small = info.file_size <= _INFLATED_WHOLE_BYTES or names.is_image(path)
-            if info.compress_type == zipfile.ZIP_STORED or (deflated and small):
+            in_place = info.compress_type == zipfile.ZIP_STORED or (deflated and small)
+            # An inner archive is read in many pieces, so it is inflated only once.
+            if in_place and not (deflated and SUFFIX.search(path)):
                 zipped = Zipped(info.compress_size, deflated, info.CRC)
                 yield path, Member(storage, name, info.header_offset, info.file_size, zipped)
                 continue
@@ -176,20 +181,15 @@ def _zip_members(
                 raise SourceError(
                     f"{url}: {path} has a compression that Python cannot read. Unpack it first."
                 ) from None
+        scratch.spend(total)
 
 
-def _zip_name(info: zipfile.ZipInfo, url: str, encoding: str | None) -> str:
-    if (
-        info.flag_bits & _UTF8_NAME
-        or info.filename.isascii()
-        or info.filename != info.orig_filename
-    ):
-        return info.filename
+def _opened_zip(file: IO[bytes], url: str, encoding: str | None) -> zipfile.ZipFile:
     try:  # zipfile assumes code page 437, but macOS and Linux write UTF-8 without saying so.
-        return info.filename.encode("cp437").decode(encoding or "utf-8-sig")
-    except UnicodeError:
+        return zipfile.ZipFile(file, metadata_encoding=encoding or "utf-8")
+    except UnicodeDecodeError as error:
         raise SourceError(
-            f"{url}: the name {info.filename!r} is not {encoding or 'UTF-8'}. "
+            f"{url}: the name {error.object!r:.200} is not {encoding or 'UTF-8'}. "
             "Give the encoding, such as --encoding cp437, or unpack it first."
         ) from None
 
@@ -222,10 +222,7 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
     """A tar's plain bytes, to be read forwards. It is `file` itself if that is not compressed."""
     head = file.read(tar.RECORD)
     file.seek(0)
-    for magic, decompress in _DECOMPRESSORS.items():
-        if head.startswith(magic) and not _is_header(head):
-            return decompress(file)
-    return file
+    return file if _is_header(head) else compression.decompressed(file)
 
 
 def walk_tar(file: IO[bytes], length: int) -> Iterator[tuple[str, int, int, str | None]]:
@@ -256,6 +253,9 @@ def tar_entries(file: Forwards) -> Iterator[TarEntry]:
             if extended or any(file.read(tar.RECORD)):
                 raise CorruptError(f"the tar header at byte {at:,}, after {last}, is blank")
             return
+        if header[156:157] == b"V":  # The label of `tar --label`, which states no size.
+            at = begin = at + tar.RECORD
+            continue
         raw, size, kind = tar.parse_header(header, extended)
         start = at + tar.RECORD
         at = start + tar.padded(size)

@@ -1,7 +1,8 @@
 """What a source format is given, and what it gives back."""
 
+import codecs
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from dataclasses import field as default
 from typing import Any
 
@@ -11,6 +12,8 @@ from shards.checks import whole
 from shards.errors import OptionError
 from shards.format import images
 from shards.writer.encoding import Picture
+from shards.writer.sources.account import Account
+from shards.writer.sources.unique import UniqueKeys
 from shards.writer.tasks import Item, Make
 
 # The options that say what a table's columns are for.
@@ -48,6 +51,19 @@ class Options:
             whole("max_side", self.max_side)
         if self.quality is not None and whole("quality", self.quality) > 100:
             raise OptionError(f"quality must be from 1 to 100, got {self.quality}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise OptionError(
+                "--encoding must name an encoding, such as cp1252 or utf-16; "
+                f"got {self.encoding!r}."
+            ) from None
+
+    def given(self) -> list[str]:
+        """The names of the options that the user has set."""
+        return [
+            f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], (), {})
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +83,8 @@ class Split:
     metadata: Mapping[str, Any] = default(default_factory=dict)
     schema: pa.Schema | None = None  # Fixed column types, starting with index.SAMPLE_SCHEMA's.
     may_be_empty: bool = False
+    unique: UniqueKeys | None = None  # What renames its repeated keys, if they may be renamed.
+    names_files: bool = False  # Whether the account is complete only once `items` has been read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +93,12 @@ class Source:
 
     format: str
     splits: list[Split]
-    notes: list[str] = default(default_factory=list)  # What was found, assumed or passed over.
+    notes: list[str] = default(default_factory=list)  # What was found or assumed.
     stamp: str = ""  # Changes when anything does that `make` reads and items do not show.
     unreadable: str | None = None  # Something that `make` uses and `stamp` could not cover.
+    why: str = ""  # This format was chosen.
+    account: Account = default(default_factory=Account)
+    is_whole: bool = True  # Or else only one split was asked for.
 
 
 def picture(data: bytes) -> Picture:

@@ -14,8 +14,7 @@ from shards.storage import Storage
 from shards.writer.sources import classic, names, pickles, splits
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
-
-OPTIONS = ()
+from shards.writer.sources.source_format import Format
 
 _TEN = r"(data_batch_\d|test_batch)(\.bin)?"
 _HUNDRED = r"(train|test)(\.bin)?"
@@ -26,7 +25,6 @@ _NAMING = classic.Naming(
     others=r"batches\.meta(\.txt)?|meta|(fine|coarse)_label_names\.txt",
     archive=r"cifar-100?-(python|binary)\.(tar\.gz|tgz|tar)",
 )
-claimed = _NAMING.claimed
 
 _IMAGE_BYTES = 3 * 32 * 32
 _RUN_RECORDS = 200
@@ -47,7 +45,8 @@ def recognise(files: Files, options: Options) -> bool:
 
 def read(files: Files, options: Options) -> Source:
     """A sample for each image. CIFAR-100's fine label is `cls`, and its coarse one a column."""
-    files, found, notes = _NAMING.gather(files)
+    files, found = _NAMING.gather(files)
+    notes = []
     if len({_version(name) for name in found}) > 1:
         raise SourceError(
             f"{files.storage.url()} mixes versions of CIFAR: {names.some(found, 8)}. "
@@ -155,3 +154,12 @@ def _run(url: str, first: int, data: np.ndarray, labels: np.ndarray) -> classic.
     pixels = data.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     columns = {"coarse_cls": labels[:, 0]} if labels.shape[1] > 1 else {}
     return classic.Run(url, first, pixels, labels[:, -1], columns)
+
+
+FORMAT = Format(
+    name="cifar",
+    evidence="files are named as CIFAR's are",
+    recognise=recognise,
+    read=read,
+    claimed=_NAMING.claimed,
+)

@@ -24,6 +24,9 @@ DIGITS = tuple("0123456789")
 RUN_BYTES = 1 << 20
 
 _FIELDS_BYTES = 2048
+_SPLITS = {"data": "train", "t10k": "test"} | {
+    s: s for s in ("train", "test", "extra", "unlabeled")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +47,8 @@ class Naming:
         """The set's files, packed or not."""
         return set(matching(files, f"{self.data}|{self.others}|{self.archive}"))
 
-    def gather(self, files: Files) -> tuple[Files, list[str], list[str]]:
-        """The files, unpacked if need be; those that hold images; and a note on the rest."""
+    def gather(self, files: Files) -> tuple[Files, list[str]]:
+        """The files, unpacked if need be, and those that hold images."""
         packed = matching(files, self.archive)
         if packed and not matching(files, self.data):
             files = only(files, packed).unpacked
@@ -60,8 +63,13 @@ class Naming:
                 f"{self.title} files lie in each of {names.some([*map(files.storage.url, homes)])}."
                 " Name one of these as the source."
             )
-        unused = sorted({entry.name for entry in files.entries} - self.claimed(files, Options()))
-        return files, found, names.passed_over(unused, "of another kind")
+        for name in matching(files, f"{self.data}|{self.others}"):
+            split = _SPLITS.get(re.split(r"[-_.]", posixpath.basename(name).lower())[0])
+            files.account.use(f"parts of {self.title}", files.storage, [name], split)
+        files.account.leave_out(
+            "whose contents lie beside it", files.storage, matching(files, self.archive), ""
+        )
+        return files, found
 
 
 class Run(NamedTuple):

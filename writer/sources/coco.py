@@ -1,26 +1,25 @@
-"""The `coco` format: instances, keypoints and captions, from any number of JSON files."""
+"""The `coco` format: instances, keypoints, captions and panoptic masks, from JSON files."""
 
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
-from shards.errors import SourceError
+from shards.errors import SampleError, SourceError
+from shards.format import label_maps
+from shards.format.images import Header
 from shards.storage import Storage
-from shards.writer.sources import coco_file, detection, images, names, splits
+from shards.writer.sources import coco_file, detection, images, mask_pixels, names, splits
 from shards.writer.sources.base import Options, Source, Split, picture
 from shards.writer.sources.detection import Annotation, Id
 from shards.writer.sources.files import Files
 from shards.writer.sources.locating import Gallery
+from shards.writer.sources.source_format import Format
 from shards.writer.tasks import Item, Problem, Record
-
-OPTIONS = ("images",)
-
-scaled = detection.scaled
 
 _MOST_FILES_IN_FOLDER = 64  # More JSON files than this each describe one thing, not a dataset.
 
@@ -32,6 +31,8 @@ class _Listed(NamedTuple):
     size: tuple[int, int] | None
     places: list[int]  # Of its annotations in the file.
     annotations: list[Any]  # As JSON: views of the file until they go to a worker.
+    members: dict[str, Any]  # Of the image's record, beyond COCO's own.
+    masks: list[str]  # The files of its panoptic annotations.
 
 
 @dataclass(slots=True)
@@ -44,7 +45,9 @@ class _Image:
 
 def recognise(files: Files, options: Options) -> bool:
     """Whether there is a COCO file."""
-    return any(coco_file.looks_right(files.storage, name) for name in _candidates(files))
+    return any(
+        coco_file.looks_right(files.storage, name, options.encoding) for name in _candidates(files)
+    )
 
 
 def claimed(files: Files, options: Options) -> set[str]:
@@ -64,7 +67,9 @@ def _candidates(files: Files) -> list[str]:
 def read(files: Files, options: Options) -> Source:
     """A sample for each image that the files list."""
     every = [entry.name for entry in files.entries if names.extension(entry.name) == "json"]
-    sources = [name for name in every if coco_file.looks_right(files.storage, name)]
+    sources = [
+        name for name in every if coco_file.looks_right(files.storage, name, options.encoding)
+    ]
     if not sources and len(files.entries) == 1:  # Reading it says best what is wrong with it.
         sources = [files.entries[0].name]
     if not sources:
@@ -86,15 +91,24 @@ def read(files: Files, options: Options) -> Source:
         for name in sources
     )
     gallery = Gallery(files)
-    make = partial(_make, gallery.storage, frozenset(category["id"] for category in categories))
+    metadata: dict[str, Any] = {"categories": categories}
+    drawings = gallery
+    if any(map(coco_file.is_panoptic, loaded.values())):
+        metadata[label_maps.METADATA] = [label_maps.FIELD]
+        if options.images is not None:
+            drawings = Gallery(replace(files, options=replace(options, images=None)))
+    known = frozenset(category["id"] for category in categories)
+    make = partial(_make, gallery.storage, drawings.storage, known)
+    for split, group in grouped.items():
+        files.account.use("annotations", files.storage, group, split)
     source = Source(format="coco", splits=[])
-    unlisted, folders = set(gallery.sizes), set()
+    folders = set()
     for split in chosen:
         found: dict[str, _Image] = {}
         problems: list[Problem] = []
         for name in grouped[split]:
-            problems += _gather(found, loaded.pop(name), files.storage, name, split, gallery)
-        unlisted -= found.keys()
+            problems += _gather(found, loaded.pop(name), files, name, split, gallery, drawings)
+        files.account.use("images", gallery.storage, found)
         folders |= set(map(posixpath.dirname, found))
         folder = posixpath.commonpath([posixpath.dirname(name) for name in found] or [""])
         source.notes.append(
@@ -106,27 +120,27 @@ def read(files: Files, options: Options) -> Source:
                 items=_items(list(found.values()), problems, folder, gallery.storage),
                 make=make,
                 count=len(found),
-                metadata={"categories": categories},
+                metadata=metadata,
                 schema=detection.SCHEMA,
             )
         )
-    source.notes.extend(names.passed_over(sorted({*every} - {*sources}), "of other JSON"))
-    if len(chosen) == len(grouped):
-        beside = sorted(name for name in unlisted if posixpath.dirname(name) in folders)
-        source.notes.extend(names.passed_over(beside, "that no COCO file lists"))
+    files.account.leave_out("of other JSON", files.storage, every)
+    beside = (name for name in gallery.sizes if posixpath.dirname(name) in folders)
+    gallery.leave_out_others("that no COCO file lists", len(chosen) == len(grouped), beside)
     return source
 
 
 def _gather(
     found: dict[str, _Image],
     contents: coco_file.Contents,
-    storage: Storage,
+    files: Files,
     name: str,
     split: str,
     gallery: Gallery,
+    drawings: Gallery,
 ) -> Iterator[Problem]:
     """Add what one file says to the images found so far, which are told apart by their files."""
-    url = storage.url(name)
+    url = files.storage.url(name)
     paths = [image.path for image in contents.images]
     entries = gallery.find(paths, name, split) if paths else []
     if paths and not any(entries):
@@ -134,7 +148,11 @@ def _gather(
             f"{url} names images, such as {paths[0]}, that are not in {gallery.storage.url()}. "
             "Give their folder with --images, or pick another split with --split."
         )
-    listed = {image.id: _Listed(url, image.size, [], []) for image in contents.images}
+    listed = {
+        image.id: _Listed(url, image.size, [], [], members, [])
+        for image, members in zip(contents.images, contents.members, strict=True)
+    }
+    masks = _masks(contents, files, name, split, drawings)
     firsts: dict[str, int] = {}
     for place, (image, entry) in enumerate(zip(contents.images, entries, strict=True)):
         where = f"{url}, images[{place}]"
@@ -149,9 +167,28 @@ def _gather(
         if owner is not None and owner in listed:
             listed[owner].places.append(place)
             listed[owner].annotations.append(contents.annotations[place])
+            listed[owner].masks.extend(filter(None, masks[place : place + 1]))
         else:
             reason = "it has no image_id" if owner is None else f"no image has the id {owner!r}"
             yield Problem(f"{url}, annotations[{place}]", reason)
+
+
+def _masks(
+    contents: coco_file.Contents, files: Files, name: str, split: str, drawings: Gallery
+) -> list[str]:
+    """The PNG of each annotation of a panoptic file, or "". Its folder is named like the file."""
+    if not coco_file.is_panoptic(contents):
+        return []
+    folder = names.stem(posixpath.basename(name))
+    paths = [f"{folder}/{path}" for path in coco_file.mask_names(contents)]
+    found = [entry.name if entry else "" for entry in drawings.find(paths, name, split)]
+    if not any(found):
+        raise SourceError(
+            f"{files.storage.url(name)} is panoptic, but its masks, such as {paths[0]}, are not in "
+            f"{drawings.storage.url()}. Unpack them beside it, or name the other files as SRC."
+        )
+    files.account.use("masks", drawings.storage, filter(None, found))
+    return found
 
 
 def _items(
@@ -168,6 +205,7 @@ def _items(
 
 def _make(
     storage: Storage,
+    mask_storage: Storage,
     category_ids: frozenset[Id],
     value: tuple[str, str, Id, list[_Listed]] | Problem,
 ) -> Iterator[Record | Problem]:
@@ -178,12 +216,22 @@ def _make(
     image = picture(storage.read(name))
     captions: list[str] = []
     by_file: list[list[Annotation]] = []
-    for url, size, places, texts in listed:
+    more: dict[str, Any] = {}
+    mask = None
+    for url, size, places, texts, members, masks in listed:
         by_file.append([])
+        more = members | more
         for place, text in zip(places, texts, strict=True):
             try:
                 given = msgspec.json.decode(text)
-                if "category_id" not in given and isinstance(given.get("caption"), str):
+                if "segments_info" in given:
+                    if mask is not None or not masks:
+                        raise SourceError("its image has two panoptic masks, or its own is missing")
+                    mask = _panoptic_mask(mask_storage, masks[0], image.header)
+                    more["segments_info"] = _segments(given, category_ids, image.header, size)
+                    continue
+                placed = any(given.get(shape) for shape in ("bbox", "segmentation", "keypoints"))
+                if not placed and isinstance(given.get("caption"), str):
                     captions.append(given["caption"])
                     continue
                 annotation = detection.tidied(given) | {"image_id": image_id}
@@ -191,13 +239,33 @@ def _make(
                 by_file[-1].append(detection.aligned(annotation, image.header, size))
             except (SourceError, msgspec.DecodeError) as error:
                 raise SourceError(f"annotations[{place}] in {url}: {error}") from None
-    yield detection.record(key, image, image_id, _merged(by_file), captions)
+    sample, columns = detection.record(key, image, image_id, _merged(by_file), captions, more)
+    yield {**sample, label_maps.FIELD: mask} if mask else sample, columns
+
+
+def _panoptic_mask(storage: Storage, name: str, header: Header) -> bytes:
+    """The file as it is, unless it must turn with its image. Its colours are the segments' ids."""
+    try:
+        labels = label_maps.decode(data := storage.read(name))
+        turned = mask_pixels.aligned(labels, header)
+    except SampleError as error:
+        raise SourceError(f"its mask {storage.url(name)}: {error}") from None
+    return data if turned is labels else label_maps.encode(turned)
+
+
+def _segments(
+    given: Annotation, known: frozenset[Id], header: Header, size: tuple[int, int] | None
+) -> list[Annotation]:
+    segments = list(
+        map(detection.tidied, msgspec.convert(given["segments_info"], list[Annotation]))
+    )
+    for segment in segments:
+        _check_category(segment, known)
+    return [detection.aligned(segment, header, size) for segment in segments]
 
 
 def _check_category(annotation: Annotation, known: frozenset[Id]) -> None:
     number = annotation.get("category_id")
-    if "segments_info" in annotation:
-        raise SourceError("it is panoptic, which cannot be converted. Name the other files as SRC")
     if not isinstance(number, Id):
         raise SourceError("it has neither a category_id nor a caption")
     if known and number not in known:
@@ -226,3 +294,14 @@ def _same_object(one: Annotation, other: Annotation) -> bool:
     """Files that were numbered apart can give one id to two objects."""
     boxes = zip(one.get("bbox") or (), other.get("bbox") or (), strict=False)
     return one["category_id"] == other["category_id"] and all(abs(a - b) <= 1 for a, b in boxes)
+
+
+FORMAT = Format(
+    name="coco",
+    evidence="a JSON file lists images and their annotations",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("annotations", detection.scaled),
+)

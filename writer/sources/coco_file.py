@@ -9,14 +9,17 @@ import msgspec
 from shards.errors import SourceError
 from shards.storage import Storage
 from shards.writer.sources.detection import Id, identifier
-from shards.writer.sources.files import text_of
+from shards.writer.sources.files import head_of, text_of
 
 T = TypeVar("T")
 
 _HEAD_BYTES = 1 << 20
 _NAME = re.compile(r"(\A|/)(instances|person_keypoints)_[^/]*\Z|\.coco\.json\Z", re.IGNORECASE)
-_LIST = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{')
-_MEMBER = re.compile(rb'"(file_name|coco_url|image_id)"\s*:')
+_LIST = re.compile(r'"(images|annotations)"\s*:\s*\[\s*\{')
+_MEMBER = re.compile(r'"(file_name|coco_url|image_id)"\s*:')
+_USUAL_MEMBERS = frozenset(
+    ("id", "file_name", "width", "height", "license", "date_captured", "coco_url", "flickr_url")
+)
 _ID = re.compile(rb'"id"\s*:\s*("[^"]{0,80}"|[\d.]+(?=\D))')
 
 
@@ -36,10 +39,20 @@ class ImageRecord(msgspec.Struct, gc=False):
         return (round(self.width), round(self.height)) if self.width and self.height else None
 
 
+class _Images(msgspec.Struct):
+    images: list[dict[str, Any]]
+
+
+class _Panoptic(msgspec.Struct):
+    file_name: str = ""
+
+
 class Contents(msgspec.Struct):
     images: list[ImageRecord]
     annotations: list[msgspec.Raw] = []
     categories: list[dict[str, Any]] | None = None
+    # What each image's record has beyond COCO's own members. `load` fills it.
+    members: list[dict[str, Any]] = msgspec.field(default_factory=list, name="(not read)")
 
 
 class _Categories(msgspec.Struct):
@@ -50,20 +63,25 @@ class _Owned(msgspec.Struct, gc=False):
     image_id: Id
 
 
-def looks_right(storage: Storage, name: str) -> bool:
+def looks_right(storage: Storage, name: str, encoding: str | None) -> bool:
     """Whether a JSON file is meant to be COCO, by its name or its beginning."""
     if _NAME.search(name):
         return True
-    head = storage.read(name, 0, _HEAD_BYTES).replace(b"\0", b"")  # So that UTF-16 is not missed.
-    head = head.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
-    if not head:  # A failed export must not pass for images without annotations.
+    head = head_of(storage, name, _HEAD_BYTES, encoding).lstrip()
+    # Neither a failed export nor another encoding may pass for images without annotations.
+    if not head or "\0" in head:
         return True
-    return not head.startswith(b"[") and bool(_LIST.search(head) and _MEMBER.search(head))
+    return not head.startswith("[") and bool(_LIST.search(head) and _MEMBER.search(head))
 
 
 def load(storage: Storage, name: str, encoding: str | None) -> Contents:
     """Read a file, and check that its images can be told apart."""
-    contents = _decode(storage, name, encoding, Contents)
+    data = text_of(storage, name, encoding).encode()
+    contents = _decode(storage, name, data, Contents)
+    contents.members = [
+        {member: value for member, value in record.items() if member not in _USUAL_MEMBERS}
+        for record in _decode(storage, name, data, _Images).images
+    ]
     places: dict[Id, int] = {}
     for place, image in enumerate(contents.images):
         image.id = identifier(image.id)
@@ -77,7 +95,22 @@ def load(storage: Storage, name: str, encoding: str | None) -> Contents:
 
 def categories(storage: Storage, name: str, encoding: str | None) -> list[dict[str, Any]]:
     """Only the categories in a file."""
-    return _decode(storage, name, encoding, _Categories).categories or []
+    data = text_of(storage, name, encoding).encode()
+    return _decode(storage, name, data, _Categories).categories or []
+
+
+def is_panoptic(contents: Contents) -> bool:
+    """Whether a file's annotations each describe a whole mask."""
+    return any(b'"segments_info"' in bytes(first) for first in contents.annotations[:1])
+
+
+def mask_names(contents: Contents) -> Iterator[str]:
+    """The file that each annotation of a panoptic file names."""
+    for annotation in contents.annotations:
+        try:
+            yield msgspec.json.decode(annotation, type=_Panoptic).file_name
+        except msgspec.ValidationError:
+            yield ""
 
 
 def owners(contents: Contents) -> Iterator[Id | None]:
@@ -90,8 +123,7 @@ def owners(contents: Contents) -> Iterator[Id | None]:
             yield None
 
 
-def _decode(storage: Storage, name: str, encoding: str | None, kind: type[T]) -> T:
-    data = text_of(storage, name, encoding).encode()
+def _decode(storage: Storage, name: str, data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
     except (msgspec.ValidationError, RecursionError) as error:

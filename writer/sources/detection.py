@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from shards.errors import SourceError
+from shards.errors import OptionError, SourceError
 from shards.format import images, index
 from shards.writer.encoding import Picture
 from shards.writer.sources import masks
+from shards.writer.sources.scaling import geometry_in
 from shards.writer.tasks import Record
 
 Annotation = dict[str, Any]
@@ -24,6 +25,7 @@ SCHEMA = index.SAMPLE_SCHEMA.append(pa.field("num_objects", pa.int64()))
 PARTS = "parts"  # Of an annotation, such as VOC's head and hands, each with its own geometry.
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0)?")
+_BOX, _KEYPOINTS = re.compile(r"(.*_)?b?box"), re.compile(r"(.*_)?(keypoints|kpts)")
 _NUMBERS = {int, float}
 _CROWD = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1}
 
@@ -169,15 +171,14 @@ def _turned(annotation: Annotation, header: images.Header) -> Annotation:
         return (values[at : at + size] for at in range(0, len(values), size))
 
     done = dict(annotation)
-    if box := done.get("bbox"):
-        x, y, width, height = box
-        done["bbox"] = [*map(min, point(x, y), point(x + width, y + height)), height, width]
-    if keypoints := done.get("keypoints"):
+    for name, (x, y, width, height) in _named(done, _BOX, 4):
+        done[name] = [*map(min, point(x, y), point(x + width, y + height)), height, width]
+    for name, keypoints in _named(done, _KEYPOINTS, 3):
         moved = (
             [*point(x, y), seen] if seen or x or y else [x, y, seen]  # 0, 0, 0 is no point.
             for x, y, seen in groups(keypoints, 3)
         )
-        done["keypoints"] = [value for keypoint in moved for value in keypoint]
+        done[name] = [value for keypoint in moved for value in keypoint]
     if isinstance(shape := done.get("segmentation"), list):
         done["segmentation"] = [[v for xy in groups(p, 2) for v in point(*xy)] for p in shape]
     elif shape:
@@ -194,10 +195,20 @@ def scaled(
 
     def moved(annotation: Annotation) -> Annotation:
         done = dict(annotation)
-        if box := done.get("bbox"):
-            done["bbox"] = _stretched(box, x_factor, y_factor)
-        if keypoints := done.get("keypoints"):
-            done["keypoints"] = _stretched(keypoints, x_factor, y_factor, 1)
+        for name, box in _named(done, _BOX, 4):
+            done[name] = _stretched(box, x_factor, y_factor)
+        for name, keypoints in _named(done, _KEYPOINTS, 3):
+            done[name] = _stretched(keypoints, x_factor, y_factor, 1)
+        for name, value in done.items():
+            known = (
+                name in ("segmentation", PARTS)
+                or _BOX.fullmatch(name)
+                or _KEYPOINTS.fullmatch(name)
+            )
+            if not known and (odd := geometry_in({name: value})) and isinstance(value, list | dict):
+                raise OptionError(
+                    f"an object has {odd!r} in pixels, in a layout that cannot be scaled"
+                )
         if done.get("area"):
             done["area"] = pixels(done["area"] * x_factor * y_factor)
         if isinstance(shape := done.get("segmentation"), list):
@@ -211,7 +222,19 @@ def scaled(
             done["segmentation"] = masks.encode(np.asarray(mask), packed=packed)
         return done | _parts(done, moved)
 
-    return described | {"annotations": list(map(moved, described["annotations"]))}
+    listed = [name for name in ("annotations", "segments_info") if name in described]
+    return described | {name: list(map(moved, described[name])) for name in listed}
+
+
+def _named(annotation: Annotation, names: re.Pattern[str], group: int) -> list[tuple[str, Any]]:
+    """The members that are named as boxes or keypoints are, such as WholeBody's `face_kpts`."""
+    found = [(name, value) for name, value in annotation.items() if names.fullmatch(name) and value]
+    found = [
+        (name, _numbers(name, value, group)) for name, value in found if isinstance(value, list)
+    ]
+    if long := [name for name, value in found if group == 4 and len(value) > 4]:
+        raise SourceError(f"{long[0]} must be x, y, width and height")
+    return found
 
 
 def _stretched(values: Sequence[float], *factors: float) -> list[float]:
@@ -231,8 +254,10 @@ def record(
     image_id: Id,
     annotations: list[Annotation],
     captions: Sequence[str] = (),
+    more: dict[str, Any] | None = None,
 ) -> Record:
-    """The sample and the columns for an image and its aligned annotations."""
+    """The sample and the columns for an image and its aligned annotations. `more` joins `json`."""
     described = {"image_id": image_id, "annotations": annotations, "captions": captions}
+    described |= {name: value for name, value in (more or {}).items() if name not in described}
     text = msgspec.json.encode(described)  # The usual encoder is slow on polygons.
     return {"__key__": key, "image": image, "json": text}, {"num_objects": len(annotations)}

@@ -1,6 +1,7 @@
 """What the folders of an image collection mean: splits first, then classes."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,20 +21,17 @@ class Arrangement(NamedTuple):
     splits: dict[str, list[Placed]]
     classes: list[str]
     notes: list[str]
+    outside: list[str]  # The files that lie in no split's folder.
 
 
 def arrange(images: Sequence[str]) -> Arrangement:
     """Sort image files into splits, and give them classes from one list."""
     notes: list[str] = []
-    wrapper = _wrapper(images)
-    grouped = _by_folder(images, wrapper)
-    loose = grouped.pop("", [])
-    if _are_splits(grouped, wrapper):
-        notes += names.passed_over(loose, "outside the splits' folders")
-        spelled = {folder: splits.of_folder(folder) or folder for folder in grouped}
-        if len(set(spelled.values())) < len(spelled):  # Train beside train.
-            spelled = {folder: folder for folder in grouped}
-        placed = {spelled[f]: _labelled(grouped[f], f"{wrapper}{f}/") for f in sorted(grouped)}
+    outside: list[str] = []
+    if spelled := _split_folders(images, ""):
+        inside = {folder: [n for n in images if n.startswith(folder)] for folder in spelled}
+        outside = [name for name in images if not name.startswith(tuple(spelled))]
+        placed = {spelled[folder]: _labelled(inside[folder], folder) for folder in sorted(spelled)}
         notes.append(f"Splits: {', '.join(placed)}.")
     else:
         placed = {"": _labelled(images, "")}
@@ -49,21 +47,33 @@ def arrange(images: Sequence[str]) -> Arrangement:
         notes.append(f"Classes, from the folders' names: {names.some(classes, 5)}.")
         if bare := [i.name for found in placed.values() for i in found if i.label is None]:
             notes.append(f"In no class folder, so without cls: {names.some(bare)}.")
-    return Arrangement(placed, classes, notes)
+    return Arrangement(placed, classes, notes, outside)
 
 
 def _is_container(folder: str) -> bool:
     return folder.lower() in _NO_CLASS or splits.of_folder(folder) is not None
 
 
-def _wrapper(images: Sequence[str]) -> str:
-    """The folders that all the images share, up to one that is named as a split."""
-    wrapper = ""
-    for folder in posixpath.commonpath([posixpath.dirname(name) for name in images]).split("/"):
-        if not folder or splits.of_folder(folder):
-            break
-        wrapper += f"{folder}/"
-    return wrapper
+def _split_folders(images: Sequence[str], prefix: str) -> dict[str, str]:
+    """The name of each split, by its folder. They may lie deeper than a cover or some figures."""
+    grouped = _by_folder(images, prefix)
+    loose = grouped.pop("", [])
+    if _are_splits(grouped, prefix):
+        spelled = {folder: splits.of_folder(folder) or folder for folder in grouped}
+        if len(set(spelled.values())) < len(spelled):  # Train beside train.
+            spelled = {folder: folder for folder in grouped}
+        return {f"{prefix}{folder}/": name for folder, name in spelled.items()}
+    words = {folder: splits.of_path(folder) or "" for folder in grouped}
+    rests = {re.sub(word, "", folder.lower(), count=1) for folder, word in words.items()}
+    if len(words) > 1 and all(words.values()) and len(rests) == 1:  # Such as img_train and img_val.
+        return {f"{prefix}{folder}/": word for folder, word in words.items()}
+    for folder, inside in grouped.items():
+        if 2 * len(inside) > len(images):
+            deeper = _split_folders(inside, f"{prefix}{folder}/")
+            others = (_split_folders(grouped[f], f"{prefix}{f}/") for f in grouped if f != folder)
+            alone = len(grouped) == 1 and not loose
+            return deeper if alone or (len(deeper) > 1 and not any(others)) else {}
+    return {}
 
 
 def _by_folder(images: Sequence[str], prefix: str) -> dict[str, list[str]]:
@@ -88,13 +98,25 @@ def _are_splits(grouped: dict[str, list[str]], prefix: str) -> bool:
 def _labelled(images: Sequence[str], root: str) -> list[Placed]:
     """The class is the first folder in which the images' paths differ, or the one they are in."""
     paths = [name[len(root) :] for name in images]
-    folders = {posixpath.dirname(path) for path in paths}
-    shared = posixpath.commonpath(list(folders))
-    depth = len(shared.split("/")) if shared else 0
-    if len(folders) == 1:
-        depth = 0
+    shared = _above_classes(paths)
     placed = []
     for name, path in zip(images, paths, strict=True):
-        below = path.split("/")[depth:-1]
-        placed.append(Placed(name, path, below[0] if below else None))
+        folder, slash, _ = path[len(shared) :].partition("/")
+        placed.append(Placed(name, path, folder if slash and path.startswith(shared) else None))
     return placed
+
+
+def _above_classes(paths: Sequence[str]) -> str:
+    """The folders that hold the classes' folders. A few loose images on the way do not count."""
+    if len(set(map(posixpath.dirname, paths))) == 1:
+        return ""
+    prefix = ""
+    while True:
+        grouped = _by_folder(paths, prefix)
+        loose = grouped.pop("", [])
+        if len(grouped) != 1:
+            return prefix
+        ((folder, paths),) = grouped.items()
+        if loose and (len(loose) >= len(paths) or len(set(map(posixpath.dirname, paths))) == 1):
+            return prefix
+        prefix += f"{folder}/"

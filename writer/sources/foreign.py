@@ -8,9 +8,11 @@ from shards.errors import SourceError
 from shards.format import keys, tar
 from shards.format.limits import SAMPLE_BYTES
 from shards.writer.sources import archives, names
+from shards.writer.sources.names import Tally
 
 _CHUNK_BYTES = 4 << 20
 _GAP_BYTES = 16 << 20  # Of members that belong to no sample. No more of them is held in memory.
+_REMEMBERED_KEYS = 1000  # Of each tar. In one that is sorted by extension, the first come again.
 
 
 class Run(NamedTuple):
@@ -19,21 +21,6 @@ class Run(NamedTuple):
     offset: int  # In the plain tar.
     raw: bytes
     keys: list[str]
-
-
-@dataclass
-class Tally:
-    """How often something happened, and the first few cases."""
-
-    count: int = 0
-    first: list[str] = field(default_factory=list)
-
-    def add(self, *cases: str, count: int = 1) -> None:
-        self.count += count
-        self.first += cases[: 3 - len(self.first)]
-
-    def __str__(self) -> str:
-        return ", ".join(self.first) + (", ..." if self.count > len(self.first) else "")
 
 
 @dataclass
@@ -129,6 +116,7 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
     fields: set[str] = set()
     begin = end = 0
     closed = True
+    earlier: dict[str, set[str]] = {}  # The fields of the first samples, by key.
     for entry in archives.tar_entries(tape):
         stop = entry.start + tar.padded(entry.size)
         parts = _parts(entry, url, left)
@@ -140,6 +128,7 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
                 yield None, end, stop
             continue
         if parts[0] != key or parts[1] in fields:
+            _check_adjacent(earlier, key, fields, url)
             if not closed:
                 yield key, begin, end
             key, fields, begin, closed = parts[0], set(), entry.begin, False
@@ -155,8 +144,20 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
             )
         fields.add(parts[1])
         end = stop
+    _check_adjacent(earlier, key, fields, url)
     if not closed:
         yield key, begin, end
+
+
+def _check_adjacent(earlier: dict[str, set[str]], key: str, fields: set[str], url: str) -> None:
+    """A key may repeat. But with wholly other fields, it is one sample in pieces."""
+    if key in earlier and fields and earlier[key].isdisjoint(fields):
+        raise SourceError(
+            f"{url}: {key}.{min(earlier[key])} and {key}.{min(fields)} are not adjacent, so they "
+            "would be two samples. Pack it again with tar --sort=name."
+        )
+    if len(earlier) < _REMEMBERED_KEYS:
+        earlier[key] = fields
 
 
 def _parts(entry: archives.TarEntry, url: str, left: Leftovers) -> tuple[str, str] | None:

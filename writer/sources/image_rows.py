@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from shards.writer.sources.base import Options
 from shards.writer.sources.table import rows_of
 from shards.writer.tasks import Problem
 
-_TABLE = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
+_TABLE = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)(\.(gz|bz2|xz|zstd?))?", re.IGNORECASE)
+_IN_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.\w+)/", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\s*file[-_ ]?name\s*", re.IGNORECASE)
 
 
@@ -35,6 +37,12 @@ def read(storage: Storage, tables: list[str], images: Iterable[str], options: Op
         return rows
     exact = {name: name for name in images}
     loosely = {names.folded(name): name for name in exact}
+    below = defaultdict(list)  # A row may leave out the folder of the archive that holds its image.
+    depth = len(_IN_ARCHIVE.findall(storage.url(tables[0])))
+    for name in (n for n in exact if len(_IN_ARCHIVE.findall(storage.url(n))) > depth):
+        folders = name.split("/")
+        for at in range(len(folders) - 1):
+            below[names.folded("/".join(folders[:at] + folders[at + 1 :]))].append(name)
     for table in tables:
         folder, url = posixpath.dirname(table), storage.url(table)
         for number, row in enumerate(rows_of(storage, table, options, rows.notes), 1):
@@ -42,6 +50,8 @@ def read(storage: Storage, tables: list[str], images: Iterable[str], options: Op
             given = row[column]
             path = names.cleaned(posixpath.join(folder, str(given or "").strip()))
             image = exact.get(path) or loosely.get(names.folded(path))
+            if image is None and len(deeper := below.get(names.folded(path), [])) == 1:
+                image = deeper[0]
             if image is None:
                 reason = f"{column} is {given!r}, which is not among the source's images"
             elif image in rows.by_image:

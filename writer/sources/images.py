@@ -12,9 +12,8 @@ from shards.storage import Entry, Storage
 from shards.writer.sources import folders, image_rows, names, splits
 from shards.writer.sources.base import Options, Source, Split, picture
 from shards.writer.sources.files import Files, text_of
+from shards.writer.sources.source_format import Format
 from shards.writer.tasks import Item, Problem, Record
-
-OPTIONS = ("shuffle", "seed", "delimiter", "decimal", "header")
 
 
 class _Image(NamedTuple):
@@ -62,7 +61,7 @@ def read(files: Files, options: Options) -> Source:
         placed = found.splits[split]
         keyed = list(zip(names.keys_of([image.path for image in placed]), placed, strict=True))
         if options.shuffle:
-            keyed.sort(key=lambda pair: _rank(pair[0], options.seed))
+            keyed.sort(key=lambda pair: shuffle_rank(pair[0], options.seed))
         for key, (name, _, label) in keyed:
             cls = None if label is None else numbers[label]
             image = _Image(
@@ -75,8 +74,18 @@ def read(files: Files, options: Options) -> Source:
     notes = found.notes + rows.notes
     if tables and (bare := [name for name in images if name not in rows.by_image]):
         notes.append(f"In no row of {names.some(tables)}, but kept: {names.some(bare)}.")
-    unused = sorted(sizes.keys() - claimed(files, options))
-    notes += names.passed_over(unused, "of another kind")
+    account, storage = files.account, files.storage
+    for split, placed in found.splits.items():
+        account.use("images", storage, (image.name for image in placed), split)
+        beside = (side for image in placed for side in sides.get(image.name, {}).values())
+        account.use("text or JSON beside an image", storage, beside, split)
+    account.use("rows on the images", storage, tables)
+    account.leave_out(
+        "outside the splits' folders",
+        storage,
+        found.outside,
+        "Move those that are samples into a split.",
+    )
     make = partial(_make, files.storage, options.encoding)
     metadata = {"classes": found.classes} if found.classes else {}
     return Source(
@@ -97,7 +106,7 @@ def _split_of(path: str, found: folders.Arrangement, default: str) -> str:
     return default
 
 
-def _rank(key: str, seed: int) -> bytes:
+def shuffle_rank(key: str, seed: int) -> bytes:
     """A place in the random order. A hash, since NumPy's shuffles may change with its version."""
     return xxh3_128_digest(f"{seed}/{key}".encode(errors="surrogateescape"))
 
@@ -134,3 +143,13 @@ def _joined(text: str, row: bytes | None, url: str) -> Any:
     if disputed := [name for name in shared if own.get(name, shared[name]) != shared[name]]:
         raise SourceError(f"{url} and its row of metadata differ in {names.some(disputed)}")
     return shared | own
+
+
+FORMAT = Format(
+    name="images",
+    evidence="there are images, and no annotations",
+    recognise=recognise,
+    read=read,
+    options=("shuffle", "seed", "delimiter", "decimal", "header"),
+    claimed=claimed,
+)

@@ -58,6 +58,7 @@ class Place(NamedTuple):
 class _Found(NamedTuple):
     folder: Place
     entries: list[Entry]
+    hidden: Sequence[str] = ()
 
 
 class _Addressed(Storage):
@@ -92,8 +93,15 @@ class _Addressed(Storage):
         return (self._own[name], "") if name in self._own else (self._folder, name)
 
 
-def gather(src: Any, options: StorageOptions) -> tuple[Place, Storage, list[Entry]]:
-    """The deepest folder that holds all that `src` names, and those files in it, sorted."""
+class Listing(NamedTuple):
+    place: Place
+    storage: Storage
+    entries: list[Entry]  # Sorted.
+    hidden: list[str]
+
+
+def gather(src: Any, options: StorageOptions) -> Listing:
+    """The deepest folder that holds all that `src` names, and those files in it."""
     places = [Place.of(each) for each in (src if isinstance(src, list | tuple) else [src])]
     if not places:
         raise OptionError("The list of sources is empty. Name at least one file or folder.")
@@ -108,10 +116,12 @@ def gather(src: Any, options: StorageOptions) -> tuple[Place, Storage, list[Entr
     found = [each for place in places for each in _find(place, opened)]
     root = places[0]._replace(path=posixpath.commonpath([each.folder.path for each in found]))
     entries: dict[str, Entry] = {}
-    for folder, listed in found:
+    hidden = []
+    for folder, listed, unlisted in found:
         prefix = _below(root, folder.path + "/")
-        entries |= {prefix + e.name: e._replace(name=prefix + e.name) for e in listed}
-    return root, opened(root), sorted(entries.values())
+        hidden += [prefix + name for name in unlisted]
+        entries |= {prefix + e.name: Entry(prefix + e.name, e.size, e.stamp) for e in listed}
+    return Listing(root, opened(root), sorted(entries.values()), sorted(hidden))
 
 
 def seekable(storage: Storage, entries: list[Entry], stack: ExitStack) -> Storage:
@@ -160,9 +170,7 @@ def _expanded(place: Place) -> list[Place]:
         return [place]
 
 
-def _gather_from_web(
-    places: list[Place], options: StorageOptions
-) -> tuple[Place, Storage, list[Entry]]:
+def _gather_from_web(places: list[Place], options: StorageOptions) -> Listing:
     root = places[0]._replace(path=posixpath.commonpath([place.parent.path for place in places]))
     named = {unquote(_below(root, place.path)): place for place in places}
     own = {
@@ -172,7 +180,7 @@ def _gather_from_web(
     }
     storage = _Addressed(root.open(options), own)
     try:
-        return root, storage, [storage.entry(name) for name in sorted(named)]
+        return Listing(root, storage, [storage.entry(name) for name in sorted(named)], [])
     except NotFoundError as error:
         raise NotFoundError(
             f"{error} A web server cannot be listed, so name the files, as in part-{{00..15}}.csv."
@@ -204,9 +212,15 @@ def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
     except NotFoundError:
         pass
     storage = opened(place)
-    if entries := visible(storage):
-        return _Found(place, entries)
-    if os.path.isdir(place.path) if not place.origin else any(storage.list()):
+    entries, hidden = [], []
+    for entry in storage.list():
+        if is_hidden(entry.name):
+            hidden.append(entry.name)
+        else:
+            entries.append(entry)
+    if entries:
+        return _Found(place, entries, hidden)
+    if hidden or (not place.origin and os.path.isdir(place.path)):
         raise SourceError(f"{storage.url()} is empty, or holds only hidden files. Check the path.")
     if refusal is not None:
         raise refusal

@@ -2,8 +2,9 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from urllib.parse import unquote
 
 from shards.errors import SourceError, StorageError
 from shards.storage import Entry
@@ -19,7 +20,7 @@ class Gallery:
     """The images of a source: at `--images`, or else among its files, in its archives or nearby."""
 
     def __init__(self, files: Files) -> None:
-        self._given = files.options.images is not None
+        self._given, self._account = files.options.images is not None, files.account
         self._annotations_in = ""  # The source's folder, seen from the gallery's.
         found = self._look(files)
         self.storage = found.storage
@@ -35,17 +36,26 @@ class Gallery:
         if self._given:
             place = listing.Place.of(options.images)
             if not (place.on_web and not names.extension(place.path)):
-                given = files.stack.enter_context(open_files(options.images, options))
+                given = files.stack.enter_context(
+                    open_files(options.images, options, account=files.account)
+                )
                 files.seen.extend(given.seen)
-                return given if _has_images(given) else given.unpacked
-        elif _has_images(files) or place is None or _has_images(files.unpacked):
-            return files if _has_images(files) else files.unpacked
+                return _down_to_images(given)
+        elif _has_images(inside := _down_to_images(files)) or place is None:
+            return inside
         elif (folder := posixpath.basename(place.path)).lower().startswith(_ANNOTATION_FOLDERS):
             place, self._annotations_in = place.parent, folder
         storage = place.open(options.storage_options)
         entries = [] if place.on_web else listing.visible(storage)
         files.seen.extend(entry for entry in entries if names.is_image(entry.name))
         return replace(files, storage=storage, entries=entries, place=place)
+
+    def leave_out_others(self, why: str, all_splits: bool, unused: Iterable[str]) -> None:
+        """Account for images without annotations. After --split, they may be another split's."""
+        remedy = "Add their annotations, or convert them with --format images."
+        if not all_splits:
+            why, remedy = "that the chosen split does not name", ""
+        self._account.leave_out(why, self.storage, unused, remedy)
 
     def find(
         self, wanted: Sequence[str], source: str, split: str, *, stems: bool = False
@@ -62,7 +72,11 @@ class Gallery:
         wanted = [names.cleaned(path) for path in wanted]
         if self.on_web:
             return self._probe(wanted, home, split)
-        choices = [self._choices(path, splits.kind(split), stems) for path in wanted]
+        kind = splits.kind(split)
+        # Label Studio writes its paths as in URLs.
+        choices = [
+            self._choices(p, kind, stems) or self._choices(unquote(p), kind, stems) for p in wanted
+        ]
         if all(len(found) < 2 for found in choices):
             paths = [next(iter(found.values()), None) for found in choices]
         else:
@@ -79,7 +93,7 @@ class Gallery:
                     continue
                 folder = "/".join(name.split("/")[: -ending.count("/") - 1])
                 exact = posixpath.basename(name) == posixpath.basename(path)
-                if not _of_another_split(folder, kind) and (exact or folder not in found):
+                if not of_another_split(folder, kind) and (exact or folder not in found):
                     found[folder] = name
             if found:
                 return found
@@ -123,6 +137,12 @@ class Gallery:
         return [None] * len(wanted)
 
 
+def _down_to_images(files: Files) -> Files:
+    while not _has_images(files) and files.has_archives:
+        files = files.unpacked
+    return files
+
+
 def _has_images(files: Files) -> bool:
     return any(names.is_image(entry.name) for entry in files.entries)
 
@@ -133,7 +153,8 @@ def endings(path: str) -> list[str]:
     return ["/".join(parts[at:]) for at in range(len(parts))]
 
 
-def _of_another_split(folder: str, kind: str | None) -> bool:
+def of_another_split(folder: str, kind: str | None) -> bool:
+    """Whether a folder's path names a split of another kind than this one."""
     kinds = set(filter(None, map(splits.kind, folder.split("/"))))
     # `trainval` holds both `train` and `val`.
     return bool(kind and kinds and not any(k in kind or kind in k for k in kinds))

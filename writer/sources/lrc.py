@@ -10,11 +10,8 @@ from shards.writer.sources import grids, images, names, pickles, splits, structu
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
 from shards.writer.sources.locating import Gallery
+from shards.writer.sources.source_format import Format
 from shards.writer.tasks import Problem
-
-OPTIONS = ("images",)
-
-scaled = grids.scaled
 
 _NUMBER_BYTES = 8
 
@@ -44,6 +41,8 @@ def read(files: Files, options: Options) -> Source:
         split: [_part(files.storage, name) for name in listed if split in chosen]
         for split, listed in grouped.items()
     }
+    for split, listed in grouped.items():
+        files.account.use("annotations", files.storage, listed, split)
     return structure.source("lrc", files, Gallery(files), parts, _parse)
 
 
@@ -128,3 +127,14 @@ def _parse(data: bytes) -> grids.Table:
 
 def _are_whole(values: Any) -> bool:
     return isinstance(values, list) and all(type(v) in (int, float) and v % 1 == 0 for v in values)
+
+
+FORMAT = Format(
+    name="lrc",
+    evidence="a file is a list record cache",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("cells", grids.scaled),
+)

@@ -11,9 +11,8 @@ from shards.errors import SampleError, SourceError
 from shards.writer.sources import archives, classic, names, splits
 from shards.writer.sources.base import Options, Source, Split, picture
 from shards.writer.sources.files import Files
+from shards.writer.sources.source_format import Format
 from shards.writer.tasks import Item, Problem, Record
-
-OPTIONS = ()
 
 _NAME = re.compile(
     r"(?:(?P<category>[^/]+)_)?(?P<split>train|val|test)_lmdb(?P<file>/data\.mdb|/lock\.mdb|\.zip)"
@@ -67,8 +66,10 @@ def read(files: Files, options: Options) -> Source:
         )
     classes = sorted({category for _, category in found if category})
     numbers = {"": classic.UNLABELLED} | {name: number for number, name in enumerate(classes)}
-    unused = sorted({entry.name for entry in files.entries} - claimed(files, options))
-    source = Source(format="lsun", splits=[], notes=names.passed_over(unused, "of another kind"))
+    for (split, _), copies in found.items():
+        files.account.use("LSUN databases", files.storage, copies, split)
+    files.account.leave_out("of locks and packed copies", files.storage, _named(files), "")
+    source = Source(format="lsun", splits=[])
     for split in splits.select(dict.fromkeys(split for split, _ in found), options.split):
         databases = [
             _Database(*_local(files, copies), category, numbers[category])
@@ -98,6 +99,7 @@ def _local(files: Files, copies: list[str]) -> tuple[str, str]:
             f"{names.some([*map(files.storage.url, copies)])} are of one category and split. "
             "Name only one of them as the source."
         )
+    files.account.use("LSUN databases", files.storage, copies)
     url = files.storage.url(copies[0])
     if os.path.isfile(url):
         return url, url
@@ -158,3 +160,12 @@ def _make(value: tuple[_Database, int, list[tuple[bytes, bytes]]]) -> Iterator[R
         else:
             key = f"{database.category}/{name}" if database.category else name
             yield {"__key__": key, "image": image, "cls": database.cls}, None
+
+
+FORMAT = Format(
+    name="lsun",
+    evidence="a database is named as LSUN's are",
+    recognise=recognise,
+    read=read,
+    claimed=claimed,
+)

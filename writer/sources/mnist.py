@@ -1,20 +1,18 @@
 """The `mnist` format: IDX files of grey images and of labels, plain or gzip."""
 
-import gzip
 import posixpath
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from shards.storage import Storage
-from shards.writer.sources import classic, splits
+from shards.writer.sources import classic, compression, splits
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
-
-OPTIONS = ()
+from shards.writer.sources.source_format import Format
 
 _NAMING = classic.Naming(
     title="MNIST",
@@ -22,7 +20,6 @@ _NAMING = classic.Naming(
     data=r"(train|t10k)-images[-.]idx3-ubyte(\.gz)?",
     others=r"(train|t10k)-labels[-.]idx1-ubyte(\.gz)?",
 )
-recognise, claimed = _NAMING.recognise, _NAMING.claimed
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _BYTES_MAGIC = 0x800  # Plus the number of dimensions.
@@ -42,7 +39,8 @@ _CLASSES = {
 
 def read(files: Files, options: Options) -> Source:
     """A sample for each image."""
-    files, found, notes = _NAMING.gather(files)
+    files, found = _NAMING.gather(files)
+    notes = []
     storage = files.storage
     found.sort(key=lambda name: name.lower().endswith(".gz"))  # The plain file is quicker.
     sources = {
@@ -72,9 +70,7 @@ def _opened(storage: Storage, name: str, dimensions: int) -> Iterator[tuple[IO[b
     """An IDX file after its header, and its shape."""
     url, header = storage.url(name), struct.Struct(f">{1 + dimensions}I")
     with storage.open(name) as stored:
-        packed = stored.read(2) == b"\x1f\x8b"  # Browsers unpack it, and keep the name.
-        stored.seek(0)
-        file: Any = gzip.GzipFile(fileobj=stored) if packed else stored
+        file = compression.decompressed(stored)  # Browsers unpack it, and keep the name.
         with classic.inflating(url):
             data = file.read(header.size)
         if len(data) < header.size:
@@ -102,3 +98,12 @@ def _runs(storage: Storage, name: str, labels: np.ndarray) -> Iterator[classic.R
         for first, rows in classic.records(file, url, count, height * width):
             pixels = rows.reshape(-1, height, width)
             yield classic.Run(url, first, pixels, labels[first : first + len(rows)])
+
+
+FORMAT = Format(
+    name="mnist",
+    evidence="files are named as MNIST's are",
+    recognise=_NAMING.recognise,
+    read=read,
+    claimed=_NAMING.claimed,
+)

@@ -1,5 +1,6 @@
 """What the names of a source's files say, and how messages list them."""
 
+import dataclasses
 import posixpath
 import unicodedata
 from collections import Counter
@@ -11,6 +12,21 @@ from shards.storage import Entry
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
 
 
+@dataclasses.dataclass
+class Tally:
+    """How often something happened, and the first few cases."""
+
+    count: int = 0
+    first: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, *cases: str, count: int = 1) -> None:
+        self.count += count
+        self.first += cases[: 3 - len(self.first)]
+
+    def __str__(self) -> str:
+        return ", ".join(self.first) + (", ..." if self.count > len(self.first) else "")
+
+
 def is_hidden(name: str) -> bool:
     """Whether a file, or a folder above it, is hidden or was left by a file manager."""
     return any(part.startswith(".") or part in _LITTER for part in name.lower().split("/"))
@@ -19,6 +35,11 @@ def is_hidden(name: str) -> bool:
 def extension(name: str) -> str:
     """A name's last extension, in lower case and without the dot."""
     return posixpath.splitext(name)[1][1:].lower()
+
+
+def uncompressed(name: str) -> str:
+    """A name without an ending such as `.gz`."""
+    return stem(name) if extension(name) in ("gz", "bz2", "xz", "zst", "zstd") else name
 
 
 def ending_in(entries: Iterable[Entry], *extensions: str) -> list[str]:
@@ -58,12 +79,6 @@ def some(names: Collection[str], most: int = 3) -> str:
     """The first few of some names, for a message."""
     shown = ", ".join(list(names)[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
-
-
-def passed_over(unused: Collection[str], why: str) -> list[str]:
-    """A note on files that give no sample, if there are any."""
-    count = "1 file" if len(unused) == 1 else f"{len(unused):,} files"
-    return [f"Passed over {count} {why}: {some(unused)}."] if unused else []
 
 
 def side_files(paths: Sequence[str]) -> dict[str, dict[str, str]]:

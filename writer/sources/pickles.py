@@ -80,7 +80,10 @@ class _NumberType:
 
 
 class _Unpickler(pickle._Unpickler):
-    """Built on the Python unpickler, since the C one allocates what a damaged length asks for."""
+    """Built on the Python unpickler, since `find_class` alone does not make the C one safe.
+
+    That one allocates what a damaged length asks for, and crashes on a deeply nested key.
+    """
 
     stack: list[Any]
     read: Callable[[int], bytes]

@@ -12,18 +12,15 @@ import msgspec
 
 from shards.errors import SourceError
 from shards.format.bands import Span
-from shards.writer.sources import classic, grids, images, names, splits, structure
+from shards.writer.sources import classic, grids, images, splits, structure
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
 from shards.writer.sources.locating import Gallery
+from shards.writer.sources.source_format import Format
 from shards.writer.sources.table import text
 from shards.writer.tasks import Problem
 
-OPTIONS = ("images",)
-
-scaled = grids.scaled
-
-_FILES = r".*\.jsonl(\.gz)?"
+_FILES = r".*\.jsonl(\.(gz|bz2|xz|zstd?))?"
 _SNIFFED_FILES, _SNIFFED_LINES = 8, 8
 _MARK = re.compile(r'"structure"\s*:\s*\{\s*"tokens"\s*:')
 _SPLIT = re.compile(r"\w([\w.-]{0,98}\w)?")  # It will name a folder.
@@ -99,7 +96,8 @@ def read(files: Files, options: Options) -> Source:
         records = _records(files, name, split, problems=split == first)
         parts[split].append(structure.Part(name, listed, records))
     source = structure.source("pubtabnet", files, Gallery(files), parts, _parse)
-    source.notes.extend(names.passed_over(sorted({*every} - sources), "of other JSON Lines"))
+    files.account.use("annotations", files.storage, sorted(sources))
+    files.account.leave_out("of other JSON Lines", files.storage, every)
     return source
 
 
@@ -181,3 +179,14 @@ def _sections(markup: str) -> Iterator[tuple[bool, list[list[tuple[int, int]]], 
             yield in_head, rows, top
             rows, in_head, top = [], tag == "thead", top + len(rows)
     yield in_head, rows, top
+
+
+FORMAT = Format(
+    name="pubtabnet",
+    evidence="a JSON Lines file has the tokens of tables",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("cells", grids.scaled),
+)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shards.errors import SampleError
+from shards.errors import OptionError, SampleError
 from shards.format import images
 from shards.writer.encoding import Picture
 
@@ -34,7 +34,7 @@ def reencoded(source: Picture, size: tuple[int, int], quality: int | None) -> Pi
         image.info.clear()
         buffer = io.BytesIO()
         image.save(buffer, images.EXTENSIONS[extension], icc_profile=profile, **options)
-    except SampleError:
+    except (SampleError, OptionError):
         raise
     except Exception as error:  # Pillow raises nearly anything on bad bytes.
         raise SampleError(f"its image cannot be re-encoded ({error})") from None
@@ -49,9 +49,11 @@ def _decoded(source: Picture, size: tuple[int, int]) -> tuple[Image.Image, bytes
         size = (size[1], size[0]) if orientation > 4 else size
         image = images.opened(source.data)
         # The decoder shrinks by up to 8 for free. The box leaves out what it pads.
-        _, box = image.draft(None, size) or (None, None)
+        _, box = images.drafted(image, source.data, size) or (None, None)
     else:
         image = images.decode(source.data, None)
+        if image.info.get(images.BANDS):
+            raise OptionError("its TIFF has several deep bands, which cannot be written back")
     profile = None if image.mode in ("CMYK", "LAB") else image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         return _resized_deep(image, size), profile

@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
-from shards.format import bands, codecs, images
+from shards.format import bands, codecs, images, label_maps
 from shards.writer.encoding import Picture
 from shards.writer.sources import reencoding
 from shards.writer.sources.base import Options, Split, picture
@@ -38,7 +38,9 @@ def applied(split: Split, options: Options, scales: Mapping[str, Scale]) -> Spli
     """
     if options.max_side is None and options.quality is None:
         return split
-    make = _Scaling(split.make, options.max_side, options.quality, scales)
+    make = _Scaling(
+        split.make, options.max_side, options.quality, scales, label_maps.fields_in(split.metadata)
+    )
     return replace(split, items=map(partial(_item, options.max_side), split.items), make=make)
 
 
@@ -57,6 +59,7 @@ class _Scaling:
     max_side: int | None
     quality: int | None
     scales: Mapping[str, Scale]
+    masks: Sequence[str]
 
     def __call__(self, placed: tuple[str, Any]) -> Iterator[Record | Problem]:
         where, value = placed
@@ -83,7 +86,9 @@ class _Scaling:
             return sample, columns
         done = {name: value for name, value in sample.items() if name != field}
         if size != before:
-            _refuse_companions(done, before)
+            _refuse_companions({f: v for f, v in done.items() if f not in self.masks}, before)
+            for mask in done.keys() & self.masks:
+                done[mask] = _scaled_mask(mask, codecs.encode(mask, done[mask]), before, size)
             sides = dict(zip(("width", "height"), size, strict=True))
             columns = {name: sides.get(name, value) for name, value in (columns or {}).items()}
             if "json" in done:
@@ -111,7 +116,7 @@ class _Scaling:
                     factors = size[0] / before[0], size[1] / before[1]
                     scaled = scale(described, *factors, size)
                     return msgspec.json.encode(scaled), scaled
-            name = _geometry_in(described, None)
+            name = geometry_in(described)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise SampleError(f"the geometry in its json cannot be scaled ({error!r})") from None
         if name is not None:
@@ -121,7 +126,7 @@ class _Scaling:
         return text, {}
 
 
-def _geometry_in(value: Any, under: str | None) -> str | None:
+def geometry_in(value: Any, under: str | None = None) -> str | None:
     """The name of a member that holds positions. Fractions of the image need no scaling."""
     if isinstance(value, dict):
         inner = [(v, k if _GEOMETRY_NAME.fullmatch(k) else under) for k, v in value.items()]
@@ -130,7 +135,14 @@ def _geometry_in(value: Any, under: str | None) -> str | None:
     else:
         is_list = isinstance(value, str) and re.match(r"[\[(\s]*([2-9]|\d\d)[\d.]*[, ]", value)
         return under if is_list or (isinstance(value, int | float) and abs(value) > 2) else None
-    return next(filter(None, (_geometry_in(*each) for each in inner)), None)
+    return next(filter(None, (geometry_in(*each) for each in inner)), None)
+
+
+def _scaled_mask(field: str, data: bytes, before: tuple[int, int], size: tuple[int, int]) -> bytes:
+    labels = label_maps.decode(data)
+    if labels.shape[::-1] != before:
+        raise SampleError(f"its mask {field!r} has another size than its image")
+    return label_maps.encode(label_maps.resized(labels, (0, 0, *before), size[::-1]))
 
 
 def _refuse_companions(others: Mapping[str, Any], size: tuple[int, int]) -> None:

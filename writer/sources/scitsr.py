@@ -12,12 +12,9 @@ from shards.errors import SourceError
 from shards.storage import Entry, Storage
 from shards.writer.sources import grids, images, names, splits, structure
 from shards.writer.sources.base import Options, Source
-from shards.writer.sources.files import Files, text_of
+from shards.writer.sources.files import Files, head_of, text_of
 from shards.writer.sources.locating import Gallery
-
-OPTIONS = ("images",)
-
-scaled = grids.scaled
+from shards.writer.sources.source_format import Format
 
 _FOLDERS = ("structure", "json")  # Where both exist, the first is read.
 _EDGES = ("start_col", "start_row", "end_col", "end_row")
@@ -30,13 +27,10 @@ class _Contents(msgspec.Struct):
 
 def recognise(files: Files, options: Options) -> bool:
     """Whether a folder of structures has files that give their cells' rows."""
-    heads = (
-        files.storage.read(entry.name, 0, _SNIFFED_BYTES)
+    return any(
+        '"start_row"' in head_of(files.storage, entry.name, _SNIFFED_BYTES, options.encoding)
         for entries in _folders(files).values()
         for entry in entries[:_SNIFFED_FILES]
-    )
-    return any(
-        '"start_row"' in head.decode(options.encoding or "utf-8", "ignore") for head in heads
     )
 
 
@@ -72,6 +66,7 @@ def read(files: Files, options: Options) -> Source:
     for split, grouped in splits.grouped([f"{folder}/" for folder in folders]).items():
         for folder in grouped:
             entries = folders[folder[:-1]]
+            files.account.use("annotations", files.storage, (e.name for e in entries), split)
             paths = [f"{names.stem(posixpath.basename(entry.name))}.png" for entry in entries]
             records = [structure.Described(files.storage.url(n), size, n) for n, size, _ in entries]
             parts[split].append(structure.Part(folder.lstrip("/"), paths, records, stems=True))
@@ -96,3 +91,14 @@ def _parse(storage: Storage, encoding: str | None, name: str) -> grids.Table:
         cells.append({"transcript": cell.pop("content", None), **cell})
     depth = max((bottom + 1 for _, top, _, bottom in spans if top == 0), default=0)
     return grids.table(spans, cells, range(depth))
+
+
+FORMAT = Format(
+    name="scitsr",
+    evidence="JSON files give the rows and columns of cells",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("cells", grids.scaled),
+)

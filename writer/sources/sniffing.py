@@ -19,7 +19,7 @@ _SIDE_FILES = {"txt": "images", "json": "images", "xml": "voc"}
 # Files that are each a whole table or collection, and so belong to other formats.
 _COLLECTIONS = re.compile(
     r"(?:\A|\.)(?:csv|tsv|jsonl|ndjson|parquet|parq|pq|arrows?|feather|ipc|bin|mat|mdb|lrc|xml"
-    r"|tfrecords?[-\w]*|record[-\w]*|zip|tar|tgz)(?:\.gz)?\Z|\Agz\Z"
+    r"|tfrecords?[-\w]*|record[-\w]*|zip|tar|tgz)(?:\.(?:gz|zst|bz2|xz))?\Z|\Agz\Z"
 )
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(?:[-_]of[-_]\d+)?")
 
@@ -28,6 +28,7 @@ class _Look(NamedTuple):
     fields: list[frozenset[str]]  # Of each sample. Any plain image extension counts as MAIN.
     in_folders: bool
     whole: bool  # Whether that is all that the tar holds.
+    scattered: bool  # Whether most keys come again, further on.
 
 
 def are_shards(storage: Storage, tars: Sequence[str]) -> bool:
@@ -55,6 +56,8 @@ def _formats(look: _Look, series: bool) -> list[str]:
     """Nothing for a packed folder. Else "webdataset", and then any format that fits as well."""
     counts = Counter(field for fields in look.fields for field in fields)
     usual = {field for field, count in counts.items() if 2 * count > len(look.fields)}
+    if look.scattered and (series or "cls" in counts):
+        return ["webdataset"]  # Which then says that a sample's members must be adjacent.
     if not usual:
         return []
     if 2 * sum(len(fields) > 1 for fields in look.fields) > len(look.fields):
@@ -68,7 +71,10 @@ def _formats(look: _Look, series: bool) -> list[str]:
         return ["webdataset", "images"][: 1 + look.in_folders] if series else []
     if any(map(_COLLECTIONS.search, counts)) or len(counts) > 1:
         return []
-    return ["webdataset"] if series or (look.whole and usual.isdisjoint(_SIDE_FILES)) else []
+    packed = all(field.endswith(".gz") for field in usual)  # As only a writer of shards makes them.
+    return (
+        ["webdataset"] if series or packed or (look.whole and usual.isdisjoint(_SIDE_FILES)) else []
+    )
 
 
 def _is_series(tars: Sequence[str]) -> bool:
@@ -107,4 +113,9 @@ def _look(storage: Storage, name: str) -> _Look:
     ]
     if not whole and len(fields) > 1:
         fields.pop()  # It may have more fields.
-    return _Look(fields, any("/" in names.cleaned(key) for key, _ in parts), whole)
+    return _Look(
+        fields,
+        any("/" in names.cleaned(key) for key, _ in parts),
+        whole,
+        3 * len(dict(parts)) <= 2 * len(fields) and len(set(parts)) == len(parts) > 0,
+    )

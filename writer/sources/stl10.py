@@ -9,8 +9,7 @@ from shards.storage import Storage
 from shards.writer.sources import classic, splits
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
-
-OPTIONS = ()
+from shards.writer.sources.source_format import Format
 
 _NAMING = classic.Naming(
     title="STL-10",
@@ -19,7 +18,6 @@ _NAMING = classic.Naming(
     others=r"(train|test)_y\.bin|class_names\.txt|fold_indices\.txt",
     archive=r"stl10_binary\.(tar\.gz|tgz|tar)",
 )
-recognise, claimed = _NAMING.recognise, _NAMING.claimed
 
 _SIDE = 96
 _IMAGE_BYTES = 3 * _SIDE * _SIDE
@@ -27,11 +25,11 @@ _IMAGE_BYTES = 3 * _SIDE * _SIDE
 
 def read(files: Files, options: Options) -> Source:
     """A sample for each image."""
-    files, found, notes = _NAMING.gather(files)
+    files, found = _NAMING.gather(files)
     storage = files.storage
     sources = {posixpath.basename(name).lower().partition("_")[0]: name for name in found}
     classes = classic.names_beside(files, found[0], "class_names.txt")
-    source = Source(format="stl10", splits=[], notes=notes)
+    source = Source(format="stl10", splits=[])
     for split in splits.select(sources, options.split):
         name, url = sources[split], storage.url(sources[split])
         count = classic.count_records(url, storage.size(name), _IMAGE_BYTES)
@@ -50,3 +48,12 @@ def read(files: Files, options: Options) -> Source:
 def _runs(storage: Storage, name: str, labels: np.ndarray) -> Iterator[classic.Run]:
     with storage.open(name) as file:
         yield from classic.column_major(file, storage.url(name), (_SIDE, _SIDE), labels)
+
+
+FORMAT = Format(
+    name="stl10",
+    evidence="files are named as STL-10's are",
+    recognise=_NAMING.recognise,
+    read=read,
+    claimed=_NAMING.claimed,
+)

@@ -55,7 +55,6 @@ def source(
 ) -> Source:
     """A sample for each record of the splits that are wanted."""
     made = Source(format=format, splits=[])
-    used: set[str] = set()
     for split in splits.select(sorted(parts), files.options.split):
         entries = [e for part in parts[split] for e in _find(gallery, part, split, files)]
         found = list(dict.fromkeys(entry.name for entry in entries if entry))
@@ -75,10 +74,10 @@ def source(
                 schema=SCHEMA,
             )
         )
-        used.update(found)
-    if len(made.splits) == len(parts):
-        unused = sorted(gallery.sizes.keys() - used)
-        made.notes.extend(names.passed_over(unused, "that no record describes"))
+        files.account.use("images", gallery.storage, found)
+    gallery.leave_out_others(
+        "that no record describes", len(made.splits) == len(parts), gallery.sizes
+    )
     return made
 
 

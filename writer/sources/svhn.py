@@ -9,13 +9,11 @@ from shards.storage import Storage
 from shards.writer.sources import classic, matlab, splits
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files
-
-OPTIONS = ()
+from shards.writer.sources.source_format import Format
 
 _NAMING = classic.Naming(
     title="SVHN", example="train_32x32.mat", data=r"(train|test|extra)_32x32\.mat"
 )
-recognise, claimed = _NAMING.recognise, _NAMING.claimed
 
 _SHAPE = (32, 32, 3)
 _DIGITS = {label: label % 10 for label in range(11)}  # The digit 0 is published as 10.
@@ -23,9 +21,9 @@ _DIGITS = {label: label % 10 for label in range(11)}  # The digit 0 is published
 
 def read(files: Files, options: Options) -> Source:
     """A sample for each image."""
-    files, found, notes = _NAMING.gather(files)
+    files, found = _NAMING.gather(files)
     sources = {posixpath.basename(name).lower().partition("_")[0]: name for name in found}
-    source = Source(format="svhn", splits=[], notes=notes)
+    source = Source(format="svhn", splits=[])
     for split in splits.select(sources, options.split):
         labels = _labels(files.storage, sources[split])
         runs = _runs(files.storage, sources[split], labels)
@@ -49,3 +47,12 @@ def _labels(storage: Storage, name: str) -> np.ndarray:
 def _runs(storage: Storage, name: str, labels: np.ndarray) -> Iterator[classic.Run]:
     with matlab.array(storage, name, "X") as pixels:
         yield from classic.column_major(pixels.file, storage.url(name), _SHAPE[:2], labels)
+
+
+FORMAT = Format(
+    name="svhn",
+    evidence="files are named as SVHN's are",
+    recognise=_NAMING.recognise,
+    read=read,
+    claimed=_NAMING.claimed,
+)

@@ -19,14 +19,11 @@ from shards.writer.sources import (
 )
 from shards.writer.sources.base import COLUMN_OPTIONS, Options, Source, Split
 from shards.writer.sources.files import Files
+from shards.writer.sources.source_format import Format
 from shards.writer.sources.tfrecord_example import examples
 from shards.writer.tasks import Item, Problem
 
-OPTIONS = ("images", *COLUMN_OPTIONS)
-
-scaled = detection.scaled
-
-_NAMED = re.compile(r"\.(tfrecords?|tfrec|records?)([-_.]\d+(-of-\d+)?)?(\.gz(ip)?)?\Z")
+_NAMED = re.compile(r"\.(tfrecords?|tfrec|records?)([-_.]\d+(-of-\d+)?)?(\.(gz|gzip|z|zz|zlib))?\Z")
 _UNNAMED = re.compile(r"([^.]*|.*-of-\d+|.*\.tfr?)(\.gz)?")  # Such as train-00000-of-01024.
 
 
@@ -39,7 +36,7 @@ def read(files: Files, options: Options) -> Source:
     """A sample for each record. All are read once beforehand, for their classes and types."""
     storage = files.storage
     found = _record_files(files) or [entry.name for entry in files.entries]
-    groups, notes = table.by_split(sorted(found, key=listing.natural))
+    groups, notes = table.by_split(files, sorted(found, key=listing.natural))
     columns, survey = tfrecord_rows.Columns(), tfrecord_objects.Survey()
     counts = dict.fromkeys((name for group in groups.values() for name in group), 0)
     first = None
@@ -61,7 +58,7 @@ def read(files: Files, options: Options) -> Source:
         raise SourceError(f"{fault}, and no record has any feature. Check the files.")
     as_rows = any(getattr(options, name) for name in COLUMN_OPTIONS)
     if as_rows or not tfrecord_objects.fits(columns.found):
-        made = tfrecord_rows.splits_of(storage, groups, counts, columns, options, notes)
+        made = tfrecord_rows.splits_of(files, groups, counts, columns, options, notes)
         return Source(format="tfrecord", splits=made, notes=notes)
     if unstored := tfrecord_objects.unstored(columns.found):
         notes.append(f"Read as detection records, without {names.some(unstored, 8)}.")
@@ -102,3 +99,13 @@ def _items(storage: Storage, group: Sequence[str]) -> Iterator[Item]:
         else:
             where = f"{storage.url(name)}, record {record[0]}"
             yield Item(where, len(record[1]) + 2048, (number, record[1]))
+
+
+FORMAT = Format(
+    name="tfrecord",
+    evidence="files are named as TFRecords, or start like them",
+    recognise=recognise,
+    read=read,
+    options=("images", *COLUMN_OPTIONS),
+    scale=("annotations", detection.scaled),
+)

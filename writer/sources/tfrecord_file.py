@@ -1,6 +1,5 @@
-"""The records in a TFRecord file, plain or gzip, each checked against its CRC32C."""
+"""The records in a TFRecord file, plain, gzip or zlib, each checked against its CRC32C."""
 
-import gzip
 import struct
 import zlib
 from collections.abc import Iterator
@@ -8,13 +7,14 @@ from itertools import count
 from typing import Any
 
 import google_crc32c
+import pyarrow as pa
 
 from shards.errors import SourceError
 from shards.storage import Storage
+from shards.writer.sources import compression
 from shards.writer.tasks import Problem
 
 _HEADER = struct.Struct("<QI")
-_GZIP = b"\x1f\x8b"
 _MOST_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 24  # Read in these, so that a false length takes no more than the file has.
 _LOST = "so nothing after it can be read"
@@ -24,7 +24,7 @@ def looks_right(storage: Storage, name: str) -> bool:
     """Whether a file starts with a record's length and the checksum of that."""
     head = storage.read(name, 0, 4096)
     try:
-        return _is_header(head) or _is_header(zlib.decompressobj(31).decompress(head, _HEADER.size))
+        return _is_header(head) or _is_header(zlib.decompressobj(47).decompress(head, _HEADER.size))
     except zlib.error:
         return False
 
@@ -35,16 +35,17 @@ def records(storage: Storage, name: str) -> Iterator[tuple[int, bytes] | Problem
     with storage.open(name) as file:
         head = file.read(_HEADER.size)
         file.seek(0)
-        zipped = head.startswith(_GZIP) and not _is_header(head)
-        stream = gzip.GzipFile(fileobj=file) if zipped else file
+        stream: Any = file if _is_header(head) else compression.decompressed_strictly(file)
+        if stream is file and not _is_header(head) and looks_right(storage, name):
+            stream = pa.input_stream(file, compression="gzip")  # This reads zlib too.
         for number in count(1):
             try:
                 if not (header := stream.read(_HEADER.size)):
                     return
                 payload, checksum = _body(stream, header)
-            except (SourceError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            except (SourceError, *compression.DAMAGE) as error:
                 ours = isinstance(error, SourceError)
-                reason = str(error) if ours else f"the gzip data is cut or damaged, {_LOST}"
+                reason = str(error) if ours else f"the compressed data is cut or damaged, {_LOST}"
                 yield Problem(f"{url}, record {number}", reason)
                 return
             if checksum == _masked(payload):

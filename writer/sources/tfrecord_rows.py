@@ -8,13 +8,11 @@ import pyarrow as pa
 
 from shards.errors import SampleError, SourceError
 from shards.format import images, rows
-from shards.storage import Storage
+from shards.writer.sources import table as tables
 from shards.writer.sources.base import Options, Split
-from shards.writer.sources.table import roles, text
+from shards.writer.sources.files import Files
+from shards.writer.sources.table import text
 from shards.writer.sources.table.base import Batch, Table
-from shards.writer.sources.table.items import items
-from shards.writer.sources.table.linked import Linked
-from shards.writer.sources.table.samples import Maker
 from shards.writer.sources.tfrecord_example import BYTES, FLOATS, INTEGERS, Example, examples
 from shards.writer.tasks import Problem
 
@@ -59,7 +57,7 @@ class Columns:
 
 
 def splits_of(
-    storage: Storage,
+    files: Files,
     groups: Mapping[str, Sequence[str]],
     counts: Mapping[str, int],
     columns: Columns,
@@ -67,6 +65,7 @@ def splits_of(
     notes: list[str],
 ) -> list[Split]:
     """The splits, with the options that a table takes."""
+    storage = files.storage
     schema = pa.schema({name: column.type for name, column in sorted(columns.found.items())})
 
     def read(name: str, wanted: Sequence[str]) -> Iterator[Batch | Problem]:
@@ -80,22 +79,8 @@ def splits_of(
                 yield Batch(pa.record_batch(arrays, part), "record", [r.line for r in group])
 
     everywhere = dict.fromkeys(counts, schema.names)
-    table = Table(schema=schema, counts=counts, columns=everywhere, read=read, notes=[])
-    found = roles.assign(table, _with_usual(options, columns.found, notes), notes)
-    linked = Linked.of(storage, options)
-    metadata: dict[str, Any] = {rows.METADATA: found.describe(schema)}
-    metadata |= {} if found.classes is None else {"classes": found.classes}
-    return [
-        Split(
-            name=split,
-            items=items(table, group, found, linked),
-            make=Maker(found, linked),
-            count=sum(counts[name] for name in group),
-            metadata=metadata,
-            schema=found.index_schema,
-        )
-        for split, group in groups.items()
-    ]
+    table = Table(schema=schema, counts=counts, columns=everywhere, read=read, notes=notes)
+    return tables.splits_of(table, groups, files, _with_usual(options, columns.found, notes))
 
 
 def _with_usual(options: Options, columns: dict[str, _Column], notes: list[str]) -> Options:

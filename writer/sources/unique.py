@@ -1,10 +1,11 @@
 """New keys for samples whose key an earlier one has."""
 
+import copy
 from collections import Counter
 
 from shards.errors import SampleError
 from shards.writer.keyset import KeySet
-from shards.writer.sources.foreign import Tally
+from shards.writer.sources.names import Tally
 
 
 class UniqueKeys:
@@ -14,6 +15,10 @@ class UniqueKeys:
         self._seen = KeySet()
         self._numbers: Counter[str] = Counter()
         self._changed = Tally()
+
+    def reserve(self, taken: KeySet) -> None:
+        """Before any key is given out, keep clear of those of the dataset that is appended to."""
+        self._seen = copy.deepcopy(taken)
 
     def of(self, keys: list[str], prefix: str = "") -> list[str]:
         return [key if self._claim(key) else self._another(key, prefix) for key in keys]

@@ -1,9 +1,12 @@
 """A read-only storage in which archives look as they would after unpacking."""
 
+import io
+import os
 import posixpath
 import struct
 import zlib
 from collections.abc import Iterator
+from typing import IO, Any
 
 from shards.errors import SourceError
 from shards.storage import Entry, Storage
@@ -28,9 +31,12 @@ class Unpacked(Storage):
         self._loose = [entry for entry in entries if not archives.SUFFIX.search(entry.name)]
         self._members: dict[str, tuple[str, str, Member]] = {}  # With its archive and path there.
         self._alone = entries[0].name if len(entries) == 1 else ""
+        self.hidden: list[str] = []  # Below their archives' names.
         taken = {entry.name for entry in self._loose}
         for archive in (entry.name for entry in entries if entry.name not in taken):
-            found = archives.members(folder, archive, scratch, encoding)
+            every = archives.members(folder, archive, scratch, encoding)
+            found = {path: member for path, member in every.items() if not names.is_hidden(path)}
+            self.hidden += [f"{archive}/{path}" for path in every if path not in found]
             for name, (path, member) in zip(
                 self._names(archive, found), found.items(), strict=True
             ):
@@ -74,6 +80,14 @@ class Unpacked(Storage):
             raise SourceError(f"{self.url(name)} is damaged. Copy the archive again.")
         return data
 
+    def open(self, name: str) -> IO[bytes]:
+        member = self._member(name)
+        if member is None:
+            return self._folder.open(name)
+        if member.zipped is None:
+            return io.BufferedReader(_Stretch(member))
+        return super().open(name)
+
     def size(self, name: str) -> int:
         member = self._member(name)
         return self._folder.size(name) if member is None else member.size
@@ -87,6 +101,35 @@ class Unpacked(Storage):
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
         packed = (Entry(name, member.size, "") for name, (*_, member) in self._members.items())
         return (entry for entry in (*self._loose, *packed) if recursive or "/" not in entry.name)
+
+
+class _Stretch(io.RawIOBase):
+    """A member of a plain tar as a file, which reads no further ahead than the tar's own does."""
+
+    def __init__(self, member: Member) -> None:
+        self._member, self._at = member, 0
+        self._file = member.storage.open(member.file)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._member.size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._member.start + self._at)
+        data = self._file.read(max(min(len(buffer), self._member.size - self._at), 0))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def _skip(header: bytes) -> int:

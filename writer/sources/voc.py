@@ -14,13 +14,11 @@ from shards.writer.sources.base import Options, Source
 from shards.writer.sources.detection import Annotation
 from shards.writer.sources.files import Files, text_of
 from shards.writer.sources.locating import Gallery, endings
+from shards.writer.sources.source_format import Format
 from shards.writer.tasks import Problem
 
-OPTIONS = ("images",)
-
-scaled = detection.scaled
-
 _LIST_FOLDERS = ("imagesets/main", "imagesets", "imagesets/cls-loc", "imagesets/segmentation")
+_NO_SPLIT = "Add them to a split's list or folder."
 
 _Groups = dict[str, list[str | Problem]]  # The XML files of each split.
 
@@ -28,7 +26,7 @@ _Groups = dict[str, list[str | Problem]]  # The XML files of each split.
 def recognise(files: Files, options: Options) -> bool:
     """Whether some XML file is VOC's."""
     probes = paired.probes(names.ending_in(files.entries, "xml"))
-    return any(voc_file.looks_right(files.storage, name) for name in probes)
+    return any(voc_file.looks_right(files.storage, name, options.encoding) for name in probes)
 
 
 def claimed(files: Files, options: Options) -> set[str]:
@@ -51,16 +49,19 @@ def read(files: Files, options: Options) -> Source:
             "the others. Give their folder with --images."
         )
     notes = [f"Read {len(stated):,} XML files, with images in {gallery.storage.url()}."]
-    notes += names.passed_over(
-        sorted({*names.ending_in(files.entries, "xml")} - {*stated}), "of other XML"
-    )
     groups = _listed(files, list(stated), notes) or _by_folders(list(stated), found)
     used = {name for group in groups.values() for name in group}
-    notes += names.passed_over([name for name in stated if name not in used], "in no split")
+    account = files.account
+    unlisted = [name for name in stated if name not in used]
+    account.leave_out("in no split", storage, unlisted, _NO_SPLIT)
+    account.leave_out(
+        "in no split", gallery.storage, (found[n].name for n in unlisted if n in found), _NO_SPLIT
+    )
+    account.leave_out("of other XML", storage, {*names.ending_in(files.entries, "xml")} - {*stated})
     bare = gallery.sizes.keys() - {image.name for image in found.values()}
     folders = {posixpath.dirname(image.name) for image in found.values()}
     beside = sorted(name for name in bare if posixpath.dirname(name) in folders)
-    notes += names.passed_over(beside, "that no XML file describes")
+    gallery.leave_out_others("that no XML file describes", True, beside)
     if options.split is None and {"train", "val", "trainval"} <= groups.keys():
         del groups["trainval"]
         notes.append("Passed over trainval, beside train and val. --split trainval converts it.")
@@ -79,6 +80,10 @@ def read(files: Files, options: Options) -> Source:
                 problems.append(Problem(storage.url(name), faults.get(name, absent)))
             else:
                 pairs[found[name]] = name
+        account.use(
+            "annotations", storage, (name for name in group if isinstance(name, str)), split
+        )
+        account.use("images", gallery.storage, (image.name for image in pairs), split)
         source.splits.append(paired.split_of(split, pairs, problems, make, categories))
     return source
 
@@ -124,6 +129,7 @@ def _listed(files: Files, described: list[str], notes: list[str]) -> _Groups:
         for name in described:
             for ending in endings(names.stem(name)) if name.startswith(root) else ():
                 by_ending[ending].append(name)
+        files.account.use("lists of splits", files.storage, lists)
         for name in lists:
             split = names.stem(posixpath.basename(name)).lower()
             lines = text_of(files.storage, name, files.options.encoding).splitlines()
@@ -141,7 +147,7 @@ def _listed(files: Files, described: list[str], notes: list[str]) -> _Groups:
                     groups[split].append(Problem(where, f"{line!r:.200} {what}"))
             if members:
                 groups[split] += sorted(members)
-            notes += names.passed_over(absent, f"in {name} without XML")
+            notes += [f"{name} lists {names.some(absent)}, without XML."] * bool(absent)
     return dict(sorted(groups.items()))
 
 
@@ -180,3 +186,14 @@ def _objects(
         ]
     except SourceError as error:
         raise SourceError(f"{storage.url(name)}: {error}") from None
+
+
+FORMAT = Format(
+    name="voc",
+    evidence="XML files have <annotation> at their root",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("annotations", detection.scaled),
+)

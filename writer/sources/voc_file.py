@@ -5,15 +5,17 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import ParseError, XMLParser
 
 from shards.errors import SourceError
 from shards.storage import Storage
 from shards.writer.sources import detection
 from shards.writer.sources.detection import Annotation
-from shards.writer.sources.files import text_of
+from shards.writer.sources.files import head_of, text_of
 
-_ROOT = re.compile(rb"<annotation[\s>/]")
+_ROOT = re.compile(r"<annotation[\s>/]")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}\Z)\d+")  # 1,024 could be either.
 _MOST_DEPTH = 32
 
@@ -24,10 +26,11 @@ class Contents(NamedTuple):
     objects: list[tuple[str, Annotation]]  # Each with its class.
 
 
-def looks_right(storage: Storage, name: str) -> bool:
+def looks_right(storage: Storage, name: str, encoding: str | None) -> bool:
     """Whether an XML file is meant to be VOC, by its beginning."""
-    head = storage.read(name, 0, 4096).replace(b"\0", b"")
-    return not head or bool(_ROOT.search(head))  # A failed export must not pass for bare images.
+    head = head_of(storage, name, 4096, encoding)
+    # Neither a failed export nor another encoding may pass for images without annotations.
+    return not head or "\0" in head or bool(_ROOT.search(head))
 
 
 def load(storage: Storage, name: str, encoding: str | None) -> Contents | None:
@@ -54,38 +57,36 @@ def load(storage: Storage, name: str, encoding: str | None) -> Contents | None:
     return Contents(_text(root, "filename") or _text(root, "path"), size, objects)
 
 
-def _parsed(data: bytes | str) -> Element:
-    """The tree, with tags in lower case. Expat by itself fetches nothing."""
-    builder, parser = TreeBuilder(), expat.ParserCreate()
+class _Builder(TreeBuilder):
+    """Builds a tree of bounded depth, with tags in lower case and without their namespaces."""
+
     depth = 0
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth
-        if (depth := depth + 1) > _MOST_DEPTH:
+    def start(self, tag: Any, attributes: Any, /) -> Any:
+        self.depth += 1
+        if self.depth > _MOST_DEPTH:
             raise ValueError(f"its elements nest more than {_MOST_DEPTH} deep")
-        builder.start(tag.lower(), attributes)
+        return super().start(tag.rpartition("}")[2].lower(), attributes)
 
-    def end(tag: str) -> None:
-        nonlocal depth
-        depth -= 1
-        builder.end(tag.lower())
+    def end(self, tag: Any, /) -> Any:
+        self.depth -= 1
+        return super().end(tag.rpartition("}")[2].lower())
 
-    def entity(*_: Any) -> None:
-        raise ValueError("it has an entity of its own, and those are not expanded")
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.CharacterDataHandler = builder.data
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = entity
+def _parsed(data: bytes | str) -> Element:
+    parser = XMLParser(target=_Builder())
+    position = parser.parser
     try:
-        parser.Parse(data, True)
-    except expat.ExpatError as error:
+        parser.feed(data)
+        return parser.close()
+    except DefusedXmlException:
+        reason = "it has an entity of its own, and those are not expanded"
+    except ParseError as error:
         hint = "; if it is not UTF-8, give its --encoding" * (not data.isascii())
-        reason = f"the XML is cut or malformed ({expat.ErrorString(error.code)}{hint})"
+        reason = f"the XML is cut or malformed ({str(error.msg).partition(': line')[0]}{hint})"
     except (ValueError, LookupError) as error:
         reason = f"{error}{'; name it with --encoding' * ('encoding' in str(error))}"
-    else:
-        return builder.close()
-    raise SourceError(f"line {parser.CurrentLineNumber}: {reason}")
+    raise SourceError(f"line {position.CurrentLineNumber}: {reason}")
 
 
 def _annotation(element: Element, *without: str) -> Annotation:

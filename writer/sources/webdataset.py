@@ -1,21 +1,23 @@
 """The `webdataset` format: other writers' tars of adjacent `key.field` members, or our datasets."""
 
+import json
 import pickle
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from shards.errors import SourceError
+from shards.errors import OptionError, SourceError
 from shards.format import blocks, manifest
 from shards.storage import Storage
 from shards.writer.sources import archives, foreign, listing, names, repacking, sniffing, splits
 from shards.writer.sources.base import Options, Source, Split
 from shards.writer.sources.files import Files
+from shards.writer.sources.source_format import Format
 from shards.writer.sources.table.items import ITEM_BYTES
 from shards.writer.sources.unique import UniqueKeys
 from shards.writer.tasks import Item, Record
-
-OPTIONS = ()
 
 
 def recognise(files: Files, options: Options) -> bool:
@@ -40,6 +42,11 @@ def read(files: Files, options: Options) -> Source:
     """Every sample as it is stored."""
     notes: list[str] = []
     if folders := _datasets(files):
+        if options.index:
+            raise OptionError("--index cannot add a column to a dataset of ours. Leave it out.")
+        for folder in folders:
+            inside = (entry.name for entry in files.entries if entry.name.startswith(folder))
+            files.account.use("parts of a dataset", files.storage, inside, folder.rstrip("/"))
         found = [
             repacking.of_dataset(files.storage, folder, folder.rstrip("/"), notes)
             for folder in folders
@@ -56,19 +63,29 @@ def read(files: Files, options: Options) -> Source:
     for name in tars:
         groups.setdefault(splits.of_path(name) or "", []).append(name)
     if len(groups) > 1 and "" in groups:
-        notes += names.passed_over(groups.pop(""), "without a split in the name")
-    notes += names.passed_over(sorted(set(paths) - set(tars)), "beside the tars")
+        remedy = "Convert them by themselves."
+        files.account.leave_out(
+            "without a split in the name", files.storage, groups.pop(""), remedy
+        )
+    files.account.leave_out(
+        "beside the tars", files.storage, sorted(claimed(files, options) - set(tars)), ""
+    )
     if options.format is None and len(tars) > 1:
         notes.append("Read the tars as shards. If each is a class, give --format images.")
-    found = [
-        Split(name=split, items=_items(files.storage, groups[split], notes), make=_make)
-        for split in sorted(groups)
-    ]
+    indexed = [options.index] if isinstance(options.index, str) else list(options.index or ())
+    found = []
+    for split, group in sorted(groups.items()):
+        files.account.use("shards", files.storage, group, split)
+        unique = UniqueKeys()
+        items = _items(files.storage, group, unique, indexed, notes)
+        found.append(Split(name=split, items=items, make=partial(_make, indexed), unique=unique))
     return Source(format="webdataset", splits=found, notes=notes)
 
 
 def read_view(dataset: Any, options: Options) -> Source:
     """The samples of a `shards.Dataset`, in its order and with all its columns."""
+    if options.index:
+        raise OptionError("--index cannot add a column to a dataset of ours. Leave it out.")
     notes: list[str] = []
     split = repacking.of_view(dataset, notes)
     stamp = manifest.digest(pickle.dumps(dataset))  # It holds the content ids and the rows.
@@ -91,22 +108,47 @@ def _datasets(files: Files) -> list[str]:
     return [""] if "" in folders else folders
 
 
-def _items(storage: Storage, tars: list[str], notes: list[str]) -> Iterator[Item]:
+def _items(
+    storage: Storage, tars: list[str], unique: UniqueKeys, indexed: list[str], notes: list[str]
+) -> Iterator[Item]:
     """Runs of samples as tar bytes. A compressed tar cannot be entered in the middle, and a key
     can be told to repeat only by one who has seen all before it, so workers do not open the tars.
     """
-    unique, left = UniqueKeys(), foreign.Leftovers()
+    left, unseen = foreign.Leftovers(), set(indexed)
     for name in tars:
         url, prefix = storage.url(name), archives.SUFFIX.sub("", name)
         with storage.open(name) as file:
             for run in foreign.runs(archives.decompressed(file), url, ITEM_BYTES, left):
                 value = run.raw, unique.of(run.keys, prefix)
+                if unseen:  # A misspelt name must not give a column of nulls.
+                    for sample in blocks.samples(run.raw, len(run.keys), foreign=True):
+                        unseen -= _described(sample).keys()
                 yield Item(url, len(run.raw), value, len(run.keys))
+    if unseen:
+        raise OptionError(f"--index: no sample's json has {names.some(sorted(unseen))}. Check it.")
     notes += left.notes() + unique.notes()
 
 
-def _make(run: tuple[bytes, list[str]]) -> Iterator[Record]:
+def _described(sample: dict[str, Any]) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(sample.get("json", b"")), dict):
+            return found
+    return {}
+
+
+def _make(indexed: list[str], run: tuple[bytes, list[str]]) -> Iterator[Record]:
     raw, keys = run
     for sample, key in zip(blocks.samples(raw, len(keys), foreign=True), keys, strict=True):
         sample["__key__"] = key
-        yield sample, None
+        described = _described(sample) if indexed else {}
+        yield sample, {name: described.get(name) for name in indexed}
+
+
+FORMAT = Format(
+    name="webdataset",
+    evidence="tars start like shards, or there is a dataset",
+    recognise=recognise,
+    read=read,
+    options=("index",),
+    claimed=claimed,
+)

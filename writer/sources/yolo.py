@@ -11,12 +11,9 @@ from shards.writer.sources import detection, images, listing, names, paired, spl
 from shards.writer.sources.base import Options, Source
 from shards.writer.sources.files import Files, text_of
 from shards.writer.sources.locating import Gallery, endings
+from shards.writer.sources.source_format import Format
 from shards.writer.sources.yolo_file import Config
 from shards.writer.tasks import Problem
-
-OPTIONS = ("images",)
-
-scaled = detection.scaled
 
 _CLASS_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 
@@ -26,7 +23,9 @@ _Groups = dict[str, list[str | Problem]]  # The images of each split.
 def recognise(files: Files, options: Options) -> bool:
     """Whether there is a dataset's YAML, or some text file holds labels."""
     probes = paired.probes(names.ending_in((e for e in files.entries if e.size), "txt"))
-    return bool(_configs(files)) or any(yolo_file.is_label(files.storage, name) for name in probes)
+    return bool(_configs(files)) or any(
+        yolo_file.is_label(files.storage, name, options.encoding) for name in probes
+    )
 
 
 def claimed(files: Files, options: Options) -> set[str]:
@@ -39,6 +38,7 @@ def read(files: Files, options: Options) -> Source:
     config, config_name = _config(files)
     home = posixpath.dirname(config_name)
     config_url = files.storage.url(config_name)
+    files.account.use("class names and splits", files.storage, _configs(files))
     if config_name and not names.ending_in(files.entries, "txt"):
         files, home = _around(files, posixpath.join(home, names.cleaned(config.path))), ""
     gallery = Gallery(files)
@@ -70,8 +70,7 @@ def read(files: Files, options: Options) -> Source:
     else:
         groups = _by_folders(gallery, labels)
     used = {name for group in groups.values() for name in group if isinstance(name, str)}
-    notes += names.passed_over(sorted(gallery.sizes.keys() - used), "in no split")
-    notes += names.passed_over([n for n in others if not lists[n]], "of text, as no image's labels")
+    _account_for(files, gallery, groups, labels, [name for name in others if not lists[name]])
     if bare := sorted(used - labels.keys()):
         notes.append(f"Kept with no objects, for want of a label file: {names.some(bare)}.")
     if not config.names:
@@ -87,9 +86,32 @@ def read(files: Files, options: Options) -> Source:
     return source
 
 
+def _account_for(
+    files: Files, gallery: Gallery, groups: _Groups, labels: dict[str, str], strays: list[str]
+) -> None:
+    account, storage = files.account, files.storage
+    for split, group in groups.items():
+        pictures = [name for name in group if isinstance(name, str)]
+        account.use("images", gallery.storage, pictures, split)
+        account.use("labels", storage, filter(None, map(labels.get, pictures)), split)
+    account.use(
+        "class names and splits", storage, filter(_is_class_list, (e.name for e in files.entries))
+    )
+    remedy = "Add them to a split's list or folder."
+    account.leave_out("in no split", gallery.storage, gallery.sizes, remedy)
+    account.leave_out("in no split", storage, labels.values(), remedy)
+    boxes = any(
+        yolo_file.is_label(storage, name, files.options.encoding) for name in paired.probes(strays)
+    )
+    remedy = "Check that their images are there, under the same names." * boxes
+    account.leave_out("of text, as no image's labels", storage, strays, remedy)
+
+
 def _configs(files: Files) -> list[str]:
     probes = paired.probes(names.ending_in(files.entries, "yaml", "yml"))
-    return [name for name in probes if yolo_file.is_config(files.storage, name)]
+    return [
+        name for name in probes if yolo_file.is_config(files.storage, name, files.options.encoding)
+    ]
 
 
 def _config(files: Files) -> tuple[Config, str]:
@@ -142,12 +164,18 @@ def _declared(
                 home,
                 {*names.ending_in(files.entries, "txt")} if is_list else folders,
             )
+            if not found and not is_list:
+                found = _under_another_spelling(config.path, path, home, folders)
             if len(found) > 1:
                 raise SourceError(f"{url}: {path} could be {names.some(found)}. Name its folder.")
             if not found:
                 absent.append(path)
             elif is_list:
-                groups[split] += _listed(files, gallery, found[0])
+                listed = _listed(files, gallery, found[0])
+                if any(isinstance(each, str) for each in listed):
+                    groups[split] += listed
+                else:  # Such as COCO's optional test images.
+                    absent.append(path)
             else:
                 prefix = posixpath.join(found[0], "")
                 groups[split] += [name for name in gallery.sizes if name.startswith(prefix)]
@@ -181,8 +209,19 @@ def _resolved(root: str, path: str, home: str, known: set[str]) -> list[str]:
     return []
 
 
+def _under_another_spelling(root: str, path: str, home: str, known: set[str]) -> list[str]:
+    """What a path means if its `valid` is the folder `val`, or the like."""
+
+    def plain(name: str) -> str:
+        return "/".join((part.isalpha() and splits.kind(part)) or part for part in name.split("/"))
+
+    spelled = {plain(name): name for name in known}
+    return [spelled[name] for name in _resolved(root, plain(path), home, set(spelled))]
+
+
 def _listed(files: Files, gallery: Gallery, name: str) -> list[str | Problem]:
     """The images that a text file lists."""
+    files.account.use("class names and splits", files.storage, [name])
     lines = text_of(files.storage, name, files.options.encoding).splitlines()
     paths = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
     found = gallery.find(list(paths.values()), name, "")
@@ -233,3 +272,14 @@ def _classes(files: Files, labels: list[str], notes: list[str]) -> dict[int, str
         storage, labels, lambda name: {row[1] for row in yolo_file.rows(storage, name, encoding)}
     )
     return {n: str(n) for _, found in surveyed if isinstance(found, set) for n in found}
+
+
+FORMAT = Format(
+    name="yolo",
+    evidence="a YAML file names classes, or text files hold boxes",
+    recognise=recognise,
+    read=read,
+    options=("images",),
+    claimed=claimed,
+    scale=("annotations", detection.scaled),
+)

@@ -12,9 +12,9 @@ from shards.format.images import Header
 from shards.storage import Storage
 from shards.writer.sources import detection, splits
 from shards.writer.sources.detection import Annotation
-from shards.writer.sources.files import text_of
+from shards.writer.sources.files import head_of, text_of
 
-_KEY = re.compile(rb"(?:\A|[\r\n])\W{0,4}(names|nc|train|val)[\"']? *:")
+_KEY = re.compile(r"(?:\A|[\r\n])\W{0,4}(names|nc|train|val)[\"']? *:")
 _MOST_YAML_BYTES = 1 << 20
 _MOST_ALIASES = 16  # Each can double the work.
 _MOST_CLASSES = 100_000
@@ -30,16 +30,18 @@ class Config:
     keypoints: tuple[int, int] | None = None  # How many, and 2 or 3 numbers for each.
 
 
-def is_config(storage: Storage, name: str) -> bool:
+def is_config(storage: Storage, name: str, encoding: str | None) -> bool:
     """Whether a YAML file describes a dataset, rather than a model or a run."""
-    head = storage.read(name, 0, _MOST_YAML_BYTES).replace(b"\0", b"")
+    head = head_of(storage, name, _MOST_YAML_BYTES, encoding)
     keys = set(_KEY.findall(head))
-    return b"names" in keys or keys > {b"nc"}
+    return "names" in keys or keys > {"nc"} or "\0" in head  # Reading it will ask for --encoding.
 
 
-def is_label(storage: Storage, name: str) -> bool:
+def is_label(storage: Storage, name: str, encoding: str | None) -> bool:
     """Whether a text file begins with a class and four fractions."""
-    head = storage.read(name, 0, 512).decode("ascii", "ignore").replace("\0", "")
+    head = head_of(storage, name, 512, encoding)
+    if "\0" in head:  # Reading it will ask for --encoding.
+        return "labels" in name.lower().split("/")
     head = head.rstrip("eE+-")  # The last number may have been cut.
     try:
         label, *values = next(filter(None, map(_numbers, head.splitlines())), [-1.0])

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from shards.cli.preview.markup import clip
+from shards.format import label_maps
 
 Number = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]  # Neither NaN nor infinite.
 Point = tuple[Number, Number]
@@ -79,6 +80,7 @@ class Names:
         self.classes = listed(metadata, "classes")
         found = (checked(each, Category) for each in listed(metadata, "categories"))
         self.categories = {each.id: each for each in found if each}
+        self.masks = label_maps.fields_in(metadata)
         self.colours: dict[str, int] = {}
 
     def of_class(self, number: int) -> str:

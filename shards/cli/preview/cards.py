@@ -5,10 +5,10 @@ from typing import Any
 
 from shards.cli.preview import annotations, fields
 from shards.cli.preview.annotations import Names, Table
-from shards.cli.preview.drawing import Picture
+from shards.cli.preview.drawing import Picture, colour_class
 from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
 from shards.errors import SampleError
-from shards.format import images
+from shards.format import images, label_maps
 from shards.format.blocks import Sample
 
 _SIDE, _TABLE_SIDE, _EXTRA_SIDE = 512, 900, 128
@@ -33,7 +33,10 @@ class Card:
         stored = {name: data for name, data in sample.items() if name != "__key__"}
         main = images.main_field(stored)
         self.has_image = main is not None
-        others = sorted(stored.keys() - {main}, key=lambda n: (n not in ("cls", "txt", "json"), n))
+        mask = next((name for name in names.masks if name in stored and name != main), None)
+        others = sorted(
+            stored.keys() - {main, mask}, key=lambda n: (n not in ("cls", "txt", "json"), n)
+        )
         decoded = {name: self._decode(name, stored[name]) for name in others[:_FIELDS]}
         if len(others) > _FIELDS:
             self._notes += [note(f"{counted(len(others) - _FIELDS, 'more field')} not shown")]
@@ -42,6 +45,8 @@ class Card:
         self._failure: Content = note("No image")
         if main and self._annotate(main, stored[main], decoded.get("json"), names):
             del decoded["json"]
+        if mask and self.picture:
+            self.values[mask, None] = self._painted(self.picture, mask, stored, names)
         for name, value in decoded.items():
             if name == "json" and isinstance(value, dict) and value:
                 self._spread(value, decoded.get("txt"))
@@ -55,6 +60,20 @@ class Card:
             return fields.decode(field, data)
         except SampleError as error:
             return self._undecodable(field, error)
+
+    def _painted(self, picture: Picture, field: str, stored: Sample, names: Names) -> Content:
+        """Draw a mask over the picture, and give the key to its colours."""
+        try:
+            colours = picture.paint_labels(label_maps.decode(stored[field]))
+        except SampleError as error:
+            return self._undecodable(field, error)
+        if names.categories:  # A panoptic mask's labels are ids, which say nothing.
+            return note(counted(len(colours), "segment"))
+        key = [
+            tag("span", names.of_class(label), class_=f"swatch {colour_class(colour)}")
+            for label, colour in islice(colours.items(), _MEMBERS)
+        ]
+        return key or note("Only label 0")
 
     def _undecodable(self, field: str, error: SampleError) -> Html:
         self.problems.append(f"{clip(field)} cannot be decoded: {clip(str(error), 200)}")

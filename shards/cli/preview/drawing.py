@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from shards.cli.preview.annotations import Mark, Point
 from shards.cli.preview.markup import Content, Html, percent, tag
-from shards.errors import SourceError
-from shards.format import images
+from shards.errors import SampleError, SourceError
+from shards.format import images, label_maps
 from shards.writer.sources import masks
 
 # Each is bright enough to stand out on a photo and to carry dark text.
@@ -58,6 +58,21 @@ class Picture:
                 self._marks.append(mark)
         return len(marks) - len(self._marks)
 
+    def paint_labels(self, labels: np.ndarray) -> dict[int, int]:
+        """Lay a mask over the image, leaving 0 clear. Return the colour of each other label."""
+        if labels.shape != self.size[::-1]:
+            raise SampleError("it has another size than its image")
+        shown = label_maps.resized(labels, (0, 0, *self.size), self._shown[::-1])
+        present, places = np.unique(shown, return_inverse=True)
+        # Large numbers are the ids of segments, whose neighbours should differ.
+        colours = present if present[-1] < 1 << 16 else np.arange(len(present))
+        table = np.array([ImageColor.getcolor(c, "RGBA") for c in COLOURS], np.uint8)
+        table = table[colours % len(COLOURS)] * (present != 0)[:, None].astype(np.uint8)
+        self._masks = Image.fromarray(table[places.reshape(shown.shape)])
+        return {
+            label: n for label, n in zip(present.tolist(), colours.tolist(), strict=True) if label
+        }
+
     def _paint(self, runs: dict[str, Any], colour: str) -> bool:
         counts = runs.get("counts")
         if runs.get("size") != list(self.size[::-1]):
@@ -79,7 +94,7 @@ class Picture:
         present = {
             "boxes": any(mark.box for mark in self._marks),
             "labels": any(mark.box and mark.label for mark in self._marks),
-            "masks": any(mark.polygons or mark.runs for mark in self._marks),
+            "masks": bool(self._masks) or any(mark.polygons for mark in self._marks),
             "keypoints": any(mark.points for mark in self._marks),
         }
         return {name for name in present if present[name]}
@@ -92,7 +107,7 @@ class Picture:
         return tag("div", self.image(description), self._overlay(ratio), class_="frame")
 
     def _overlay(self, ratio: float) -> Html | None:
-        if not self._marks:
+        if not self._marks and not self._masks:
             return None
         fill = self._shown[0] / self._shown[1] / ratio
         width, height = min(fill, 1), min(1 / fill, 1)

@@ -31,6 +31,12 @@ class Table:
     read: Callable[[str, Sequence[str]], Iterator[Batch | Problem]]
     notes: list[str]
     typed: bool = False  # Whether the files state their types, and so mean something when empty.
+    in_memory: bool = False  # Then its "files" are only names for messages.
+
+    def first_rows(self, name: str, columns: Sequence[str]) -> pa.RecordBatch | None:
+        """The first batch of some columns of a file, if it has any rows."""
+        batches = (each.rows for each in self.read(name, columns) if isinstance(each, Batch))
+        return next(filter(len, batches), None)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

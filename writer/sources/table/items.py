@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shards.format import rows, tar
+from shards.writer.sources.files import Files
 from shards.writer.sources.table.base import BATCH_ROWS, Batch, Table
 from shards.writer.sources.table.indexing import plain
 from shards.writer.sources.table.linked import Linked
@@ -37,21 +38,22 @@ class _Links(NamedTuple):
     used: list[bool]
 
 
-def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> Iterator[Item]:
+def items(
+    table: Table, names: Sequence[str], roles: Roles, linked: Linked, files: Files
+) -> Iterator[Item]:
     """The rows of one split's files. A bad row takes a number too, so mending it moves no key."""
     number = 0
     for name in names:
-        url = linked.tables.url(name)
+        url = linked.where(name)
         for batch in _batches(table, name):
             if isinstance(batch, Problem):
                 yield Item(batch.where, 0, batch, 0)
                 number += 1
                 continue
-            links = {
-                column: _links(batch.rows[column], holding)
-                for column, holding in roles.fields.values()
-                if holding in ("file", "path")
-            }
+            links = {column: _links(batch.rows[column], how) for column, how in roles.linking}
+            if len(files.seen) > len(table.counts):
+                paths = (path for each in links.values() for path in each.paths if path)
+                linked.account_for(files, name, paths)
             ends = np.cumsum(_sizes(batch.rows, links, name, roles, linked), dtype=np.int64)
             start = before = 0
             while start < len(ends):
@@ -64,6 +66,16 @@ def items(table: Table, names: Sequence[str], roles: Roles, linked: Linked) -> I
                 yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
                 number += stop - start
                 start, before = stop, int(ends[stop - 1])
+
+
+def first_paths(table: Table, roles: Roles) -> dict[str, Sequence[str]]:
+    """The files that the first rows of each of a table's files name."""
+    found: dict[str, Sequence[str]] = {}
+    for column, holding in roles.linking[:1]:
+        for name in table.counts:
+            if (first := table.first_rows(name, [column])) is not None:
+                found[name] = list(filter(None, _links(plain(first[column]), holding).paths))
+    return found
 
 
 def _batches(table: Table, name: str) -> Iterator[Batch | Problem]:

@@ -1,7 +1,9 @@
-"""JSON Lines: one object a line, with types taken from all the lines."""
+"""JSON Lines, or a JSON array of objects, with types taken from all the records."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,7 +13,7 @@ from shards.errors import SourceError
 from shards.format import rows
 from shards.storage import Storage
 from shards.writer.sources.base import Options
-from shards.writer.sources.table import text
+from shards.writer.sources.table import json_array, text
 from shards.writer.sources.table.base import Batch, Table
 from shards.writer.tasks import Problem
 
@@ -28,7 +30,10 @@ _WIDER = {frozenset(("int", "float")): "float", frozenset(("int", "long")): "lon
 _MOST_MEMBERS = 256  # An object with more has data for keys.
 _MOST_COLUMNS = 10_000
 _MOST_DEPTH = 16
-_ADVICE = "Save the table as JSON Lines: one whole object on each line."
+_ADVICE = "Save the table as an array of objects, or as JSON Lines: one whole object on each line."
+_PIECE_CHARACTERS = 1 << 18
+_ARRAY = re.compile(r"\s*\[\s*\{")
+_RECORDS = re.compile(r"\s*(\[\s*\{|\{.*\}\s*\n\{)")
 
 _TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -70,18 +75,34 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     return Table(schema=schema, counts=counts, columns=everywhere, read=read, notes=[])
 
 
+def looks_right(storage: Storage, name: str, options: Options) -> bool:
+    """Whether a file starts as an array of objects does, or with two lines of one object each."""
+    with suppress(SourceError):
+        return _RECORDS.match(_start(storage, name, options)) is not None
+    return False
+
+
+def _start(storage: Storage, name: str, options: Options) -> str:
+    return next(text.lines(storage, name, options, _PIECE_CHARACTERS), "")
+
+
 def _records(storage: Storage, name: str, options: Options) -> Iterator[text.Record | Problem]:
-    for number, line in enumerate(text.lines(storage, name, options), 1):
+    url = storage.url(name)
+    numbered: Iterator[tuple[int, str]] = enumerate(text.lines(storage, name, options), 1)
+    if is_array := _ARRAY.match(_start(storage, name, options)):
+        numbered = json_array.elements(text.lines(storage, name, options, _PIECE_CHARACTERS), url)
+    for number, line in numbered:
         if not line.isspace():
             try:
                 yield text.Record(number, len(line), _object(line))
             except ValueError as error:
                 # Some lines of a JSON document would pass for rows, and the rest be skipped.
-                if number == 1 and (line.lstrip().startswith("[") or line.strip() == "{"):
+                document = line.lstrip().startswith("[") or line.strip() == "{"
+                if number == 1 and document and not is_array:
                     raise SourceError(
-                        f"{storage.url(name)}, line 1: this is one JSON document. {_ADVICE}"
+                        f"{url}, line 1: this is one JSON document. {_ADVICE}"
                     ) from None
-                yield Problem(f"{storage.url(name)}, line {number}", str(error))
+                yield Problem(f"{url}, line {number}", str(error))
 
 
 def _object(line: str) -> dict[str, Any]:

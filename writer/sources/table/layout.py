@@ -1,6 +1,7 @@
 """How a CSV file is laid out: its delimiter, and which line is its header."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from itertools import islice
 from typing import Any
 
 from shards.errors import OptionError, SourceError
+from shards.lazy import cached_property
 from shards.storage import Storage
+from shards.writer.sources import names
 from shards.writer.sources.base import Options
 from shards.writer.sources.table import text
 
@@ -16,6 +19,7 @@ _DELIMITERS = ",;\t|"
 _SPELLED = {"tab": "\t", "\\t": "\t"}
 _SAMPLE_LINES = 200
 _CELL_CHARACTERS = 1 << 26
+_NUMERIC = re.compile(r"[-+$]?\d[\d\s.,:/%eE+-]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +29,17 @@ class Layout:
     header: list[str]  # "" for a column without a name.
     notes: list[str]
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        return [name or f"column_{n}" for n, name in enumerate(self.header, 1)]
+        """A name for each column. One that comes again is numbered: a, a_2, a_3."""
+        given = [name or f"column_{n}" for n, name in enumerate(self.header, 1)]
+        taken, counts, found = set(given), Counter[str](), []
+        for name in given:
+            counts[name] += 1
+            while counts[name] > 1 and f"{name}_{counts[name]}" in taken:
+                counts[name] += 1
+            found.append(name if counts[name] == 1 else f"{name}_{counts[name]}")
+        return found
 
 
 def find(storage: Storage, name: str, options: Options) -> Layout:
@@ -37,14 +49,14 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
     skipped = max((options.header or 1) - 1, 0)
     sample = list(islice(text.lines(storage, name, options), skipped, skipped + _SAMPLE_LINES))
     delimiter = _given(options.delimiter)
-    if sample and sample[0][:4].lower() == "sep=" and len(sample[0].rstrip("\n")) == 5:
+    if sample and sample[0][:4].lower() == "sep=" and len(sample[0].rstrip("\r\n")) == 5:
         delimiter, sample[0] = delimiter or sample[0][4], "\n"  # Excel's hint.
     if sample and "\0" in sample[0]:
         raise SourceError(
             f"{url}, line {skipped + 1}: this is not text. If it is UTF-16, say so with "
             "--encoding utf-16-le or utf-16-be."
         )
-    tabbed = name.lower().removesuffix(".gz").endswith(".tsv")
+    tabbed = names.extension(names.uncompressed(name)) == "tsv"
     dialect: dict[str, Any] = {"delimiter": delimiter or _delimiter(sample, tabbed, url)}
     notes = []
     if dialect["delimiter"] == "\t" and _has_bare_quotes(text.lines(storage, name, options)):
@@ -67,13 +79,32 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
         cells = dict(_rows(sample, dialect)).get(line, cells)
     header = [cell.strip() for cell in cells]
     layout = Layout(dialect=dialect, line=skipped + line, header=header, notes=notes)
-    column, times = Counter(layout.names).most_common(1)[0]
-    if times > 1:
+    if not options.header and (alike := _like_its_column(header, [c for _, c in rows[at + 1 :]])):
         raise SourceError(
-            f"{url}, line {layout.line}: two columns are named {column!r:.80}. Rename one, or "
-            "name the header's line with --header (0 if there is none)."
+            f"{url}, line {layout.line}: {alike!r:.80} looks like the cells below it, so this "
+            f"could be the header or a row. Give --header {layout.line} if it is the header, or "
+            "--header 0 if there is none."
         )
+    pairs = zip(header, layout.names, strict=True)
+    if numbered := [new for old, new in pairs if old and old != new]:
+        notes.append(f"{url} repeats the names of columns, so some are now {names.some(numbered)}.")
     return layout
+
+
+def _like_its_column(header: list[str], below: list[list[str]]) -> str | None:
+    """A name that is a file's or a code, as all the cells below it are. Numbers come later."""
+
+    def pattern(cell: str) -> str | None:
+        if names.is_image(cell) or names.extension(cell) in ("wav", "flac", "mp3", "mp4", "npy"):
+            return "file"
+        coded = re.search(r"\d\d", cell) and not re.fullmatch(r"-?[\d.,]+", cell)
+        return re.sub(r"\d+", "0", cell) if coded else None
+
+    for n, name in enumerate(header):
+        own = pattern(name)
+        if own and below and all(pattern("".join(row[n : n + 1]).strip()) == own for row in below):
+            return name
+    return None
 
 
 def filled(cells: list[str]) -> int:
@@ -123,12 +154,26 @@ def _delimiter(sample: list[str], tabbed: bool, url: str) -> str:
 
 
 def _has_bare_quotes(lines: Iterable[str]) -> bool:
-    """Whether a cell goes on after its closing quote: many TSV files know no quoting."""
+    """Whether quotation marks are only text, as in the many TSV files that know no quoting.
+
+    They are if a cell goes on after its closing one, or if they would join lines that are rows.
+    """
+    tabs: list[int] = []  # In each line of the present record.
+
+    def counted() -> Iterator[str]:
+        for line in lines:
+            tabs.append(line.count("\t"))
+            yield line
+
+    usual = 0
     try:
-        for _ in csv.reader(lines, delimiter="\t", strict=True):
-            pass
+        for _ in csv.reader(counted(), delimiter="\t", strict=True):
+            if len(tabs) > 1 and usual and set(tabs) == {usual}:
+                return True
+            usual = tabs[0] if len(tabs) == 1 and tabs[0] else usual
+            tabs.clear()
     except csv.Error as error:
-        return "expected after" in str(error)
+        return "expected after" in str(error) or (len(tabs) > 1 and set(tabs) == {usual})
     return False
 
 
@@ -140,7 +185,7 @@ def _header(rows: list[tuple[int, list[str]]]) -> int:
         used = filled(cells)
         set_apart = rows[at + 1][0] > line + 1 or cells[0].startswith("#")
         title = used < width and (used == 1 or set_apart)
-        if not (title or _names_groups([cells[:width] for _, cells in rows[at : at + 3]])):
+        if not (title or _names_groups([cells[:width] for _, cells in rows[at:]])):
             return at
     return len(rows) - 1 if len(rows) > 2 else 0
 
@@ -149,6 +194,11 @@ def _names_groups(rows: list[list[str]]) -> bool:
     """Whether the first row is merged cells, above a row of words that is above numbers."""
     if len(rows) < 3:
         return False
-    merged, header, values = ([cell.strip() for cell in cells] for cells in rows)
+    merged, header, *below = ([cell.strip() for cell in cells] for cells in rows)
     words = all(cell[:1].isalpha() for cell in header)
-    return "" in merged[1:] and words and any(cell[:1].isdigit() for cell in values)
+    if "" not in merged[1:] or not words:
+        return False
+    columns = ([row[n] for row in below if row[n : n + 1] > [""]] for n in range(len(header)))
+    return any(
+        2 * sum(bool(_NUMERIC.fullmatch(c)) for c in column) > len(column) for column in columns
+    )

@@ -1,6 +1,7 @@
 """What each column of a table is for: the key, a field, or the index."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pyarrow import types
 from shards.errors import OptionError, SampleError
 from shards.format import images, index, rows
 from shards.writer.encoding import Encoder
+from shards.writer.sources import names
 from shards.writer.sources.base import Options
 from shards.writer.sources.table import indexing, labels
 from shards.writer.sources.table.base import Batch, Table, listed, named
@@ -20,9 +22,11 @@ from shards.writer.sources.table.typed import HUGGING_FACE
 # Text in a column that fills a field of one of these kinds is the path of a file.
 _MEDIA = {
     *(images.MAIN, *images.EXTENSIONS),
+    *("audio", "video"),
     *("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac", "mp4", "mkv", "webm", "mov", "avi"),
     *("npy", "npz", "pt", "pth", "safetensors", "pdf", "bin"),
 }
+_IMAGE_NAME = re.compile(r"(image|img|jpe?g|png|webp)(_?(bytes|data))?", re.IGNORECASE)
 _FLAGS = {images.MAIN: "image_column", "cls": "label_column", "txt": "text_column"}
 
 # "file" is Hugging Face's struct of bytes and path. Bytes leave `json`; the others stay in it too.
@@ -44,6 +48,11 @@ class Roles:
     classes: list[str] | None
     class_numbers: dict[str, int] | None  # If the labels are text.
     any_json: list[str]  # The columns that hold JSON of no one type.
+
+    @property
+    def linking(self) -> list[Filled]:
+        """The columns whose cells may name files."""
+        return [filled for filled in self.fields.values() if filled.holding in ("file", "path")]
 
     @property
     def index_schema(self) -> pa.Schema:
@@ -70,6 +79,7 @@ def assign(table: Table, options: Options, notes: list[str]) -> Roles:
         )
     classed = (name for name in schema.names if features.get(name, {}).get("names"))
     _assume(columns, "cls", classed, notes)
+    notes += _unused_pictures(table, columns)
     fields = {f: Filled(c, _holding(f, schema.field(c))) for f, c in columns.items()}
     classes = numbers = None
     if (label := columns.get("cls")) is not None:
@@ -169,6 +179,8 @@ def _is_file(kind: pa.DataType) -> bool:
 
 def _is_picture(table: Table, field: pa.Field, feature: Mapping[str, Any]) -> bool:
     """Audio has the same struct, so without Hugging Face's word the first value decides."""
+    if rows.is_bytes(field.type) and _IMAGE_NAME.fullmatch(field.name):
+        return _holds_image(_first_values(table, [field.name]).get(field.name))
     if not _is_file(field.type):
         return False
     if "_type" in feature:
@@ -183,6 +195,35 @@ def _is_picture(table: Table, field: pa.Field, feature: Mapping[str, Any]) -> bo
                     return bool(images.read_header(file["bytes"]))
                 return False
     return False
+
+
+def _first_values(table: Table, columns: list[str]) -> dict[str, Any]:
+    first = table.first_rows(next(iter(table.counts)), columns) if columns else None
+    values = {
+        column: indexing.plain(first[column]).drop_null() for column in columns if first is not None
+    }
+    return {column: own[0].as_py() for column, own in values.items() if len(own)}
+
+
+def _holds_image(value: Any) -> bool:
+    with suppress(SampleError):
+        return isinstance(value, bytes) and bool(images.read_header(value))
+    return False
+
+
+def _unused_pictures(table: Table, columns: Mapping[str, str]) -> list[str]:
+    """A note on each column that holds or names images, but stays in `json`."""
+    if images.main_field(columns):
+        return []
+    plain = (f for f in table.schema if rows.is_bytes(f.type) or rows.is_text(f.type))
+    firsts = _first_values(table, [f.name for f in plain if f.name not in columns.values()])
+    return [
+        f"Column {column!r} holds or names images, but stays in json. To store them, give "
+        f"--image-column {column}."
+        for column, value in firsts.items()
+        if _holds_image(value)
+        or (isinstance(value, str) and names.is_image(value) and "://" not in value)
+    ]
 
 
 def _holding(field: str, column: pa.Field) -> Holding:

@@ -40,7 +40,7 @@ class Maker:
                     if value is not None:
                         sample[field] = value
             except (SampleError, SourceError) as error:
-                url = self.linked.tables.url(piece.file)
+                url = self.linked.where(piece.file)
                 yield Problem(f"{url}, {piece.unit} {piece.places[at]}", str(error))
             else:
                 stored = {**sample, "json": msgspec.json.encode(self._stored(row, batch, at))}

@@ -1,13 +1,13 @@
 """The lines of a text file, and records gathered into batches."""
 
-import gzip
 import io
-import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from shards.errors import OptionError, SourceError
 from shards.storage import Storage
+from shards.writer.sources import compression, names
 from shards.writer.sources.base import Options
 from shards.writer.sources.table.base import BATCH_BYTES, BATCH_ROWS
 from shards.writer.tasks import Problem
@@ -19,20 +19,22 @@ class Record(NamedTuple):
     values: Any
 
 
-def lines(storage: Storage, name: str, options: Options) -> Iterator[str]:
-    """Every line, with "\\n" for whichever ending it has."""
+def lines(storage: Storage, name: str, options: Options, most: int = -1) -> Iterator[str]:
+    """Every line with its own ending, or else pieces of `most` characters."""
     count = 0
     with storage.open(name) as file:
-        data: Any = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+        data: Any = (
+            file if name == names.uncompressed(name) else compression.decompressed_strictly(file)
+        )
         try:
-            text = io.TextIOWrapper(data, options.encoding or "utf-8-sig")
+            text = io.TextIOWrapper(data, options.encoding or "utf-8-sig", newline="")
         except LookupError:
             raise OptionError(
                 f"--encoding {options.encoding!r} is unknown. Give one such as cp1252 or utf-16."
             ) from None
         try:
-            for line in text:
-                count += 1
+            for line in text if most < 0 else iter(partial(text.read, most), ""):
+                count += 1 if most < 0 else line.count("\n")
                 yield line
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):  # Text is decoded ahead of the lines.
@@ -41,9 +43,9 @@ def lines(storage: Storage, name: str, options: Options) -> Iterator[str]:
                 f"{storage.url(name)}, line {count + 1}: this is not {options.encoding or 'UTF-8'} "
                 "text. Name its encoding with --encoding, such as cp1252 or utf-16."
             ) from None
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except compression.DAMAGE as error:
             raise SourceError(
-                f"{storage.url(name)}, line {count + 1}: the gzip data is cut or damaged "
+                f"{storage.url(name)}, line {count + 1}: the compressed data is cut or damaged "
                 f"({error}). Copy the file again."
             ) from None
 

@@ -1,6 +1,6 @@
 """Parquet and Arrow IPC: files that state their own types."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
@@ -31,13 +31,7 @@ class _Look(NamedTuple):
 def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     """Find the schema that holds the rows of all the files."""
     looks = {name: _look(storage, name) for name in names}
-    schema = looks[names[0]].schema
-    for name, look in looks.items():
-        if not look.schema.equals(schema):
-            schema = _joined(schema, look.schema, storage.url(name))
-    # Other metadata, such as pandas', describes one file, and would keep a second from appending.
-    features = (schema.metadata or {}).get(HUGGING_FACE)
-    schema = pa.schema(list(schema), {HUGGING_FACE: features} if features else None)
+    schema = shared_schema({storage.url(name): look.schema for name, look in looks.items()})
     notes = [note for look in looks.values() for note in look.notes]
     notes += [
         f"Column {field.name!r} keeps its values, but not the order of its categories."
@@ -55,7 +49,7 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
                 with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
                     if (batch := next(batches, None)) is None:
                         return
-                    batch = _conformed(batch, wanted)
+                    batch = conformed(batch, wanted)
                 yield Batch(batch, "row", range(done + 1, done + len(batch) + 1))
                 done += len(batch)
 
@@ -67,6 +61,17 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
         notes=notes,
         typed=True,
     )
+
+
+def shared_schema(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
+    """The schema that holds the rows of several tables, each given under its name for messages."""
+    schema = next(iter(schemas.values()))
+    for where, other in schemas.items():
+        if not other.equals(schema):
+            schema = _joined(schema, other, where)
+    # Other metadata, such as pandas', describes one file, and would keep a second from appending.
+    features = (schema.metadata or {}).get(HUGGING_FACE)
+    return pa.schema(list(schema), {HUGGING_FACE: features} if features else None)
 
 
 def _is_parquet(name: str) -> bool:
@@ -138,7 +143,8 @@ def _joined(first: pa.Schema, second: pa.Schema, url: str) -> pa.Schema:
     return pa.schema(fields, schema.metadata)
 
 
-def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Some rows with a schema's columns and types. Those that they lack are null."""
     present = set(batch.schema.names)
     arrays = []
     for field in schema:

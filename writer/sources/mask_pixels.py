@@ -1,0 +1,113 @@
+"""From a mask as its tool saved it to a PNG of labels that lines up with its image."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from PIL import Image
+
+from shards.errors import SampleError
+from shards.format import images, label_maps
+
+MOST_COLOURS = 4096
+_JPEG_NOISE = 48  # How far from black or white nearly all pixels of a two-tone JPEG lie.
+
+
+def opened(data: bytes) -> Image.Image:
+    """A mask's pixels, unless decoding would alter them."""
+    if data.startswith(b"\x89PNG") and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06"):
+        raise SampleError("it has several channels of 16 bits. Save its labels as 16-bit grey")
+    image = images.decode(data, None)
+    if images.read_header(data).extension == "jpg":
+        grey = np.asarray(image.convert("L"))
+        if np.mean(np.minimum(grey, 255 - grey) > _JPEG_NOISE) > 0.02:
+            raise SampleError(
+                "it is a JPEG with more than black and white, which has blurred its labels. "
+                "Export the masks as PNG"
+            )
+        return Image.fromarray((grey >= 128).astype(np.uint8) * 255)
+    if image.mode in ("LA", "RGBA"):
+        alpha, shades = image.getchannel("A"), image.convert("RGB")
+        if shades.getcolors(1) and not alpha.getcolors(1):  # Only its transparency says anything.
+            return alpha
+        return shades
+    if image.mode == "F" and not (np.asarray(image) % 1).any():
+        return Image.fromarray(np.asarray(image).astype(np.int32))
+    return image
+
+
+def colours_of(image: Image.Image) -> set[int]:
+    """The colours that a mask uses, as R + 256 G + 65,536 B."""
+    counted = image.convert("RGB").getcolors(MOST_COLOURS)
+    if counted is None:
+        raise SampleError(
+            f"it has over {MOST_COLOURS:,} colours, so it is a photo or was resized with blending "
+            "(if these are no masks, give --format images)"
+        )
+    return {int.from_bytes(colour, "little") for _, colour in counted}  # type: ignore[arg-type]
+
+
+def go_by_colour(masks: Iterable[Image.Image]) -> bool:
+    """Whether some masks have real colours, or palettes in which one index has two colours."""
+    shown: dict[int, list[int]] = {}
+    for image in masks:
+        if image.mode == "RGB" and not _is_grey(image):
+            return True
+        if image.mode == "P":
+            palette = image.getpalette() or []
+            for index in np.flatnonzero(image.histogram()).tolist():
+                colour = palette[3 * index : 3 * index + 3]
+                if shown.setdefault(index, colour) != colour:
+                    return True
+    return False
+
+
+def stored(data: bytes, photo: images.Header, colours: Mapping[int, int]) -> bytes:
+    """A mask to store: the file itself if it is a PNG of labels already, and else a new one."""
+    image, header = opened(data), images.read_header(data)
+    labels = _labels(image, colours)
+    turned = aligned(labels, photo)
+    same = header.extension == "png" and turned is labels and header.orientation == 1
+    if (
+        same
+        and images.opened(data).mode == image.mode
+        and np.array_equal(labels, label_maps.labels_of(image))
+    ):
+        return data
+    return label_maps.encode(turned)
+
+
+def aligned(labels: np.ndarray, photo: images.Header) -> np.ndarray:
+    """Labels on the upright image. They turn with it if their size is that before its turn."""
+    if labels.shape == (photo.height, photo.width):
+        return labels
+    if photo.orientation > 4 and labels.shape == (photo.width, photo.height):
+        whole = Image.fromarray(labels.astype(np.int32))
+        return np.asarray(images.upright(whole, photo.orientation))
+    raise SampleError(
+        f"it has {labels.shape[1]} x {labels.shape[0]} pixels, but its image has "
+        f"{photo.width} x {photo.height}, so the two would not line up"
+    )
+
+
+def _is_grey(image: Image.Image) -> bool:
+    pixels = np.asarray(image)
+    return bool((pixels[..., :1] == pixels[..., 1:]).all())
+
+
+def _labels(image: Image.Image, colours: Mapping[int, int]) -> np.ndarray:
+    if image.mode not in ("RGB", "P"):
+        return label_maps.labels_of(image)
+    used = colours_of(image) if colours else set()
+    if colours and used <= colours.keys():
+        known = np.array(sorted(used))
+        places = known.searchsorted(label_maps.labels_of(image.convert("RGB")))
+        return np.array([colours[colour] for colour in known.tolist()], np.int32)[places]
+    if image.mode == "P":
+        return np.asarray(image)
+    if _is_grey(image):
+        return np.asarray(image)[..., 0]
+    odd = max((used or colours_of(image)) - colours.keys())
+    raise SampleError(
+        f"it has the colour {tuple(odd.to_bytes(3, 'little'))}, which no class has. List every "
+        "class as 'name, r, g, b' in a class_dict.csv"
+    )

@@ -1,0 +1,128 @@
+"""The list of source formats, and telling which one some files are in."""
+
+import posixpath
+from contextlib import suppress
+from typing import NamedTuple
+
+from shards.checks import choice
+from shards.errors import OptionError, SourceError
+from shards.writer.sources import (
+    archives,
+    cifar,
+    coco,
+    images,
+    lrc,
+    lsun,
+    mnist,
+    names,
+    pubtabnet,
+    scitsr,
+    segmentation,
+    stl10,
+    svhn,
+    table,
+    tfrecord,
+    voc,
+    webdataset,
+    yolo,
+)
+from shards.writer.sources.base import COLUMN_OPTIONS, Options
+from shards.writer.sources.files import Files
+from shards.writer.sources.source_format import Format
+
+# Annotations come before the images and tables that they claim.
+FORMATS = {
+    each.name: each
+    for each in (
+        *(mnist.FORMAT, cifar.FORMAT, svhn.FORMAT, stl10.FORMAT, lsun.FORMAT, tfrecord.FORMAT),
+        *(pubtabnet.FORMAT, scitsr.FORMAT, lrc.FORMAT, coco.FORMAT, voc.FORMAT, yolo.FORMAT),
+        *(webdataset.FORMAT, segmentation.FORMAT, images.FORMAT, table.FORMAT),
+    )
+}
+
+_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality")
+
+
+class Recognised(NamedTuple):
+    format: Format
+    files: Files  # As the format reads them, with any archives opened that it needs.
+    why: str
+
+
+def recognise(files: Files, options: Options) -> Recognised:
+    """The format of some files. Archives are opened, level by level, where the data is in them."""
+    found = _fitting(files.sealed, options)
+    while files.has_archives and (not found or _archives_matter(found, files, options)):
+        files = files.unpacked
+        found = _fitting(files.sealed, options)
+    if options.format:
+        return Recognised(FORMATS[options.format], files, "--format names it")
+    if _names_columns(options) and found in ([], [table.FORMAT]):
+        return Recognised(table.FORMAT, files, "an option names a column")
+    if not found and table.holds_json_records(files):
+        return Recognised(table.FORMAT, files, "a JSON file is a list of records")
+    if not found:
+        raise SourceError(
+            f"{files.storage.url()}: no images, tables or annotations were recognised among "
+            f"{names.some([entry.name for entry in files.entries])}. "
+            f"Check the path, or give --format ({', '.join(FORMATS)})."
+        )
+    if len(found) > 1:
+        hint = " If a table names the images, give its --image-column." * (table.FORMAT in found)
+        raise SourceError(
+            f"{files.storage.url()} could be read as {' or as '.join(f.name for f in found)}. "
+            f"Choose with {' or '.join(f'--format {f.name}' for f in found)}.{hint}"
+        )
+    return Recognised(found[0], files, found[0].evidence)
+
+
+def check_options(name: str, options: Options) -> None:
+    """Refuse an option that a format does not take."""
+    taken = FORMATS[choice("format", name, FORMATS)].options
+    for option in options.given():
+        if option not in _FOR_ALL and option not in taken:
+            flag = "no-shuffle" if option == "shuffle" else option.replace("_", "-")
+            takers = [other.name for other in FORMATS.values() if option in other.options]
+            raise OptionError(
+                f"--{flag} is an option of {', '.join(takers)}, but the source is read as "
+                f"{name}. Leave it out, or check the source and --format."
+            )
+
+
+def _names_columns(options: Options) -> set[str]:
+    return set(options.given()).intersection(COLUMN_OPTIONS)
+
+
+def _fitting(files: Files, options: Options) -> list[Format]:
+    """The formats that recognise the files, of those that the options allow."""
+    if options.format or (columns := _names_columns(options)):
+        allowed = [FORMATS[options.format]] if options.format else [table.FORMAT, tfrecord.FORMAT]
+        if not options.format and columns == {"index"}:
+            allowed.insert(0, webdataset.FORMAT)
+        return next(([each] for each in allowed if each.recognise(files, options)), [])
+    found = []
+    for each in FORMATS.values():
+        if files.entries and each.recognise(files, options):
+            found.append(each)
+            files = files.without(each.claimed(files, options))
+    return found
+
+
+def _archives_matter(found: list[Format], files: Files, options: Options) -> bool:
+    """Whether archives hold the images, and the files beside them are only a part or a table."""
+    if found == [table.FORMAT]:
+        if options.format or _names_columns(options):  # The table then finds its own files.
+            return False
+    elif not {images.FORMAT, segmentation.FORMAT}.intersection(found):
+        return False
+    loose = [entry for entry in files.entries if names.is_image(entry.name)]
+    packed = sum(entry.size for entry in files.entries if archives.SUFFIX.search(entry.name))
+    if packed <= sum(entry.size for entry in loose):
+        return False
+    with suppress(SourceError):  # The account names an archive that stays shut.
+        known = {(posixpath.basename(entry.name), entry.size) for entry in loose}
+        inside = [e for e in files.unpacked.entries if names.is_image(e.name)]
+        new = sum((posixpath.basename(entry.name), entry.size) not in known for entry in inside)
+        # Otherwise they are copies of what has been unpacked already.
+        return 2 * new > len(inside) - len(loose) or (not new and files.unpacked.has_archives)
+    return False

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from shards.reader.plan.options import Buckets as Buckets
     from shards.reader.stream.mix import mix as mix
     from shards.reader.stream.stream import Stream as Stream
-    from shards.writer.conversion import convert as convert
-    from shards.writer.mapping import write as write
-    from shards.writer.parts import commit as commit
-    from shards.writer.sequential import Writer as Writer
+    from shards.writer.convert import convert as convert
+    from shards.writer.jobs.parts import commit as commit
+    from shards.writer.write import write as write
+    from shards.writer.writer import Writer as Writer
 
 _HOMES = {
     "AspectBuckets": "reader.plan.options",
@@ -36,13 +36,13 @@ _HOMES = {
     "Resize": "reader.decode.crops",
     "ShardsError": "errors",
     "Stream": "reader.stream.stream",
-    "Writer": "writer.sequential",
-    "commit": "writer.parts",
+    "Writer": "writer.writer",
+    "commit": "writer.jobs.parts",
     "concat": "reader.dataset.dataset",
-    "convert": "writer.conversion",
+    "convert": "writer.convert",
     "mix": "reader.stream.mix",
     "pad_collate": "reader.pipeline.collate",
-    "write": "writer.mapping",
+    "write": "writer.write",
 }
 __all__ = sorted(_HOMES)
 

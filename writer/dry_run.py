@@ -9,9 +9,10 @@ from typing import Any
 
 from shards.errors import SampleError, SourceError
 from shards.format import codecs, images, index
-from shards.writer.encoding import Encoded, Encoder
-from shards.writer.sources.base import Split
-from shards.writer.tasks import Item, Problem
+
+from .encoding import Encoded, Encoder
+from .jobs.tasks import Item, Problem
+from .sources.base import Split
 
 _SAMPLES, _MOST_TRIES = 3, 20
 _BRIEF = reprlib.Repr()

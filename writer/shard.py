@@ -13,7 +13,8 @@ from shards.checks import byte_size, choice
 from shards.errors import OptionError, SampleError
 from shards.format import blocks, index, limits, manifest, tar
 from shards.format.keys import escaped
-from shards.writer.encoding import Encoded
+
+from .encoding import Encoded
 
 SHARD_SIZE = "64MiB"
 BLOCK_SIZE = "1MiB"

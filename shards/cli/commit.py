@@ -14,6 +14,6 @@ def commit(
     as_json: JsonFlag = False,
 ) -> None:
     """Publish what all the parts of a conversion have written."""
-    from shards.writer import parts
+    from shards.writer.jobs import parts
 
     tell(parts.commit(dst, storage_options=storage_options(storage_option)), as_json)

@@ -12,7 +12,7 @@ from shards.errors import OptionError
 
 if TYPE_CHECKING:
     from shards.writer.dry_run import Outline
-    from shards.writer.jobs import Result
+    from shards.writer.jobs.run import Result
 
 
 def convert(
@@ -64,10 +64,10 @@ def convert(
     for name in ("src", "dst", "part", "storage_option", "as_json"):
         del options[name]
 
-    from shards.writer import conversion
+    from shards.writer import convert
 
     logging.getLogger("shards.convert").addFilter(lambda _: False)  # `tell` prints the warnings.
-    done = conversion.convert(
+    done = convert.convert(
         src[0] if len(src) == 1 else src,
         dst,
         part=None if part is None else _part(part),

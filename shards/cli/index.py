@@ -20,7 +20,7 @@ def index(
     as_json: JsonFlag = False,
 ) -> None:
     """Make another writer's WebDataset tars a dataset, without copying them."""
-    from shards.writer.indexing import index_tars
+    from shards.writer.index_tars import index_tars
 
     options = storage_options(storage_option)
     done = index_tars(

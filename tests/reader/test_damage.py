@@ -18,7 +18,7 @@ from shards.format import blocks, limits, manifest, tar
 from shards.reader.dataset.store import Store
 from shards.reader.tools.verify import verify
 from shards.storage import open_storage
-from shards.writer.sources import archives
+from shards.writer.sources.files import archives
 from tests.support.common import cli, image_bytes, numbered
 
 

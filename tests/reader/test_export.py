@@ -14,7 +14,7 @@ import shards
 from shards.reader.tools import export as exporting
 from shards.reader.tools.export import export
 from shards.reader.tools.filenames import FileNames
-from shards.writer.indexing import index_tars
+from shards.writer.index_tars import index_tars
 from tests.support.common import cli, files_of, numbered
 from tests.support.sources import lay_out
 from tests.support.tables import assert_same, saved

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 import shards
 from shards.format import images
-from shards.writer.sources import masks
+from shards.writer.sources.formats.detection import run_lengths
 from tests.support.common import files_of, image_bytes
 from tests.support.sources import converted, lay_out, pack, refused, samples_of, upload
 
@@ -95,12 +95,12 @@ def test_run_lengths_equal_pycocotools(real_data):
     crowds = [a for a in coco.anns.values() if a["iscrowd"]]
     for annotation in crowds:
         pixels = coco.annToMask(annotation)
-        assert np.array_equal(masks.decode(annotation["segmentation"]), pixels)
-        assert masks.encode(pixels, packed=False) == annotation["segmentation"]
+        assert np.array_equal(run_lengths.decode(annotation["segmentation"]), pixels)
+        assert run_lengths.encode(pixels, packed=False) == annotation["segmentation"]
     for pixels in [*map(coco.annToMask, crowds), np.ones((3, 2), np.uint8, order="F")]:
-        packed = masks.encode(pixels, packed=True)
+        packed = run_lengths.encode(pixels, packed=True)
         assert packed["counts"].encode() == oracle.encode(pixels)["counts"]
-        assert np.array_equal(masks.decode(packed), pixels)
+        assert np.array_equal(run_lengths.decode(packed), pixels)
 
 
 @pytest.mark.parametrize(
@@ -281,5 +281,6 @@ def test_skip_lists_what_it_left_out(convert):
     ]
     assert sorted(done.notes[1:]) == [
         "Passed over 1 file of other JSON: stats.json.",
+        "Passed over 1 file that could not be read: images/b.png.",
         "Passed over 1 file that no COCO file lists: images/extra.png.",
     ]

@@ -9,7 +9,7 @@ import pytest
 
 import shards
 from shards.format import bands
-from shards.writer.sources import lrc, pubtabnet, scitsr
+from shards.writer.sources.formats.structure import lrc, pubtabnet, scitsr
 from tests.support.common import files_of, image_bytes
 from tests.support.sources import converted, lay_out, pack, refused
 from tests.support.structures import BOXES, record, segment, table, write_lrc

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pytest
 
 import shards
-from shards.writer.indexing import index_tars
+from shards.writer.index_tars import index_tars
 from tests.support.common import files_of, image_bytes, numbered
 from tests.support.sources import converted, lay_out, pack, refused
 from tests.support.tars import pairs, stock, write_tar

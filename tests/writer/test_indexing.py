@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pytest
 
 import shards
-from shards.writer.indexing import index_tars
+from shards.writer.index_tars import index_tars
 from tests.support.common import cli, files_of, image_bytes, keys, require
 from tests.support.sources import lay_out, pack, upload
 from tests.support.tars import LONG, pairs, stock, write_tar

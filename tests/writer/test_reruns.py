@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import shards
-from shards.writer.function_record import record
+from shards.writer.jobs.function_record import record
 
 HELPER = "SCALE = {'by': 1}\n"
 PROGRAM = """

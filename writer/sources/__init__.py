@@ -10,10 +10,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from shards.checks import choice
-from shards.writer import fingerprints
-from shards.writer.sources import in_memory, names, recognition, scaling, splits
-from shards.writer.sources.base import Options, Source, Split
-from shards.writer.sources.files import open_files
+
+from ..jobs import fingerprints
+from . import recognition
+from .base import Options, Source, Split
+from .files import names, splits
+from .files.source_files import open_files
+from .formats.python import in_memory
+from .resize import scaling
 
 
 @contextmanager

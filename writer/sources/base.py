@@ -11,10 +11,11 @@ import pyarrow as pa
 from shards.checks import whole
 from shards.errors import OptionError
 from shards.format import images
-from shards.writer.encoding import Picture
-from shards.writer.sources.account import Account
-from shards.writer.sources.unique import UniqueKeys
-from shards.writer.tasks import Item, Make
+
+from ..encoding import Picture
+from ..jobs.tasks import Item, Make
+from .files.account import Account
+from .unique import UniqueKeys
 
 # The options that say what a table's columns are for.
 COLUMN_OPTIONS = ("image_column", "label_column", "text_column", "key_column", "field", "index")

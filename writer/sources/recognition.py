@@ -6,29 +6,19 @@ from typing import NamedTuple
 
 from shards.checks import choice
 from shards.errors import OptionError, SourceError
-from shards.writer.sources import (
-    archives,
-    cifar,
-    coco,
-    images,
-    lrc,
-    lsun,
-    mnist,
-    names,
-    pubtabnet,
-    scitsr,
-    segmentation,
-    stl10,
-    svhn,
-    table,
-    tfrecord,
-    voc,
-    webdataset,
-    yolo,
-)
-from shards.writer.sources.base import COLUMN_OPTIONS, Options
-from shards.writer.sources.files import Files
-from shards.writer.sources.source_format import Format
+
+from .base import COLUMN_OPTIONS, Options
+from .files import archives, names
+from .files.source_files import Files
+from .formats import table
+from .formats.classic import cifar, lsun, mnist, stl10, svhn
+from .formats.detection import coco, voc, yolo
+from .formats.images import images
+from .formats.segmentation import segmentation
+from .formats.structure import lrc, pubtabnet, scitsr
+from .formats.tfrecord import tfrecord
+from .formats.webdataset import webdataset
+from .source_format import Format
 
 # Annotations come before the images and tables that they claim.
 FORMATS = {

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from shards.writer.sources.base import Options, Source
-from shards.writer.sources.files import Files
-from shards.writer.sources.scaling import Scale
+from .base import Options, Source
+from .files.source_files import Files
+from .resize.scaling import Scale
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -4,8 +4,9 @@ import copy
 from collections import Counter
 
 from shards.errors import SampleError
-from shards.writer.keyset import KeySet
-from shards.writer.sources.names import Tally
+
+from ..keyset import KeySet
+from .files.names import Tally
 
 
 class UniqueKeys:

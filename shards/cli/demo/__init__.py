@@ -19,7 +19,7 @@ def demo(
     """Draw images, convert them, serve them and train on two ranks. It downloads nothing."""
     from shards.cli.demo import drawing, training
     from shards.cli.demo.server import FileServer
-    from shards.writer.conversion import convert
+    from shards.writer.convert import convert
 
     with tempfile.TemporaryDirectory("-shards") as scratch:
         images, dataset = Path(scratch, "images"), keep or Path(scratch, "dataset")

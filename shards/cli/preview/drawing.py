@@ -14,7 +14,7 @@ from shards.cli.preview.annotations import Mark, Point
 from shards.cli.preview.markup import Content, Html, percent, tag
 from shards.errors import SampleError, SourceError
 from shards.format import images, label_maps
-from shards.writer.sources import masks
+from shards.writer.sources.formats.detection import run_lengths
 
 # Each is bright enough to stand out on a photo and to carry dark text.
 COLOURS = (
@@ -80,7 +80,7 @@ class Picture:
         if isinstance(counts, str) and not _PACKED_RUNS.fullmatch(counts):
             return False
         try:
-            pixels = masks.decode(runs)
+            pixels = run_lengths.decode(runs)
         except (SourceError, TypeError, ValueError, OverflowError):
             return False
         self._masks = self._masks or Image.new("RGBA", self._shown)

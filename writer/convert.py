@@ -1,0 +1,101 @@
+"""`convert`: from data as it lies to one dataset for each split."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from shards.checks import choice
+from shards.storage import Location, open_storage
+
+from . import sources
+from .dry_run import outline
+from .jobs import parts, tasks
+from .jobs import run as jobs
+from .shard import BLOCK_SIZE, SHARD_SIZE, Packing
+from .sources.base import Options, Source
+
+_log = logging.getLogger("shards.convert")
+
+
+def convert(
+    src: Any,
+    dst: Location,
+    *,
+    mode: str = "create",
+    compression: str = "zstd",
+    shard_size: int | str = SHARD_SIZE,
+    block_size: int | str = BLOCK_SIZE,
+    metadata: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    engine: str = "local",
+    part: Sequence[int] | None = None,
+    on_error: str = "raise",
+    progress: bool | None = None,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> jobs.Result:
+    """Convert files, or data that is in Python. Nothing is published unless all is well.
+
+    After a failure, the same call keeps the finished shards and does the rest. The other arguments
+    are the options of `shards convert`, such as `split="val"` or `label_column="breed"`.
+
+    Args:
+        src: A path, URL, glob or list of them; a `Dataset`; a Hugging Face dataset or dataset dict;
+            a pandas or Polars frame; an Arrow table; or a map-style torch dataset.
+        dst: A folder or URL. Of several splits, each goes to `dst/<split>`.
+        progress: Whether to show a bar. None shows it on a terminal.
+        dry_run: Write nothing, and only describe what would be written.
+
+    Returns:
+        The datasets, what became of each file, and notes. Its `warnings` are logged too.
+
+    Example:
+        >>> done = shards.convert("photos/", "data/photos", max_side=512)
+        >>> done.datasets, done.warnings
+    """
+    settings = jobs.Settings(
+        dst=dst,
+        mode=mode,
+        packing=Packing.of(compression, shard_size, block_size),
+        metadata=metadata,
+        workers=workers,
+        engine=engine,
+        part=part,
+        on_error=on_error,
+        progress=progress,
+        storage_options=storage_options,
+    )
+    for name in options:
+        choice("An option of convert", name, [f.name for f in dataclasses.fields(Options)])
+    wanted = Options(storage_options=storage_options, **options)
+    root = open_storage(dst, storage_options) if dry_run else settings.check_destination()
+    with sources.read(src, wanted, root.url()) as source:
+        if dry_run:
+            problems: list[tasks.Problem] = []
+            outlines = [outline(split, problems) for split in source.splits]
+            done = jobs.Result(
+                format=source.format,
+                datasets={},
+                skipped=problems,
+                notes=source.notes,
+                outlines=outlines,
+            )
+        else:
+            identity = repr(dataclasses.replace(wanted, storage_options=None))
+            run = jobs.run_whole if part is None else parts.run_part
+            cut = partial(tasks.cut, shard_bytes=settings.packing.shard_bytes)
+            done = run(source, jobs.open_targets(source, identity, settings), cut, True, settings)
+        return _accounted(done, source)
+
+
+def _accounted(done: jobs.Result, source: Source) -> jobs.Result:
+    chosen = None if source.is_whole else [split.name for split in source.splits]
+    groups = source.account.groups(chosen, (problem.where for problem in done.skipped))
+    notes = done.notes + [str(group) for group in groups if not group.used]
+    done = dataclasses.replace(done, why=source.why, files=groups, notes=notes)
+    for warning in done.warnings:
+        _log.warning("%s", warning)
+    return done

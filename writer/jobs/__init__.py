@@ -1,0 +1,1 @@
+"""Work that many processes share, and that a rerun resumes."""

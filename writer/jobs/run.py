@@ -1,0 +1,256 @@
+"""Carrying out a source's tasks, all or a part of them, and publishing what they wrote."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from shards.checks import choice, whole
+from shards.errors import ConflictError, OptionError, SourceError
+from shards.format import index, manifest
+from shards.progress import progress_bar
+from shards.storage import Location, Storage, open_storage, within
+
+from .. import leftovers
+from ..dry_run import Outline
+from ..publish import MODES, Publication, existing, listed
+from ..shard import Packing
+from ..sources.base import Source, Split
+from ..sources.files.account import FileGroup
+from . import engines, fingerprints, tasks
+from .receipts import Receipt
+
+Cut = Callable[[Iterable[tasks.Item]], Iterator[list[tasks.Item]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `convert`, `write` or `commit` did. After a dry run, `datasets` is empty."""
+
+    format: str
+    datasets: dict[str, int]  # The URL of each published dataset, and the samples that it holds.
+    skipped: list[tasks.Problem]  # Where and why, for each thing that was left out.
+    notes: list[str]  # What was found, assumed or passed over.
+    why: str = ""  # The format was chosen.
+    files: list[FileGroup] = field(default_factory=list)  # What became of the source's files.
+    outlines: list[Outline] = field(default_factory=list)  # What a dry run would have written.
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was left out although it looks like data, and what to do about it."""
+        return [f"{group} {group.remedy}" for group in self.files if group.remedy]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options that `convert` and `write` share."""
+
+    dst: Location
+    mode: str
+    packing: Packing
+    metadata: Mapping[str, Any] | None
+    workers: int | None
+    engine: str
+    part: Sequence[int] | None
+    on_error: str
+    progress: bool | None
+    storage_options: Mapping[str, Any] | None
+
+    def __post_init__(self) -> None:
+        choice("mode", self.mode, MODES)
+        choice("engine", self.engine, engines.ENGINES)
+        choice("on_error", self.on_error, ("raise", "skip"))
+        if self.workers is not None:
+            whole("workers", self.workers)
+        if self.part is not None:
+            if not isinstance(self.part, Sequence) or len(self.part) != 2:
+                raise OptionError(f"part must be (i, n), with i from 0; got {self.part!r}.")
+            whole("The n of part i of n", self.part[1], whole("The i of part", self.part[0], 0) + 1)
+
+    def check_destination(self) -> Storage:
+        """Refuse an existing dataset before a long look at the source."""
+        root = open_storage(self.dst, self.storage_options)
+        if self.mode == "create" and manifest.NAME in (e.name for e in listed(root)):
+            raise existing(root)
+        return root
+
+
+@dataclass(kw_only=True)
+class Target:
+    """One dataset in the making."""
+
+    name: str  # Of its split.
+    folder: str  # Within the destination; "" for the destination itself.
+    identity: str
+    may_be_empty: bool
+    publication: Publication
+    unreadable: str | None = None  # The source's. With one, no earlier work is kept.
+    task_count: int = 0
+    added: int = 0
+    kept: int = 0  # Shards from an earlier run.
+    skipped: list[tasks.Problem] = field(default_factory=list)
+
+    def add(self, receipt: Receipt) -> None:
+        self.skipped += map(tasks.Problem._make, receipt.skipped)
+        for written in receipt.written:
+            self.publication.add(written)
+            self.publication.keys.add_all(written.samples["key"].to_pylist())
+            self.added += written.shard.samples
+
+
+def open_targets(source: Source, identity: str, settings: Settings) -> list[Target]:
+    """A publication for each split, with its metadata and its columns."""
+    root, several = settings.check_destination(), len(source.splits) > 1
+    if several and manifest.stored_if_present(root) is not None:
+        raise ConflictError(
+            f"{root.url()} holds one dataset, but the source has several splits. "
+            "Pick one with --split, or choose another destination."
+        )
+    targets = []
+    for split in source.splits:
+        folder = split.name if several else ""
+        own = fingerprints.of_values(
+            (identity, source.format, source.stamp, split.name, repr(settings.packing))
+        )
+        storage = storage_of(settings.dst, folder, settings.storage_options)
+        publication = Publication(storage, settings.mode, own)
+        _describe(publication, split, settings.metadata)
+        if split.unique is not None:
+            split.unique.reserve(publication.keys)
+        targets.append(
+            Target(
+                name=split.name,
+                folder=folder,
+                identity=own,
+                may_be_empty=split.may_be_empty,
+                publication=publication,
+                unreadable=source.unreadable,
+            )
+        )
+    return targets
+
+
+def storage_of(dst: Location, folder: str, options: Mapping[str, Any] | None) -> Storage:
+    return open_storage(within(dst, folder) if folder else dst, options)
+
+
+def _describe(publication: Publication, split: Split, metadata: Mapping[str, Any] | None) -> None:
+    before = dict(publication.metadata)
+    publication.describe(split.metadata)
+    for name, value in before.items():
+        if publication.metadata[name] != value:
+            raise OptionError(
+                f"The source and {publication.storage.url()} differ in {name!r}, so appending "
+                "would give their samples different meanings. Convert to a new destination."
+            )
+    publication.describe(metadata)
+    publication.schema = index.unify([publication.schema, _schema(split)])
+
+
+def _schema(split: Split) -> pa.Schema:
+    return index.SAMPLE_SCHEMA if split.schema is None else split.schema
+
+
+def outcomes(
+    split: Split, target: Target, todo: Iterable[tasks.Task], settings: Settings, sized: bool
+) -> Iterator[tasks.Outcome]:
+    """Run some of a split's tasks, and give their outcomes in order."""
+    job = tasks.Job(
+        storage=target.publication.storage,
+        name=target.publication.job,
+        first=target.publication.first,
+        excludes_rivals=target.publication.excludes_rivals,
+        packing=settings.packing,
+        make=split.make,
+        skip=settings.on_error == "skip",
+        schema=_schema(split),
+        sized=sized,
+        keeps_earlier_work=target.unreadable is None,
+    )
+    engine = engines.ENGINES[settings.engine]
+    total = split.count and -(-split.count // (settings.part[1] if settings.part else 1))
+    with (
+        progress_bar(settings.progress) as bar,
+        closing(engine(partial(tasks.run, job), todo, settings.workers)) as results,
+    ):
+        row = bar.add_task(split.name or "samples", total=total)
+        for outcome in results:
+            target.kept += len(outcome.receipt.written) * outcome.kept
+            bar.update(row, advance=outcome.done, refresh=True)
+            yield outcome
+
+
+def numbered(groups: Iterable[list[tasks.Item]], target: Target) -> Iterator[tasks.Task]:
+    for items in groups:
+        target.task_count += 1
+        yield tasks.Task(target.task_count - 1, items)
+
+
+def run_whole(
+    source: Source, targets: list[Target], cut: Cut, sized: bool, settings: Settings
+) -> Result:
+    """Run every task, and publish."""
+    with unless_failed(targets):
+        for split, target in zip(source.splits, targets, strict=True):
+            todo = numbered(cut(split.items), target)
+            for outcome in outcomes(split, target, todo, settings, sized):
+                target.add(outcome.receipt)
+        return publish(source.format, targets, source.notes + earlier_runs(targets))
+
+
+@contextmanager
+def unless_failed(targets: list[Target]) -> Iterator[None]:
+    """After a failure, keep for the next run the shards of a job that is long or lost a race."""
+    try:
+        yield
+    except BaseException as error:
+        for target in targets:
+            publication = target.publication
+            short = target.task_count < 2 and publication.job not in publication.found
+            if isinstance(error, ConflictError):
+                publication.give_way()
+            elif short or isinstance(error, _NothingError):
+                publication.abandon()
+            else:
+                publication.note_failure()
+        raise
+
+
+class _NothingError(SourceError):
+    """No sample came of the source."""
+
+
+def publish(format: str, targets: list[Target], notes: list[str]) -> Result:
+    for target in targets:
+        if not target.added and (target.skipped or not target.may_be_empty):
+            first = "".join(f" The first to be left out: {w}: {r}" for w, r in target.skipped[:1])
+            what = f"The split {target.name!r}" if target.name else "The source"
+            raise _NothingError(f"{what} gave no samples, so nothing was published.{first}")
+        target.publication.prepare()
+    return Result(
+        format=format,
+        datasets={t.publication.storage.url(): t.publication.commit().samples for t in targets},
+        skipped=[problem for target in targets for problem in target.skipped],
+        notes=notes,
+    )
+
+
+def earlier_runs(targets: list[Target]) -> list[str]:
+    """What became of the work that was found in the destination."""
+    notes = []
+    for target in targets:
+        url, found = target.publication.storage.url(), target.publication.found
+        if target.kept:
+            notes.append(f"Kept {target.kept:,} shards that an earlier run wrote to {url}.")
+        elif any(name.startswith(leftovers.JOB) and "-task-" in name for name in found):
+            notes.append(
+                f"{url} held unfinished work. It was not used, since the source uses a "
+                f"{target.unreadable}, which may have changed. To keep the work of write, give "
+                "the same fn_version to every run."
+                if target.unreadable
+                else f"{url} held unfinished work on other input or options. It was not used."
+            )
+    return notes

@@ -1,0 +1,165 @@
+"""Work for many processes: items are cut into tasks, and each task writes its own shards.
+
+The cut depends on the items alone, so the bytes do not depend on who runs which task. A task
+never replaces a file, so it may run twice, even at the same time.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shards.errors import ConflictError, NotFoundError, SampleError, SourceError
+from shards.format import blocks
+from shards.storage import Storage
+
+from .. import leftovers
+from ..encoding import Encoded, Encoder
+from ..shard import Packing, ShardWriter, Written
+from . import fingerprints, receipts
+
+
+class Item(NamedTuple):
+    """A piece of the input, from which any number of samples are made."""
+
+    where: str  # For messages: a file, and a line or record in it.
+    size: int  # About how many tar bytes its samples take: 1 KiB a field more than the contents.
+    value: Any  # What `make` gets, in another process.
+    samples: int = 1  # About how many it gives, for the progress bar.
+
+
+class Problem(NamedTuple):
+    """Something in the input that cannot become a sample."""
+
+    where: str
+    reason: str
+
+
+Record = tuple[Mapping[str, Any], Mapping[str, Any] | None]  # A sample and its columns.
+Make = Callable[[Any], Iterable[Record | Problem]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What all the tasks of a dataset share."""
+
+    storage: Storage
+    name: str  # Starts the names of its receipts.
+    first: int  # The number of task 0's shard.
+    excludes_rivals: bool
+    packing: Packing
+    make: Make
+    skip: bool
+    schema: pa.Schema
+    sized: bool  # Whether the items' sizes were known, so that a task fits one shard.
+    keeps_earlier_work: bool
+
+
+class Task(NamedTuple):
+    number: int
+    items: list[Item]
+
+
+class Outcome(NamedTuple):
+    number: int
+    name: str  # Of its receipt.
+    receipt: receipts.Receipt
+    done: int  # The sum of its items' `samples`.
+    kept: bool  # Whether an earlier run had finished it.
+
+
+def cut(items: Iterable[Item], shard_bytes: int) -> Iterator[list[Item]]:
+    """Group consecutive items into about a shard's worth each."""
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        if group and size + item.size > shard_bytes:
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += item.size
+    if group:
+        yield group
+
+
+def run(job: Job, task: Task) -> Outcome:
+    """Write a task's shards, unless a receipt shows that the same items have been written."""
+    values = [item.value for item in task.items]
+    files = None if job.sized else [fingerprints.of_file(value) for value in values]
+    name = f"{job.name}-task-{task.number}-{fingerprints.of_values((values, files))}"
+    done = sum(item.samples for item in task.items)
+    receipt = receipts.load(job.storage, name) if job.keeps_earlier_work else None
+    if receipt is not None and (job.skip or not receipt.skipped):
+        return Outcome(task.number, name, receipt, done, True)
+    for attempt in leftovers.attempts(job.excludes_rivals):
+        with suppress(ConflictError):  # Other bytes have that name, and may yet be published.
+            receipt = _write(job, task, attempt)
+            break
+    assert receipt is not None
+    receipts.save(job.storage, name, receipt)
+    return Outcome(task.number, name, receipt, done, False)
+
+
+def _write(job: Job, task: Task, attempt: int) -> receipts.Receipt:
+    written, skipped = receipt = receipts.Receipt([], [])
+    room = float("inf") if job.sized else job.packing.shard_bytes
+    with closing(_samples(job, task, skipped)) as samples:
+        sample = next(samples, None)
+        while sample is not None:
+            path = job.packing.shard_name(job.first + task.number, len(written), attempt)
+            try:
+                with job.storage.create(path) as file:
+                    shard = ShardWriter(file, path, job.packing, job.schema)
+                    while sample and (shard.raw_size + sample.size <= room or not shard.raw_size):
+                        shard.add(sample)
+                        sample = next(samples, None)
+                    written.append(shard.finish())
+            except ConflictError:
+                if not _is_there(job.storage, written[-1]):
+                    raise
+    return receipt
+
+
+def _is_there(storage: Storage, written: Written) -> bool:
+    """Whether a file of the shard's name has its bytes, from a run that left no receipt."""
+    path, spans = written.shard.path, written.blocks[["offset", "size", "checksum"]].tolist()
+    try:
+        return storage.size(path) == written.shard.size and all(
+            blocks.checksum(storage.read(path, start, size)) == known
+            for start, size, known in spans
+        )
+    except NotFoundError:
+        return False
+
+
+def _samples(
+    job: Job, task: Task, skipped: list[tuple[str, str]]
+) -> Generator[Encoded, None, None]:
+    def leave_out(where: str, reason: str, cause: BaseException | None = None) -> None:
+        if not job.skip:
+            way = "--on-error skip" if job.sized else "on_error='skip'"
+            message = f"{where}: {reason.rstrip('.')}. Mend it, or leave it out with {way}."
+            raise _Refused(message) from cause
+        skipped.append((where, reason))
+
+    encode = Encoder(job.schema).encode
+    for item in task.items:
+        try:
+            for made in job.make(item.value):
+                try:
+                    if isinstance(made, Problem):
+                        leave_out(*made)
+                    else:
+                        yield encode(*made)
+                except SampleError as error:
+                    leave_out(item.where, str(error))
+        except _Refused:
+            raise
+        except (SampleError, SourceError, NotFoundError) as error:
+            leave_out(item.where, str(error), error.__cause__)
+
+
+class _Refused(SourceError):
+    """A problem that has been given its place."""

@@ -1,0 +1,1 @@
+"""The source formats, in a folder for each family."""

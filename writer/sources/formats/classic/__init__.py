@@ -1,0 +1,1 @@
+"""MNIST, CIFAR and the other classic image sets, as they are published."""

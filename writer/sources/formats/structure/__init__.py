@@ -1,0 +1,1 @@
+"""Images of tables, with their rows, columns and cells."""

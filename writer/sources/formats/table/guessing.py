@@ -1,0 +1,107 @@
+"""The type of each CSV column, from all its cells. What could mean two things stays text."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .readings import READINGS, RIVALS, tidy
+
+_MARKS = {".", ","}
+_WIDEST = (pa.float64(), pa.timestamp("us"))
+
+
+class Guess:
+    """The readings that fit every cell of a column so far."""
+
+    def __init__(self, decimal: str | None) -> None:
+        refused = _MARKS - {decimal} if decimal else set()
+        self.types = {name: pa.null() for name in READINGS if name not in refused}
+        self.values = 0
+        self.blank = True
+        self.doubt: str | None = None  # The first cell on which two rival readings differ.
+        self.misfit: str | None = None  # The cell that ended the last reading, after others fit.
+
+    def see(self, raw: pa.Array, where: Callable[[int], str]) -> None:
+        """Take in more cells. `where` names the file and line of one."""
+        if not self.types:
+            return
+        self.blank = (
+            self.blank and not pc.any(pc.not_equal(pc.utf8_trim_whitespace(raw), "")).as_py()
+        )
+        cells = tidy(raw)
+        if cells.null_count == len(cells):
+            return
+        read = {}
+        for name in self.types:
+            with suppress(ValueError):
+                read[name] = READINGS[name](cells)
+        if not read:
+            at = max(_fitting(name, cells) for name in self.types)
+            after = cells[at + 1 :].drop_null()[:2]
+            others_fit = self.values or cells[:at].null_count < at
+            if others_fit or any(_fitting(name, after) for name in self.types):
+                self.misfit = f"{where(at)} has {raw[at].as_py()!r:.60}"
+        for one, other in RIVALS.items():
+            if not self.doubt and one in read and other in read:
+                differ = pc.not_equal(read[one], read[other])
+                differ = pc.and_(differ, pc.equal(read[one], read[one]))  # NaN is no difference.
+                if (at := pc.index(differ, True).as_py()) >= 0:
+                    self.doubt = f"{where(at)} has {raw[at].as_py()!r:.60}"
+        self.types = {
+            name: self.types[name] if self.types[name] in _WIDEST else array.type
+            for name, array in read.items()
+        }
+        self.values += len(cells) - cells.null_count
+
+
+def _fitting(reading: str, cells: pa.Array) -> int:
+    """How many cells a reading fits before the first that it does not."""
+    good, bad = 0, len(cells)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            READINGS[reading](cells[good:middle])
+            good = middle
+        except ValueError:
+            bad = middle
+    return good
+
+
+def shown_mark(guesses: Collection[Guess]) -> str | None:
+    """The decimal mark, if the columns that leave no doubt agree on one."""
+    marks = [_MARKS & set(guess.types) for guess in guesses]
+    shown = {mark for fitting in marks if len(fitting) == 1 for mark in fitting}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def decide(
+    column: str, guess: Guess, mark: str | None, commas: bool
+) -> tuple[str | None, str | None]:
+    """A column's reading, or None for text, and a note if the user should know why.
+
+    `mark` is the decimal mark that other columns show, and `commas` whether they separate cells.
+    """
+    if not guess.types or not guess.values:
+        why = f"Column {column!r} is kept as text, because {guess.misfit}."
+        return None, why if guess.misfit else None
+    reading = next(iter(guess.types))
+    if not guess.doubt or RIVALS.get(reading) not in guess.types:
+        return reading, None
+    if reading not in _MARKS:
+        return None, (
+            f"Column {column!r} is kept as text: {guess.doubt}, in which the day or the month "
+            "could come first. Write dates as 2024-01-31 to have them read as dates."
+        )
+    if mark is None and commas and guess.types[","] == pa.int64():
+        mark = "."  # 1.234 between commas is plain CSV.
+    if mark is None:
+        return None, (
+            f"Column {column!r} is kept as text: {guess.doubt}, whose mark could set off "
+            "decimals or thousands. Name the decimal mark with --decimal to have numbers."
+        )
+    return mark, (
+        f"Column {column!r} is read with the decimal mark {mark!r}, though {guess.doubt}, "
+        "which could be read with the other. --decimal decides."
+    )

@@ -1,0 +1,82 @@
+"""From the values of a label column to class numbers."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unicodedata import normalize
+
+import pyarrow as pa
+
+from shards.errors import OptionError, SampleError
+from shards.format import rows
+
+from .base import Batch, Table, listed
+
+_MOST_CLASSES = 1_000_000
+
+
+def names(
+    table: Table, column: str, feature: Mapping[str, Any], notes: list[str]
+) -> list[str] | None:
+    """The classes: Hugging Face's names, or the sorted texts of all files. None for numbers."""
+    kind = value_type(table.schema.field(column).type)
+    if pa.types.is_integer(kind):
+        return feature.get("names")
+    if pa.types.is_boolean(kind):
+        return ["false", "true"]
+    if pa.types.is_floating(kind) or pa.types.is_null(kind):
+        return None
+    if not rows.is_text(kind):
+        raise OptionError(
+            f"--label-column takes whole numbers or text, but {column!r} holds {kind}. "
+            "Leave the option out: the column is in json anyway."
+        )
+    found: set[str] = set()
+    for label in _labels(table, column):
+        found.add(label)
+        if len(found) > _MOST_CLASSES:
+            raise OptionError(
+                f"{column!r} has over {_MOST_CLASSES:,} different labels. For text that is no "
+                "class, use --text-column."
+            )
+    classes = sorted(found - {""})
+    first: dict[str, str] = {}
+    if twins := [name for name in classes if first.setdefault(_folded(name), name) != name]:
+        pairs = [name for twin in twins for name in (first[_folded(twin)], twin)]
+        notes.append(f"These are separate classes, though they look alike: {listed(pairs)}.")
+    return classes
+
+
+def number(label: Any, classes: Mapping[str, int] | None) -> int | None:
+    """The class of a row, or None if it has no label. `classes` is for a column of text."""
+    if classes is not None:
+        return classes.get(_text(label))
+    if label is None or label == "NaN":
+        return None
+    if isinstance(label, str) or label != int(label):
+        raise SampleError(f"its label is {label}, which is not a whole number")
+    return int(label)
+
+
+def value_type(kind: pa.DataType) -> pa.DataType:
+    """The type of a column's values, however they are encoded."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return value_type(kind.storage_type)
+    return value_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+
+
+def _text(label: Any) -> str:
+    if label is None:
+        return ""
+    return normalize("NFC", label.strip()) if isinstance(label, str) else json.dumps(label)
+
+
+def _folded(name: str) -> str:
+    return normalize("NFKC", name).casefold().rstrip(".")
+
+
+def _labels(table: Table, column: str) -> Iterator[str]:
+    for name, columns in table.columns.items():
+        for batch in table.read(name, [column]) if column in columns else ():
+            if isinstance(batch, Batch):
+                yield from {_text(row[column]) for row in rows.spell(batch.rows)}

@@ -1,0 +1,183 @@
+"""Parquet and Arrow IPC: files that state their own types."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shards.errors import SourceError
+from shards.format import rows
+from shards.storage import Storage
+
+from ...base import Options
+from .base import BATCH_BYTES, BATCH_ROWS, Batch, Table
+
+HUGGING_FACE = b"huggingface"
+
+_PARQUET = (".parquet", ".parq", ".pq")
+SUFFIXES = (*_PARQUET, ".arrow", ".arrows", ".feather", ".ipc")
+_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
+_NANOSECOND_RANGE_MS = 2**63 // 10**6
+
+
+class _Look(NamedTuple):
+    schema: pa.Schema
+    length: int
+    notes: list[str]
+
+
+def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
+    """Find the schema that holds the rows of all the files."""
+    looks = {name: _look(storage, name) for name in names}
+    schema = shared_schema({storage.url(name): look.schema for name, look in looks.items()})
+    notes = [note for look in looks.values() for note in look.notes]
+    notes += [
+        f"Column {field.name!r} keeps its values, but not the order of its categories."
+        for field in schema
+        if pa.types.is_dictionary(field.type) and field.type.ordered
+    ]
+
+    def read(name: str, columns: Sequence[str]) -> Iterator[Batch]:
+        present = [column for column in columns if column in looks[name].schema.names]
+        wanted = pa.schema(map(schema.field, columns))
+        done = 0
+        with storage.open(name) as file:
+            batches = _parquet(file, present) if _is_parquet(name) else _arrow(file)
+            while True:
+                with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
+                    if (batch := next(batches, None)) is None:
+                        return
+                    batch = conformed(batch, wanted)
+                yield Batch(batch, "row", range(done + 1, done + len(batch) + 1))
+                done += len(batch)
+
+    return Table(
+        schema=schema,
+        counts={name: look.length for name, look in looks.items()},
+        columns={name: look.schema.names for name, look in looks.items()},
+        read=read,
+        notes=notes,
+        typed=True,
+    )
+
+
+def shared_schema(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
+    """The schema that holds the rows of several tables, each given under its name for messages."""
+    schema = next(iter(schemas.values()))
+    for where, other in schemas.items():
+        if not other.equals(schema):
+            schema = _joined(schema, other, where)
+    # Other metadata, such as pandas', describes one file, and would keep a second from appending.
+    features = (schema.metadata or {}).get(HUGGING_FACE)
+    return pa.schema(list(schema), {HUGGING_FACE: features} if features else None)
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(_PARQUET)
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise SourceError(
+            f"{where} cannot be read ({str(error).strip().rstrip('.'):.300}). "
+            "If it is cut or damaged, copy it again."
+        ) from None
+
+
+def _look(storage: Storage, name: str) -> _Look:
+    url = storage.url(name)
+    notes = []
+    with storage.open(name) as file, _reading(url):
+        if _is_parquet(name):
+            parquet = pq.ParquetFile(file)
+            schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+            notes += [
+                f"Warning: {url}: column {column!r} has INT96 times outside the years 1677 to "
+                "2262, which Arrow reads as other times. Save it with TIMESTAMP_MICROS."
+                for column in _overflowing(file, parquet)
+            ]
+        else:
+            reader = _open_arrow(file)
+            schema, count = reader.schema, sum(map(len, _arrow(file)))
+            file.seek(-len(_STREAM_END), 2)
+            if isinstance(reader, pa.ipc.RecordBatchStreamReader) and file.read() != _STREAM_END:
+                raise SourceError(
+                    f"{url} ends after row {count:,} without the marker that closes an Arrow "
+                    "stream, so it is cut or still being written. Copy it again."
+                )
+    rows.check(schema, url)
+    if not schema.names:
+        raise SourceError(f"{url} has no columns. Leave it out.")
+    return _Look(schema, count, notes)
+
+
+def _overflowing(file: IO[bytes], parquet: pq.ParquetFile) -> list[str]:
+    """The columns of Spark's old timestamps that do not fit in 64 bits of nanoseconds."""
+    paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
+    coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="ms", pre_buffer=False)
+    return [
+        path
+        for path in paths
+        if path in parquet.schema_arrow.names
+        and any(
+            (pc.max(pc.abs(batch[0].view(pa.int64()))).as_py() or 0) > _NANOSECOND_RANGE_MS
+            for batch in coarse.iter_batches(columns=[path], use_threads=False)
+        )
+    ]
+
+
+def _joined(first: pa.Schema, second: pa.Schema, url: str) -> pa.Schema:
+    try:
+        schema = pa.unify_schemas([first, second], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise SourceError(
+            f"{url} does not fit the files before it ({error}). Convert it by itself."
+        ) from None
+    shared = set(first.names) & set(second.names)
+    fields = [field if field.name in shared else field.with_nullable(True) for field in schema]
+    return pa.schema(fields, schema.metadata)
+
+
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Some rows with a schema's columns and types. Those that they lack are null."""
+    present = set(batch.schema.names)
+    arrays = []
+    for field in schema:
+        array = batch[field.name] if field.name in present else pa.nulls(len(batch), field.type)
+        array.validate(full=True)
+        arrays.append(array if array.type == field.type else array.cast(field.type))
+    return pa.record_batch(arrays, schema)
+
+
+def _parquet(file: IO[bytes], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    # Without threads, since workers are forked meanwhile; in pieces, since a group can be huge.
+    parquet = pq.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+    wanted = None if len(columns) == len(parquet.schema_arrow) else columns
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        size = min(max(fitting, 1), BATCH_ROWS)
+        yield from parquet.iter_batches(size, [number], wanted, use_threads=False)
+
+
+def _open_arrow(file: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
+    file.seek(0)
+    opener = pa.ipc.open_file if file.read(6) == b"ARROW1" else pa.ipc.open_stream
+    file.seek(0)
+    return opener(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+
+def _arrow(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    reader = _open_arrow(file)
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from reader

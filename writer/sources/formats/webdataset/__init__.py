@@ -1,0 +1,1 @@
+"""Other writers' tars, and our own datasets."""

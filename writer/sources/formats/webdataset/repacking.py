@@ -1,0 +1,151 @@
+"""One of our datasets, or a view of some, as a source. The index's columns come along."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from shards.errors import SourceError
+from shards.format import blocks, index, manifest, tar
+from shards.format.blocks import Block, Sample
+from shards.storage import Storage
+
+from ....jobs.tasks import Item, Record
+from ...base import Split
+from ...files import archives
+from ...unique import UniqueKeys
+from ..table import indexing
+from ..table.items import ITEM_BYTES, packed, unpacked
+
+_PROBES = 32  # A view does not tell its samples' sizes, so a few are read to learn them.
+_ROWS_PER_PROBE = 200
+
+
+class _Piece(NamedTuple):
+    place: Any  # What tells a worker which samples to read.
+    keys: list[str]
+    columns: bytes  # An Arrow stream.
+
+
+def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Split:
+    """The dataset whose manifest lies in `folder`, which is empty or ends with a slash."""
+    url = storage.url(folder + manifest.NAME)
+    found = _moved(manifest.decode(storage.read(folder + manifest.NAME), url), folder)
+    if manifest.ELSEWHERE in found.requires:
+        raise SourceError(f"{url} is only an index of tars that lie elsewhere. Convert the tars.")
+    foreign = manifest.FOREIGN in found.requires
+    names = list(found.columns)
+    schema = _schema(index.read_part(storage, part, names).schema for part in found.parts)
+
+    def items() -> Iterator[Item]:
+        unique = UniqueKeys()
+        for part in found.parts:
+            rows = index.read_part(storage, part, names)
+            start = 0
+            for row in index.read_blocks(storage, replace(found, parts=[part])):
+                block = Block(*row.item())
+                shard = found.shards[block.shard]
+                own = rows.slice(start, block.samples)
+                start += block.samples
+                keys = own["key"].to_pylist()
+                if foreign:
+                    keys = unique.of(keys, archives.SUFFIX.sub("", shard.path[len(folder) :]))
+                piece = _Piece((shard, block), keys, _columns(own, schema))
+                yield Item(storage.url(shard.path), block.raw_size, piece, block.samples)
+        notes.extend(unique.notes())
+
+    return Split(
+        name=name,
+        items=items(),
+        make=partial(_make, partial(_read_block, storage, foreign)),
+        count=found.samples,
+        metadata=found.metadata,
+        schema=schema,
+        may_be_empty=not found.samples,
+    )
+
+
+def of_view(dataset: Any, notes: list[str]) -> Split:
+    """A `shards.Dataset`, in its order. Each worker reads its own rows."""
+    rows = dataset.index()
+    schema = _schema([rows.schema])
+    size = _mean_tar_bytes(dataset) if len(rows) else 1
+
+    def items() -> Iterator[Item]:
+        unique = UniqueKeys()
+        step = max(ITEM_BYTES // size, 1)
+        for start in range(0, len(rows), step):
+            own = rows.slice(start, step)
+            keys = unique.of(own["key"].to_pylist())
+            piece = _Piece(range(start, start + len(own)), keys, _columns(own, schema))
+            where = f"Rows {start:,} to {start + len(own) - 1:,} of {dataset!r}"
+            yield Item(where, size * len(own), piece, len(own))
+        notes.extend(unique.notes())
+
+    return Split(
+        name="",
+        items=items(),
+        make=partial(_make, partial(map, dataset.__getitem__)),
+        count=len(rows),
+        metadata=dataset.metadata,
+        schema=schema,
+    )
+
+
+def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
+    """The same manifest, with its paths as they are seen from above its folder."""
+
+    def below(file: Any) -> Any:
+        return replace(file, path=folder + file.path)
+
+    parts = [
+        replace(p, blocks=below(p.blocks), index=list(map(below, p.index))) for p in found.parts
+    ]
+    return replace(found, parts=parts, shards=list(map(below, found.shards)))
+
+
+def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    plain = [
+        pa.schema((field.name, indexing.plain(pa.nulls(0, field.type)).type) for field in schema)
+        for schema in schemas
+    ]
+    return index.unify([index.SAMPLE_SCHEMA, *plain])
+
+
+def _columns(rows: pa.Table, schema: pa.Schema) -> bytes:
+    arrays = {
+        field.name: indexing.plain(rows[field.name].combine_chunks()).cast(field.type, safe=False)
+        for field in schema
+        if field.name != "key" and field.name in rows.column_names
+    }
+    return packed(pa.record_batch(arrays))
+
+
+def _mean_tar_bytes(dataset: Any) -> int:
+    probes = min(len(dataset) // _ROWS_PER_PROBE + 1, _PROBES)
+    total = 0
+    for probe in range(probes):
+        sample = dataset[(2 * probe + 1) * len(dataset) // (2 * probes)]
+        del sample["__key__"]
+        total += sum(tar.RECORD + tar.padded(len(data)) for data in sample.values())
+    return total // probes
+
+
+def _read_block(
+    storage: Storage, foreign: bool, place: tuple[manifest.Shard, Block]
+) -> list[Sample]:
+    shard, block = place
+    stored = storage.read(shard.path, block.offset, block.size)
+    with blocks.naming(storage.url(shard.path), block, foreign):
+        raw = blocks.expand(stored, block, shard.compression)
+        return blocks.samples(raw, block.samples, foreign=foreign)
+
+
+def _make(read: Callable[[Any], Iterable[Sample]], piece: _Piece) -> Iterator[Record]:
+    batch = unpacked(piece.columns)
+    values = {name: indexing.for_writer(batch[name]) for name in batch.schema.names}
+    for at, sample in enumerate(read(piece.place)):
+        sample["__key__"] = piece.keys[at]
+        yield sample, {name: column[at] for name, column in values.items()}

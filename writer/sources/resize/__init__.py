@@ -1,0 +1,1 @@
+"""Shrinking and re-encoding images, with what must line up with them."""

@@ -42,6 +42,7 @@ def masks_of(dataset, field="mask.png"):
         ("images/{n}.jpg", "masks/{n}.png", ["out"]),
         ("data/Images/{n}.JPG", "data/Ground Truth/{n}.PNG", ["out"]),
         ("imgs/img_{n}.jpg", "labels/mask_{n}.png", ["out"]),
+        ("mri-segmentation/p1/{n}.jpg", "mri-segmentation/p1/{n}_mask.png", ["out"]),
         ("scans/{n}.jpg", "masks/{n}.png", ["out"]),
         ("{s}/{n}.jpg", "{s}/{n}_mask.png", ["train", "val"]),
         ("{s}/{n}.jpg", "{s}annot/{n}.png", ["train", "val"]),
@@ -135,6 +136,13 @@ def test_palettes_that_differ_from_file_to_file_go_by_colour(tmp_path):
             False,
         ),
         ("class_dict.csv", "\ufeffname;r;g;b\nvoid;0;0;0\nred car;200;0;10\nsky;0;90;250", True),
+        (
+            "class_dict.csv",
+            'Classes\n\n"b","g","r","name","note"\n0,0,0,void,x\n'
+            "10,0,200,red car,x\n250,90,0.0,sky,x",
+            True,
+        ),
+        ("class_dict.csv", "void,0,0,0\nred car,200,0,10\nsky,0,90,250", True),
         ("label_colors.txt", "0 0 0\t\tvoid\n200 0 10\tred car\n0 90 250\tsky\n", True),
         ("labelmap.txt", "# label:color\nvoid:0,0,0::\nred car:200,0,10::\nsky:0,90,250::", True),
     ],
@@ -173,6 +181,11 @@ def test_a_mask_that_does_not_fit_is_named(tmp_path, more, words):
 def test_photos_of_faces_with_masks_are_still_classes(tmp_path, folders):
     done, found = convert(tmp_path, {f"{f}/1.png": image_bytes(40, 40) for f in folders})
     assert done.format == "images" and found["out"].metadata["classes"] == sorted(folders)
+
+
+def test_masks_whose_names_match_no_image_are_not_a_class(tmp_path):
+    src = lay_out(tmp_path / "src", {"images/a.jpg": JPEG, "masks/a_lesion.png": MASK})
+    assert "no image with a mask" in refused(src, tmp_path / "out")
 
 
 def test_real_voc_masks(real_data, tmp_path):

@@ -1,20 +1,38 @@
 """The names and colours of a segmentation set's classes, from the lists that tools write."""
 
-import csv
 import posixpath
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from shards.errors import SourceError
 
 from ...files.source_files import Files, text_of
+from ..table import rows_of
 
 _FILE = re.compile(
     r"(_?class(es|[-_ ]?(names|dict\w*|list))|label(s|[-_]?(map|colou?rs|class_dict))|codes"
     r"|objectinfo150)\.(txt|csv|tsv)"
 )
-_HEADER = re.compile(r"(pixel value|idx|id|index|names?|class(es|[ _]?names?)?|r|red)\W", re.I)
-_MOST_CLASSES = 1 << 16
+# The columns of the name, the label, and red, green and blue.
+_COLUMNS = (
+    r"(class|label)?[ _]?names?|class(es)?",
+    "pixel value|idx|id|index",
+    "r|red",
+    "g|green",
+    "b|blue",
+)
+_HEADER = re.compile(
+    rf'(^|[,;\t|]) *"?({_COLUMNS[0]})"? *([,;\t|]|\r?$)', re.IGNORECASE | re.MULTILINE
+)
+_FORMS = (
+    re.compile(r"(?P<numbers>\d+(?:[,;:\s]+\d+)*)[,;:\s]+(?P<name>\D.*)"),
+    re.compile(r"(?P<name>.*?\D)\s*[,;:\t]\s*(?P<numbers>\d+(?:[,;\s]+\d+)*)(?::.*)?"),
+    re.compile(r"(?P<name>.*?\D) +(?P<numbers>\d+ +\d+ +\d+)"),
+)
+_Whole = Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)]
 
 # These two sets are published without a list.
 _VOC = (
@@ -60,47 +78,50 @@ def read(files: Files, mask_url: str) -> Classes:
 
 
 def _parsed(files: Files, name: str) -> Classes:
-    """Each line has a name, and maybe its label, its colour, or both in this order."""
-    lines = map(str.strip, text_of(files.storage, name, files.options.encoding).splitlines())
-    rows = [line for line in lines if line.strip(",;") and not line.startswith(("#", "__ignore__"))]
-    if rows and _HEADER.match(rows[0]) and not re.search(r"\d", rows[0]):
-        del rows[0]
-    cells = list(map(_cells, rows))
+    text = text_of(files.storage, name, files.options.encoding)
+    tabular = _HEADER.search(text) and re.search(r"[,;\t|]", text)
+    entries = _rows(files, name) if tabular else _lines(text)
     named: dict[int, str] = {}
     colours: dict[int, int] = {}
-    plain = not all(len(row) > 1 and any(map(_is_number, row)) for row in cells[:2])
-    for place, (line, row) in enumerate(zip(rows, cells, strict=True)):
-        numbers = [] if plain else [cell for cell in row if _is_number(cell)]
-        colour = numbers[-3:] if len(numbers) in (3, 4) and "." not in "".join(numbers) else []
-        label = float(numbers[0]) if len(numbers) > len(colour) else place
-        too_high = label >= _MOST_CLASSES or any(int(part) > 255 for part in colour)
-        if label in named or label % 1 or too_high or not (plain or numbers):
+    for place, (title, numbers) in enumerate(entries):
+        try:
+            whole = [msgspec.convert(number, _Whole, strict=False) for number in numbers]
+            label = whole.pop(0) if len(whole) in (1, 4) else place
+            if label in named or len(whole) not in (0, 3) or not title:
+                raise ValueError(title)
+            if whole:
+                colours.setdefault(int.from_bytes(whole, "little"), label)
+        except (ValueError, msgspec.ValidationError):
             raise SourceError(
-                f"{files.storage.url(name)}: {line!r:.80} is not a class with a label or a colour "
-                "of its own. Write each line as a name, as 'label, name' or as 'name, r, g, b'."
-            )
-        words = [cell for cell in row if not _is_number(cell)]
-        named[int(label)] = line if plain else " ".join(words) or str(int(label))
-        if colour:
-            colours.setdefault(int.from_bytes(map(int, colour), "little"), int(label))
+                f"{files.storage.url(name)}: {[title, *numbers]!r:.80} is not a class with a label "
+                "or a colour of its own. Write each as a name, 'label, name' or 'name, r, g, b'."
+            ) from None
+        named[label] = str(title).strip()
     return Classes([named.get(n, str(n)) for n in range(max(named, default=-1) + 1)], colours)
 
 
-def _cells(line: str) -> list[str]:
-    if cvat := re.fullmatch(r"(.+?):(\d+),(\d+),(\d+):.*", line):
-        return list(cvat.groups())
-    mark = next((mark for mark in "\t;," if mark in line), " ")
-    cells = [
-        cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-    ]
-    # CamVid sets a colour's numbers apart with spaces, and the name with a tab.
-    return [
-        p
-        for cell in cells
-        if cell
-        for p in (cell.split() if re.fullmatch(r"[\d ]+", cell) else [cell])
-    ]
+def _rows(files: Files, name: str) -> Iterator[tuple[Any, list[Any]]]:
+    """Each class's name, and its label and colour if it has them, from a table with a header."""
+    for row in rows_of(files.storage, name, files.options):
+        found = (next((c for c in row if re.fullmatch(p, c, re.I)), None) for p in _COLUMNS)
+        title, *numbers = found
+        yield row.get(title or ""), [row[column] for column in numbers if column]
 
 
-def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", cell) is not None
+def _lines(text: str) -> Iterator[tuple[str, list[str]]]:
+    """The same from lines. Only if most have numbers are those more than a part of the name."""
+    lines = [line.strip() for line in text.splitlines()]
+    lines = [
+        line for line in lines if line.strip(",;") and not line.startswith(("#", "__ignore__"))
+    ]
+    matches = [
+        next(filter(None, (form.fullmatch(line) for form in _FORMS)), None) for line in lines
+    ]
+    numbered = 2 * sum(map(bool, matches)) > len(lines)
+    for line, match in zip(lines, matches, strict=True):
+        if not numbered:
+            yield line, []
+        elif match:
+            yield match["name"].strip('"'), re.findall(r"\d+", match["numbers"])
+        else:
+            yield line, ["no number"]

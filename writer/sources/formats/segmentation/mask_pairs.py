@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shards.format import label_maps
@@ -44,7 +44,7 @@ def may_be_mask(name: str) -> bool:
     return _HINT.search(name.lower()) is not None
 
 
-def is_mask(name: str) -> bool:
+def _is_mask(name: str) -> bool:
     """Whether an image file's name, or that of a folder above it, calls it a mask."""
     folder, own = posixpath.split(name.lower())
     if _MASK_STEM.search(names.stem(own)):
@@ -62,14 +62,24 @@ def place_of(name: str) -> str:
     return _FOLDER_WORDS.sub("", posixpath.dirname(name).lower())
 
 
-def pair_up(files: Iterable[str]) -> Pairs:
+def are_side_by_side(images: Sequence[str], masks: Sequence[str]) -> bool:
+    """Whether a folder of masks lies beside one that is named for images."""
+    folders = {posixpath.dirname(name).lower() + "/" for name in images}
+    named = {place_of(f) for f in folders if re.search(_IMAGE_WORDS, f[:-1].rpartition("/")[2])}
+    others = {posixpath.dirname(name).lower() + "/" for name in masks} - folders
+    return not named.isdisjoint(map(place_of, others))
+
+
+def pair_up(files: Sequence[str]) -> Pairs:
     """Match each mask to the image of its name. Of several, that in the like folder counts."""
     pairs = Pairs({}, [], {}, [])
     masks, by_stem = [], defaultdict(list)
+    # A folder above them all, such as `brain-segmentation`, makes none of them a mask.
+    shared = len(posixpath.commonpath(list({posixpath.dirname(name) for name in files}) or [""]))
     for name in files:
-        if _DRAWN.search(name.lower()):
+        if _DRAWN.search(name[shared:].lower()):
             pairs.spare.append(name)
-        elif is_mask(name):
+        elif _is_mask(name[shared:]):
             masks.append(name)
         else:
             by_stem[_stem(name)].append(name)

@@ -28,7 +28,7 @@ _Value = tuple[str, str, dict[str, str]]  # A key, its image, and its masks by f
 
 
 def _pairs(files: Files) -> mask_pairs.Pairs:
-    return mask_pairs.pair_up(entry.name for entry in files.entries if names.is_image(entry.name))
+    return mask_pairs.pair_up([entry.name for entry in files.entries if names.is_image(entry.name)])
 
 
 def _recognise(files: Files, options: Options) -> bool:
@@ -37,7 +37,7 @@ def _recognise(files: Files, options: Options) -> bool:
         return False
     pairs = _pairs(files)
     if not pairs.masks or 2 * len(pairs.masks) < len(pairs.orphans):
-        return False
+        return mask_pairs.are_side_by_side(pairs.bare, list(pairs.orphans))
     probes = [(image, min(pairs.masks[image].values())) for image in paired.probes([*pairs.masks])]
     if all(mask_pairs.place_of(image) == mask_pairs.place_of(mask) for image, mask in probes):
         return True
@@ -57,7 +57,7 @@ def _read(files: Files, options: Options) -> Source:
     if not pairs.masks:
         raise SourceError(
             f"{storage.url()} has no image with a mask. Put them in images/ and masks/ under one "
-            "name, or name the mask of a.jpg a_mask.png."
+            "name, or name the mask of a.jpg a_mask.png. If there are none, give --format images."
         )
     notes: list[str] = []
     groups = _listed(files, pairs, notes) or _by_folders(pairs)

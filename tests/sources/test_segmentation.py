@@ -188,6 +188,19 @@ def test_masks_whose_names_match_no_image_are_not_a_class(tmp_path):
     assert "no image with a mask" in refused(src, tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["shirts/tee.jpg", "shirts/tee_l.jpg", "pants/a.jpg"],
+        ["label/1.jpg", "bottle/1.jpg"],
+        ["toys/1_mask.png", "cars/1.png", *(f"toys/{n}.png" for n in range(1, 20))],
+    ],
+)
+def test_photos_that_are_merely_named_like_masks_stay_photos(tmp_path, files):
+    done, found = convert(tmp_path, dict.fromkeys(files, PNG))
+    assert done.format == "images" and len(found["out"]) == len(files)
+
+
 def test_real_voc_masks(real_data, tmp_path):
     src = real_data / "segmentation/voc"
     assert not shards.convert(src, tmp_path / "d").warnings

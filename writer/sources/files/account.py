@@ -129,7 +129,7 @@ class Account:
             name = url.removeprefix(self._root or "")
             if chosen is not None and _of_another_split(name, end, chosen):
                 end = _OTHER_SPLIT
-            remedy = None if end.used or end.remedy == "" else end.remedy or _remedy_for(name)
+            remedy = None if end.used or end.remedy == "" else _remedy_for(name, end)
             grouped[end.used, end.what, remedy].append(name)
         return [
             FileGroup(used=used, what=what, count=len(n), names=n[:_NAMES_SHOWN], remedy=remedy)
@@ -144,11 +144,11 @@ def _of_another_split(name: str, end: _End, chosen: Collection[str]) -> bool:
     return kind is not None and kind not in map(splits.kind, chosen)
 
 
-def _remedy_for(name: str) -> str | None:
+def _remedy_for(name: str, end: _End) -> str | None:
     """What to do about a file that was left out, or None if it does not look like data."""
     name = name.lower()
     if _PAPERWORK.match(name.rpartition("/")[2]):
         return None
-    if names.is_image(name) and _MASKS.search(name):
+    if names.is_image(name) and _MASKS.search(name) and end is _UNCLAIMED:
         return "To convert the masks, give --format segmentation."
-    return _REMEDIES.get(names.extension(names.uncompressed(name)))
+    return end.remedy or _REMEDIES.get(names.extension(names.uncompressed(name)))

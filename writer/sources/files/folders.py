@@ -45,6 +45,13 @@ def arrange(images: Sequence[str]) -> Arrangement:
     classes = sorted(set().union(*labels.values()))
     if classes:
         notes.append(f"Classes, from the folders' names: {names.some(classes, 5)}.")
+        folders = {posixpath.dirname(i.path) for found in placed.values() for i in found}
+        inner = sorted({posixpath.basename(f) for f in folders if "/" in f} - {*classes})
+        if len(mixed := [name for name in inner if splits.of_folder(name)]) > 1:
+            notes.append(
+                f"The classes' folders hold {names.some(mixed)}, which all go into one dataset. "
+                f"To keep them apart, convert each with a pattern such as '*/{mixed[0]}'."
+            )
         if bare := [i.name for found in placed.values() for i in found if i.label is None]:
             notes.append(f"In no class folder, so without cls: {names.some(bare)}.")
     return Arrangement(placed, classes, notes, outside)

@@ -101,7 +101,8 @@ def _account_for(
         "class names and splits", storage, filter(_is_class_list, (e.name for e in files.entries))
     )
     remedy = "Add them to a split's list or folder."
-    account.leave_out("in no split", gallery.storage, gallery.sizes, remedy)
+    photos = (name for name in gallery.sizes if "masks/" not in name.lower())
+    account.leave_out("in no split", gallery.storage, photos, remedy)
     account.leave_out("in no split", storage, labels.values(), remedy)
     boxes = any(
         yolo_file.is_label(storage, name, files.options.encoding) for name in paired.probes(strays)

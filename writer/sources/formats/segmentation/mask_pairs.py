@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from shards.format import label_maps
@@ -46,15 +47,29 @@ def may_be_mask(name: str) -> bool:
 
 def _is_mask(name: str) -> bool:
     """Whether an image file's name, or that of a folder above it, calls it a mask."""
-    folder, own = posixpath.split(name.lower())
-    if _MASK_STEM.search(names.stem(own)):
-        return True
+    folder, _, own = name.lower().rpartition("/")
+    return _holds_masks(folder) or _MASK_STEM.search(own.rpartition(".")[0]) is not None
+
+
+@lru_cache(maxsize=4096)
+def _holds_masks(folder: str) -> bool:
     for part in reversed(folder.split("/")):  # The innermost folder that tells counts.
         if _MASK_FOLDER.search(part):
             return True
         if re.search(_IMAGE_WORDS, part):
             return False
     return False
+
+
+def is_jpeg(name: str) -> bool:
+    """Whether a file is named as a JPEG, which masks seldom are."""
+    return names.extension(name) in ("jpg", "jpeg")
+
+
+def names_leave_no_doubt(image: str, mask: str) -> bool:
+    """Whether two files are an image and its mask, and not photos such as tee.jpg and tee_l.jpg."""
+    apart = posixpath.dirname(image) != posixpath.dirname(mask) and not is_jpeg(mask)
+    return place_of(image) == place_of(mask) and (apart or "mask" in mask.lower())
 
 
 def place_of(name: str) -> str:
@@ -73,7 +88,7 @@ def are_side_by_side(images: Sequence[str], masks: Sequence[str]) -> bool:
 def pair_up(files: Sequence[str]) -> Pairs:
     """Match each mask to the image of its name. Of several, that in the like folder counts."""
     pairs = Pairs({}, [], {}, [])
-    masks, by_stem = [], defaultdict(list)
+    masks, photos = [], []
     # A folder above them all, such as `brain-segmentation`, makes none of them a mask.
     shared = len(posixpath.commonpath(list({posixpath.dirname(name) for name in files}) or [""]))
     for name in files:
@@ -82,11 +97,11 @@ def pair_up(files: Sequence[str]) -> Pairs:
         elif _is_mask(name[shared:]):
             masks.append(name)
         else:
-            by_stem[_stem(name)].append(name)
-    by_place = defaultdict(list)
-    for stem, group in by_stem.items() if masks else ():
-        for name in group:
-            by_place[stem, place_of(name)].append(name)
+            photos.append(name)
+    by_stem, by_place = defaultdict(list), defaultdict(list)
+    for name in photos if masks else ():
+        by_stem[stem := _stem(name)].append(name)
+        by_place[stem, place_of(name)].append(name)
     places = {place for _, place in by_place}
     for mask in sorted(masks, key=lambda name: bool(_SECOND_CHOICE.search(name.lower()))):
         stem, place = _stem(mask), place_of(mask)
@@ -101,9 +116,7 @@ def pair_up(files: Sequence[str]) -> Pairs:
                 pairs.spare.append(mask)
             else:
                 pairs.orphans[mask] = f"{found[0]} has the mask {first} already"
-    pairs.bare.extend(
-        sorted(n for group in by_stem.values() for n in group if n not in pairs.masks)
-    )
+    pairs.bare.extend(name for name in photos if name not in pairs.masks)
     return pairs
 
 

@@ -39,8 +39,16 @@ def _recognise(files: Files, options: Options) -> bool:
     if not pairs.masks or 2 * len(pairs.masks) < len(pairs.orphans):
         return mask_pairs.are_side_by_side(pairs.bare, list(pairs.orphans))
     probes = [(image, min(pairs.masks[image].values())) for image in paired.probes([*pairs.masks])]
-    if all(mask_pairs.place_of(image) == mask_pairs.place_of(mask) for image, mask in probes):
+    homes = set(map(posixpath.dirname, pairs.masks))
+    among_photos = any(posixpath.dirname(mask) in homes for _, mask in probes)
+    if among_photos and sum(posixpath.dirname(n) in homes for n in pairs.bare) > 10 * len(
+        pairs.masks
+    ):
+        return False  # A few photos merely have such names.
+    if all(mask_pairs.names_leave_no_doubt(image, mask) for image, mask in probes):
         return True
+    if any(mask_pairs.is_jpeg(mask) for _, mask in probes):
+        return False
     with suppress(SampleError):
         shown = (mask_pixels.opened(files.storage.read(mask)) for _, mask in probes)
         return all(len(mask_pixels.colours_of(mask)) <= _FEW_COLOURS for mask in shown)
@@ -208,7 +216,7 @@ def _classes(
         unused = " The list of names has no colours, so it was not used." * bool(named)
         named = [f"#{colour.to_bytes(3, 'little').hex()}" for colour in order]
         notes.append(f"Numbered the masks' {len(order):,} colours: {names.some(named, 5)}.{unused}")
-    if any(names.extension(name) in ("jpg", "jpeg") for name in masks):
+    if any(map(mask_pairs.is_jpeg, masks)):
         notes.append("JPEG has blurred the masks, so each pixel is set to the nearer of 0 and 255.")
     return {"classes": named} if named else {}, colours
 

@@ -45,7 +45,7 @@ def arrange(images: Sequence[str]) -> Arrangement:
     classes = sorted(set().union(*labels.values()))
     if classes:
         notes.append(f"Classes, from the folders' names: {names.some(classes, 5)}.")
-        folders = {posixpath.dirname(i.path) for found in placed.values() for i in found}
+        folders = {names.folder(i.path) for found in placed.values() for i in found}
         inner = sorted({posixpath.basename(f) for f in folders if "/" in f} - {*classes})
         if len(mixed := [name for name in inner if splits.of_folder(name)]) > 1:
             notes.append(
@@ -115,7 +115,9 @@ def _labelled(images: Sequence[str], root: str) -> list[Placed]:
 
 def _above_classes(paths: Sequence[str]) -> str:
     """The folders that hold the classes' folders. A few loose images on the way do not count."""
-    if len(set(map(posixpath.dirname, paths))) == 1:
+    if len(folders := set(map(names.folder, paths))) == 1:
+        return ""
+    if len({folder.partition("/")[0] for folder in folders} - {""}) > 1:
         return ""
     prefix = ""
     while True:
@@ -124,6 +126,6 @@ def _above_classes(paths: Sequence[str]) -> str:
         if len(grouped) != 1:
             return prefix
         ((folder, paths),) = grouped.items()
-        if loose and (len(loose) >= len(paths) or len(set(map(posixpath.dirname, paths))) == 1):
+        if loose and (len(loose) >= len(paths) or len(set(map(names.folder, paths))) == 1):
             return prefix
         prefix += f"{folder}/"

@@ -121,7 +121,8 @@ def gather(src: Any, options: StorageOptions) -> Listing:
     for folder, listed, unlisted in found:
         prefix = _below(root, folder.path + "/")
         hidden += [prefix + name for name in unlisted]
-        entries |= {prefix + e.name: Entry(prefix + e.name, e.size, e.stamp) for e in listed}
+        below = (Entry(prefix + e.name, e.size, e.stamp) for e in listed) if prefix else listed
+        entries |= {entry.name: entry for entry in below}
     return Listing(root, opened(root), sorted(entries.values()), sorted(hidden))
 
 

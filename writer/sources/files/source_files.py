@@ -11,7 +11,7 @@ from shards.lazy import cached_property
 from shards.storage import Entry, Storage
 
 from ..base import Options
-from . import archives, listing
+from . import archives, listing, names
 from .account import Account
 from .unpacked import Unpacked
 
@@ -37,10 +37,15 @@ class Files:
     depth: int = 0  # How many archives, one inside another, have been opened to reach these files.
     room: float = math.inf  # How many bytes the archives among them may expand to.
 
+    @cached_property
+    def non_images(self) -> list[Entry]:
+        """The files among which to look for anything else. Of a million, they may be a handful."""
+        return [entry for entry in self.entries if not names.is_image(entry.name)]
+
     @property
     def has_archives(self) -> bool:
         """Whether `unpacked` would give other files."""
-        return not self.is_sealed and any(archives.SUFFIX.search(e.name) for e in self.entries)
+        return not self.is_sealed and any(archives.SUFFIX.search(e.name) for e in self.non_images)
 
     @cached_property
     def unpacked(self) -> "Files":
@@ -70,11 +75,13 @@ class Files:
     @property
     def sealed(self) -> "Files":
         """The same files, but `unpacked` leaves their archives shut."""
-        return replace(self, is_sealed=True)
+        return replace(self, is_sealed=True) if self.has_archives else self
 
-    def without(self, names: Collection[str]) -> "Files":
+    def without(self, unwanted: Collection[str]) -> "Files":
         """The files that have none of these names."""
-        return replace(self, entries=[entry for entry in self.entries if entry.name not in names])
+        return replace(
+            self, entries=[entry for entry in self.entries if entry.name not in unwanted]
+        )
 
 
 @contextmanager

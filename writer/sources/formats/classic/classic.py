@@ -86,7 +86,7 @@ class Run(NamedTuple):
 def matching(files: Files, pattern: str) -> list[str]:
     """The files whose own names, without their folders, match a pattern."""
     compiled = re.compile(pattern, re.IGNORECASE)
-    return [e.name for e in files.entries if compiled.fullmatch(posixpath.basename(e.name))]
+    return [e.name for e in files.non_images if compiled.fullmatch(posixpath.basename(e.name))]
 
 
 def only(files: Files, kept: Iterable[str]) -> Files:

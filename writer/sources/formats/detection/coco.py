@@ -61,6 +61,8 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 
 def _candidates(files: Files) -> list[str]:
+    if not names.ending_in(files.non_images, "json"):
+        return []
     paths = [entry.name for entry in files.entries]
     sides = {found.get("json") for found in names.side_files(paths).values()}
     found = [path for path in paths if names.extension(path) == "json" and path not in sides]

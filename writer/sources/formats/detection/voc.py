@@ -28,16 +28,16 @@ _Groups = dict[str, list[str | Problem]]  # The XML files of each split.
 
 def recognise(files: Files, options: Options) -> bool:
     """Whether some XML file is VOC's."""
-    probes = paired.probes(names.ending_in(files.entries, "xml"))
+    probes = paired.probes(names.ending_in(files.non_images, "xml"))
     return any(voc_file.looks_right(files.storage, name, options.encoding) for name in probes)
 
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The XML files, the images, and the CSV copy of the boxes that many tutorials make."""
-    tables = paired.probes(names.ending_in(files.entries, "csv"))
+    tables = paired.probes(names.ending_in(files.non_images, "csv"))
     copies = {name for name in tables if b"xmin" in files.storage.read(name, 0, 256).lower()}
-    taken = {*names.ending_in(files.entries, "xml"), *copies, *images.claimed(files, options)}
-    return taken.difference(names.ending_in(files.entries, "txt"))  # They may be YOLO's labels.
+    taken = {*names.ending_in(files.non_images, "xml"), *copies, *images.claimed(files, options)}
+    return taken.difference(names.ending_in(files.non_images, "txt"))  # They may be YOLO's labels.
 
 
 def read(files: Files, options: Options) -> Source:
@@ -60,7 +60,9 @@ def read(files: Files, options: Options) -> Source:
     account.leave_out(
         "in no split", gallery.storage, (found[n].name for n in unlisted if n in found), _NO_SPLIT
     )
-    account.leave_out("of other XML", storage, {*names.ending_in(files.entries, "xml")} - {*stated})
+    account.leave_out(
+        "of other XML", storage, {*names.ending_in(files.non_images, "xml")} - {*stated}
+    )
     bare = gallery.sizes.keys() - {image.name for image in found.values()}
     folders = {posixpath.dirname(image.name) for image in found.values()}
     beside = sorted(name for name in bare if posixpath.dirname(name) in folders)
@@ -96,7 +98,7 @@ def _survey(files: Files) -> tuple[dict[str, str], dict[str, str], set[str]]:
     stated, faults, labels = {}, {}, set()
     load = partial(voc_file.load, files.storage, encoding=files.options.encoding)
     for name, contents in paired.surveyed(
-        files.storage, names.ending_in(files.entries, "xml"), load
+        files.storage, names.ending_in(files.non_images, "xml"), load
     ):
         if isinstance(contents, SourceError):
             stated[name], faults[name] = "", str(contents)
@@ -116,7 +118,7 @@ def _survey(files: Files) -> tuple[dict[str, str], dict[str, str], set[str]]:
 def _lists(files: Files) -> dict[str, list[str]]:
     """The files in ImageSets that each list a split, by the folder that they are for."""
     ranked: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in names.ending_in(files.entries, "txt"):
+    for name in names.ending_in(files.non_images, "txt"):
         folder, file = posixpath.split(name)
         for rank, usual in enumerate(_LIST_FOLDERS):
             if f"/{folder.lower()}".endswith(f"/{usual}") and splits.of_folder(names.stem(file)):

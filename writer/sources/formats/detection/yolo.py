@@ -25,7 +25,7 @@ _Groups = dict[str, list[str | Problem]]  # The images of each split.
 
 def recognise(files: Files, options: Options) -> bool:
     """Whether there is a dataset's YAML, or some text file holds labels."""
-    probes = paired.probes(names.ending_in((e for e in files.entries if e.size), "txt"))
+    probes = paired.probes(names.ending_in((e for e in files.non_images if e.size), "txt"))
     return bool(_configs(files)) or any(
         yolo_file.is_label(files.storage, name, options.encoding) for name in probes
     )
@@ -33,7 +33,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The text files and the images."""
-    return {*names.ending_in(files.entries, "txt"), *images.claimed(files, options)}
+    return {*names.ending_in(files.non_images, "txt"), *images.claimed(files, options)}
 
 
 def read(files: Files, options: Options) -> Source:
@@ -42,7 +42,7 @@ def read(files: Files, options: Options) -> Source:
     home = posixpath.dirname(config_name)
     config_url = files.storage.url(config_name)
     files.account.use("class names and splits", files.storage, _configs(files))
-    if config_name and not names.ending_in(files.entries, "txt"):
+    if config_name and not names.ending_in(files.non_images, "txt"):
         files, home = _around(files, posixpath.join(home, names.cleaned(config.path))), ""
     gallery = Gallery(files)
     if not gallery.sizes:
@@ -50,7 +50,7 @@ def read(files: Files, options: Options) -> Source:
             f"There are no images in {gallery.storage.url()}, or it cannot be listed. "
             "Give their folder or archive with --images."
         )
-    texts = [name for name in names.ending_in(files.entries, "txt") if not _is_class_list(name)]
+    texts = [name for name in names.ending_in(files.non_images, "txt") if not _is_class_list(name)]
     found = paired.images_of(gallery, dict.fromkeys(texts, ""))
     # Beside labels in their usual place, others are likely a model's predictions.
     found = {name: i for name, i in found.items() if _in_usual_place(name, i.name)} or found
@@ -112,7 +112,7 @@ def _account_for(
 
 
 def _configs(files: Files) -> list[str]:
-    probes = paired.probes(names.ending_in(files.entries, "yaml", "yml"))
+    probes = paired.probes(names.ending_in(files.non_images, "yaml", "yml"))
     return [
         name for name in probes if yolo_file.is_config(files.storage, name, files.options.encoding)
     ]
@@ -166,7 +166,7 @@ def _declared(
                 config.path,
                 path,
                 home,
-                {*names.ending_in(files.entries, "txt")} if is_list else folders,
+                {*names.ending_in(files.non_images, "txt")} if is_list else folders,
             )
             if not found and not is_list:
                 found = _under_another_spelling(config.path, path, home, folders)

@@ -41,18 +41,17 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 def read(files: Files, options: Options) -> Source:
     """A sample for each image."""
-    sizes = {entry.name: entry.size for entry in files.entries}
     entries = {entry.name: entry for entry in files.entries}
-    images = list(filter(names.is_image, sizes))
+    images = list(filter(names.is_image, entries))
     if not images:
         raise SourceError(
-            f"{files.storage.url()} has no images among {names.some(sizes)}. "
+            f"{files.storage.url()} has no images among {names.some(entries)}. "
             "Check the path and the files' extensions."
         )
     found = folders.arrange(images)
     chosen = splits.select(found.splits, options.split)
-    sides = names.side_files(list(sizes))
-    tables = list(filter(image_rows.is_table, sizes))
+    sides = names.side_files(list(entries))
+    tables = [entry.name for entry in files.non_images if image_rows.is_table(entry.name)]
     rows = image_rows.read(files.storage, tables, images, options)
     numbers = {label: number for number, label in enumerate(found.classes)}
 
@@ -69,7 +68,7 @@ def read(files: Files, options: Options) -> Source:
             image = _Image(
                 name, key, cls, sides.get(name, {}), rows.by_image.get(name), entries[name]
             )
-            lengths = [sizes[name], *(sizes[side] for side in image.sides.values())]
+            lengths = [entries[each].size for each in (name, *image.sides.values())]
             lengths += [0] * (cls is not None) + [len(image.row or b"")] * bool(image.row)
             yield Item(files.storage.url(name), sum(lengths) + 1024 * len(lengths), image)
 

@@ -151,7 +151,7 @@ def _listed(files: Files, pairs: mask_pairs.Pairs, notes: list[str]) -> dict[str
     """The splits that lists such as VOC's ImageSets/Segmentation/train.txt give."""
     lists = [
         n
-        for n in names.ending_in(files.entries, "txt")
+        for n in names.ending_in(files.non_images, "txt")
         if splits.of_folder(names.stem(posixpath.basename(n)))
     ]
     lists = [name for name in lists if "imagesets/segmentation/" in name.lower()] or [

@@ -31,7 +31,7 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 
 def _caches(files: Files) -> list[str]:
-    return names.ending_in(files.entries, "lrc")
+    return names.ending_in(files.non_images, "lrc")
 
 
 def read(files: Files, options: Options) -> Source:

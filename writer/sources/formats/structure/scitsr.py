@@ -39,13 +39,13 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The JSON files and the images."""
-    return {*names.ending_in(files.entries, "json"), *images.claimed(files, options)}
+    return {*names.ending_in(files.non_images, "json"), *images.claimed(files, options)}
 
 
 def _folders(files: Files) -> dict[str, list[Entry]]:
     """The JSON files in each folder of structures, which may be SRC itself."""
     grouped = defaultdict(list)
-    for entry in files.entries:
+    for entry in files.non_images:
         if names.extension(entry.name) == "json":
             grouped[posixpath.dirname(entry.name)].append(entry)
     best = {}

@@ -74,7 +74,7 @@ def read(files: Files, options: Options) -> Source:
 
 
 def _record_files(files: Files) -> list[str]:
-    paths = {entry.name: posixpath.basename(entry.name).lower() for entry in files.entries}
+    paths = {entry.name: posixpath.basename(entry.name).lower() for entry in files.non_images}
     if named := [path for path, name in paths.items() if _NAMED.search(name)]:
         return named
     others = [path for path, name in paths.items() if _UNNAMED.fullmatch(name)]

@@ -95,7 +95,7 @@ def read_view(dataset: Any, options: Options) -> Source:
 
 
 def _tars(files: Files) -> list[str]:
-    paths = (entry.name for entry in files.entries)
+    paths = (entry.name for entry in files.non_images)
     return sorted(filter(archives.is_tar, paths), key=listing.natural)
 
 
@@ -103,7 +103,7 @@ def _datasets(files: Files) -> list[str]:
     """The source itself if it is a dataset, and else the folders in it that are."""
     folders = [
         entry.name.removesuffix(manifest.NAME)
-        for entry in files.entries
+        for entry in files.non_images
         if posixpath.basename(entry.name) == manifest.NAME
         and b'"shardstream"' in files.storage.read(entry.name, 0, 256)
     ]

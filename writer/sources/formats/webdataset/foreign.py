@@ -117,7 +117,7 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
     fields: set[str] = set()
     begin = end = 0
     closed = True
-    earlier: dict[str, set[str]] = {}  # The fields of the first samples, by key.
+    adjacency = _Adjacency(url)
     for entry in archives.tar_entries(tape):
         stop = entry.start + tar.padded(entry.size)
         parts = _parts(entry, url, left)
@@ -129,7 +129,7 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
                 yield None, end, stop
             continue
         if parts[0] != key or parts[1] in fields:
-            _check_adjacent(earlier, key, fields, url)
+            adjacency.check(key, fields)
             if not closed:
                 yield key, begin, end
             key, fields, begin, closed = parts[0], set(), entry.begin, False
@@ -145,20 +145,29 @@ def _samples(tape: _Tape, url: str, left: Leftovers) -> Iterator[tuple[str | Non
             )
         fields.add(parts[1])
         end = stop
-    _check_adjacent(earlier, key, fields, url)
+    adjacency.check(key, fields)
     if not closed:
         yield key, begin, end
 
 
-def _check_adjacent(earlier: dict[str, set[str]], key: str, fields: set[str], url: str) -> None:
-    """A key may repeat. But with wholly other fields, it is one sample in pieces."""
-    if key in earlier and fields and earlier[key].isdisjoint(fields):
-        raise SourceError(
-            f"{url}: {key}.{min(earlier[key])} and {key}.{min(fields)} are not adjacent, so they "
-            "would be two samples. Pack it again with tar --sort=name."
-        )
-    if len(earlier) < _REMEMBERED_KEYS:
-        earlier[key] = fields
+class _Adjacency:
+    """A key may repeat. But if many come again with wholly other fields, samples lie in pieces."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._pieces = url, 0
+        self._earlier: dict[str, set[str]] = {}  # The fields of the first samples, by key.
+
+    def check(self, key: str, fields: set[str]) -> None:
+        if key not in self._earlier:
+            if fields and len(self._earlier) < _REMEMBERED_KEYS:
+                self._earlier[key] = fields
+        elif self._earlier[key].isdisjoint(fields):
+            self._pieces += 1
+            if self._pieces >= max(2, len(self._earlier) // 10):
+                raise SourceError(
+                    f"{self._url}: {key}.{min(self._earlier[key])} and {key}.{min(fields)} are not "
+                    "adjacent, so they would be two samples. Pack it again with tar --sort=name."
+                )
 
 
 def _parts(entry: archives.TarEntry, url: str, left: Leftovers) -> tuple[str, str] | None:

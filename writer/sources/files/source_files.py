@@ -97,6 +97,7 @@ def open_files(
     if without.startswith(root := storage.url().rstrip("/") + "/"):
         inside = without.removeprefix(root) + "/"
         entries = [entry for entry in entries if not entry.name.startswith(inside)] or entries
+        hidden = [name for name in hidden if not name.startswith(inside)]
     account = account or Account()
     account.expect(storage, (entry.name for entry in entries), hidden)
     with ExitStack() as stack:

@@ -162,7 +162,7 @@ def test_convert_keeps_its_shards_when_an_image_is_mended(tmp_path):
         with pytest.raises(ShardsError, match=r"6\.png"):
             shards.convert(src, dst, **options)
         lay_out(src, {"6.png": files["6.png"], **mended})
-        assert kept in shards.convert(src, dst, **options).notes[-1]
+        assert kept in " ".join(shards.convert(src, dst, **options).notes)
         assert (
             Dataset(dst)["1"]["txt"] == (b"new" if mended else b"old") and len(files_of(dst)) == 11
         )

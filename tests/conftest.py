@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -29,6 +30,8 @@ for name in [
     del os.environ[name]
 os.environ.update(servers.DUMMY_AWS, OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+# A shell's background job ignores Ctrl-C, and the programs that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 native.warn_once_if_absent()  # Here, and not in the log of whichever test makes the first Loader.
 
 

@@ -7,6 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shards.editing.commit import commit as commit
+    from shards.editing.computing.compute import compute as compute
+    from shards.editing.editor import Editor as Editor
     from shards.errors import ShardsError as ShardsError
     from shards.reader.dataset.dataset import Dataset as Dataset
     from shards.reader.dataset.dataset import concat as concat
@@ -21,7 +24,6 @@ if TYPE_CHECKING:
     from shards.reader.stream.mix import mix as mix
     from shards.reader.stream.stream import Stream as Stream
     from shards.writer.convert import convert as convert
-    from shards.writer.jobs.parts import commit as commit
     from shards.writer.write import write as write
     from shards.writer.writer import Writer as Writer
 
@@ -30,6 +32,7 @@ _HOMES = {
     "Buckets": "reader.plan.options",
     "CenterCrop": "reader.decode.crops",
     "Dataset": "reader.dataset.dataset",
+    "Editor": "editing.editor",
     "FitBucket": "reader.decode.crops",
     "Loader": "reader.loader.loader",
     "RandomResizedCrop": "reader.decode.crops",
@@ -37,7 +40,8 @@ _HOMES = {
     "ShardsError": "errors",
     "Stream": "reader.stream.stream",
     "Writer": "writer.writer",
-    "commit": "writer.jobs.parts",
+    "commit": "editing.commit",
+    "compute": "editing.computing.compute",
     "concat": "reader.dataset.dataset",
     "convert": "writer.convert",
     "mix": "reader.stream.mix",

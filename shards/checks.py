@@ -40,6 +40,11 @@ def byte_size(name: str, value: int | str) -> int:
     return whole(name, int(float(number) * (1024 if binary else 1000) ** power))
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A number of things for a message, such as "1 sample" or "1,200 samples"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def from_extra(module: str, extra: str) -> ModuleType:
     """Import a module that one of our extras installs."""
     try:

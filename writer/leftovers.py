@@ -10,15 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
+from shards.checks import whole
 from shards.errors import NotFoundError
-from shards.format import index, manifest, tar
+from shards.format import index, manifest, tar, versions
 from shards.storage import Entry, Location, Storage, open_storage
 
 JOB = ".job-"  # Starts the name of every note that an unfinished writer keeps.
 FAILED = "-failed"  # Ends the name of the note by which a job says that it is no longer running.
 
 _NUMBERED = re.compile(
-    r"(?:shard|index|blocks)-(\d{6,18})(?:_\d+)?(?:-\d+)?\.(?:tar|tar\.zst|parquet)"
+    r"(?:shard|field|index|blocks)-(\d{6,18})(?:_\d+)?(?:-\d+)?\.(?:tar|tar\.zst|parquet)"
 )
 _SCRATCH = re.compile(r"\.job-[0-9a-f]{16}(-[0-9a-z-]+)?|\.[0-9a-f]{32}\.tmp")
 
@@ -46,15 +47,14 @@ def named_by(found: manifest.Manifest | None) -> set[str]:
     """The files of a dataset."""
     if found is None:
         return set()
-    files = [file.path for part in found.parts for file in (part.blocks, *part.index)]
-    return {*files, *(shard.path for shard in found.shards)}
+    files = [file.path for file in manifest.index_files(found)]
+    return {*files, *(shard.path for shard in manifest.all_shards(found))}
 
 
 def among(
-    storage: Storage, entries: Iterable[Entry], dataset: manifest.Manifest | None, first: int = 0
+    storage: Storage, entries: Iterable[Entry], needed: set[str], first: int = 0
 ) -> list[Entry]:
-    """Our files that are no part of the dataset: notes, drafts, and those numbered from `first`."""
-    needed = named_by(dataset)
+    """Our files that are not `needed`: notes, drafts, and those numbered from `first`."""
     return [
         entry
         for entry in sorted(entries)
@@ -64,15 +64,28 @@ def among(
 
 
 def clean(
-    location: Location, *, remove: bool, storage_options: Mapping[str, Any] | None = None
+    location: Location,
+    *,
+    remove: bool,
+    keep: int = 1,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Entry]:
-    """The files that we wrote and the manifest does not name."""
+    """The files that we wrote and none of the latest `keep` versions needs."""
+    keep = whole("keep", keep)
     storage = open_storage(location, storage_options)
     entries = list(storage.list(recursive=False))  # First: a manifest may land meanwhile.
+    names = [entry.name for entry in entries]
     # Without a manifest or a job, the shards may be all that is left of a dataset.
-    unfinished = any(entry.name.startswith(JOB) for entry in entries)
-    dataset = manifest.current(storage) if unfinished else manifest.read(storage)
-    found = among(storage, entries, dataset)
+    unpublished = any(name.startswith(JOB) for name in names) and not manifest.current(storage)
+    spared = {} if unpublished else versions.kept(storage, keep)
+    others = {
+        versions.name_of(version)
+        for version in versions.among(names)
+        if version not in spared and version < max(spared, default=0)
+    }
+    # Their manifests go first, so that no version opens without its files.
+    found = [entry for entry in sorted(entries) if entry.name in others]
+    found += among(storage, entries, set().union(*map(named_by, spared.values())))
     for entry in found if remove else ():
         storage.delete(entry.name)
     return found

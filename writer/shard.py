@@ -56,21 +56,50 @@ class Written(NamedTuple):
     fields: dict[str, int]
 
 
+class BlockWriter:
+    """Adds finished blocks to an open file, and notes where each lies."""
+
+    def __init__(self, file: IO[bytes], path: str, compression: str) -> None:
+        self._file, self._path, self._compression = file, path, compression
+        self._size = 0
+        self._blocks: list[blocks.Block] = []
+        self._digests: list[str] = []
+
+    def add(self, stored: bytes, raw_size: int, samples: int, digest: str) -> None:
+        """Write a block as it is stored. `digest` is that of its tar bytes."""
+        self._file.write(stored)
+        checksum = blocks.checksum(stored)
+        self._blocks.append(blocks.Block(0, self._size, len(stored), raw_size, samples, checksum))
+        self._digests.append(digest)
+        self._size += len(stored)
+
+    def finish(self) -> tuple[manifest.Shard, np.ndarray]:
+        """End the tar, and give the shard with its block table. The caller closes the file."""
+        self._size += self._file.write(blocks.compress(tar.END_MARKER, self._compression))
+        shard = manifest.Shard(
+            path=self._path,
+            compression="zstd" if self._compression == "zstd" else "none",
+            size=self._size,
+            raw_size=sum(block.raw_size for block in self._blocks) + len(tar.END_MARKER),
+            samples=sum(block.samples for block in self._blocks),
+            digest=manifest.combine(self._digests),
+        )
+        return shard, np.array(self._blocks, index.BLOCK_ROW)
+
+
 class ShardWriter:
     """Adds samples to an open file. `schema` fixes the types of the columns that it names."""
 
     def __init__(
         self, file: IO[bytes], path: str, packing: Packing, schema: pa.Schema = index.SAMPLE_SCHEMA
     ) -> None:
-        self._file, self._path, self._packing, self._schema = file, path, packing, schema
+        self._file = BlockWriter(file, path, packing.compression)
+        self._packing, self._schema = packing, schema
         self.raw_size = 0
-        self._size = 0
         self._pending: list[Encoded] = []
         self._block_end = packing.block_bytes  # The `raw_size` at which the block is full.
         self._compressor = ThreadPoolExecutor(_COMPRESSING_THREADS, "shards-compress")
         self._compressing: deque[tuple[Future[tuple[bytes, str]], int, int]] = deque()
-        self._blocks: list[blocks.Block] = []
-        self._digests: list[str] = []
         self._keys: list[str] = []
         self._columns: dict[str, list[Any]] = {name: [] for name in schema.names if name != "key"}
         self._fields: Counter[str] = Counter()
@@ -87,17 +116,7 @@ class ShardWriter:
             self._end_block()
         self._store(0)
         self._compressor.shutdown()
-        self._size += self._file.write(blocks.compress(tar.END_MARKER, self._packing.compression))
-        shard = manifest.Shard(
-            path=self._path,
-            compression="zstd" if self._packing.compression == "zstd" else "none",
-            size=self._size,
-            raw_size=sum(block.raw_size for block in self._blocks) + len(tar.END_MARKER),
-            samples=len(self._keys),
-            digest=manifest.combine(self._digests),
-        )
-        table = np.array(self._blocks, index.BLOCK_ROW)
-        return Written(shard, table, self._table(), dict(self._fields))
+        return Written(*self._file.finish(), self._table(), dict(self._fields))
 
     def _end_block(self) -> None:
         samples, self._pending = self._pending, []
@@ -125,12 +144,7 @@ class ShardWriter:
         ):
             future, raw_size, count = self._compressing.popleft()
             stored, digest = future.result()
-            self._digests.append(digest)
-            self._file.write(stored)
-            self._blocks.append(
-                blocks.Block(0, self._size, len(stored), raw_size, count, blocks.checksum(stored))
-            )
-            self._size += len(stored)
+            self._file.add(stored, raw_size, count, digest)
 
     def _add_columns(self, samples: list[Encoded]) -> None:
         added = {"cls": [sample.cls for sample in samples]}

@@ -11,7 +11,7 @@ from shards.errors import ConflictError, OptionError, SampleError, ShardsError
 from shards.storage import Location, open_storage
 
 from . import leftovers
-from .encoding import Encoder
+from .encoding import Encoder, Shape
 from .publish import Publication
 from .shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter, Written
 
@@ -40,6 +40,7 @@ class Writer:
         self._publication = Publication(open_storage(dst, storage_options), mode)
         self._publication.describe(metadata)
         self._encoder = Encoder(self._publication.schema)
+        self._allowed: Shape | None = None  # The fields of the last sample.
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
         self._shards = 0
@@ -59,6 +60,9 @@ class Writer:
         types = self._encoder.types
         encoded = self._encoder.encode(sample, columns)
         try:
+            if encoded.shape is not self._allowed:
+                self._publication.check_fields(encoded.shape.fields)
+                self._allowed = encoded.shape
             self._publication.keys.add(encoded.key)
         except SampleError:
             self._encoder.types = types

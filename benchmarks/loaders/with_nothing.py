@@ -34,4 +34,4 @@ def rows(url: str) -> Iterator[int]:
     """For comparison, parse a whole block in Python for each row."""
     (store,) = shards.Dataset(url)._view.stores
     for block in random.Random(0).choices(range(len(store.blocks)), k=5000):
-        yield bool(store.read(block))
+        yield bool(store.readers[None].read(block))

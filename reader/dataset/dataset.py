@@ -5,8 +5,8 @@ import logging
 import operator
 import os
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +19,16 @@ from shards.lazy import cached_property
 from shards.storage import Location, open_storage
 from shards.threads import in_threads
 
+from . import splitting
 from .cache import Cache
 from .join import join
 from .row_reader import RowReader
 from .store import Store
 from .view import View, chain
+
+if TYPE_CHECKING:
+    from ..decode.decoded_dataset import DecodedDataset
+    from ..decode.decoder import Handler
 
 _LABEL_LISTS = ("classes", "categories")
 
@@ -33,14 +38,26 @@ _log = logging.getLogger("shards")
 class Dataset:
     """The dataset at a path or URL. Opening it reads only the manifest.
 
-    `data` says where the tars are, for an index that is kept apart from them. `cache_dir` is a
-    local folder that keeps up to `cache_size` bytes of blocks, for any number of jobs.
+    It goes on showing the version that it opened, whatever is published afterwards.
+
+    Args:
+        url: A folder, or an HTTP, S3 or fsspec URL.
+        version: One of those that `shards history` lists. By default the latest.
+        data: Where the tars are, for an index that is kept apart from them.
+        storage_options: Credentials and settings for the URL's kind of storage.
+        cache_dir: A local folder that keeps up to `cache_size` bytes of blocks, for any number
+            of jobs.
+
+    Example:
+        >>> photos = shards.Dataset("data/photos", version=1)
+        >>> photos[0]["__key__"]
     """
 
     def __init__(
         self,
         url: Location,
         *,
+        version: int | None = None,
         data: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: Location | None = None,
@@ -55,7 +72,7 @@ class Dataset:
         elif cache_size is not None:
             raise OptionError("cache_size needs a cache_dir.")
         tars = None if data is None else open_storage(data, storage_options)
-        self._show(View((Store(open_storage(url, storage_options), tars, cache),)))
+        self._show(View((Store(open_storage(url, storage_options), tars, cache, version),)))
 
     def _show(self, view: View) -> None:
         self._view = view
@@ -94,6 +111,11 @@ class Dataset:
         return self._view.stores[0].manifest.content_id if whole else self._view.fingerprint()
 
     @property
+    def version(self) -> int | None:
+        """The number of the version that is shown, from 1. None for several datasets together."""
+        return self._view.stores[0].version if len(self._view.stores) == 1 else None
+
+    @property
     def metadata(self) -> dict[str, Any]:
         """The writer's metadata. Of several datasets, the entries on which none disagree."""
         merged: dict[str, Any] = {}
@@ -106,8 +128,7 @@ class Dataset:
 
     def __getitem__(self, item: int | str) -> Sample:
         """A sample by row or by key: "__key__" and the bytes of each field."""
-        position = self._find(item) if isinstance(item, str) else self._position(item)
-        return self._rows.sample(position)
+        return self._rows.sample(self._position_of(item))
 
     def __iter__(self) -> Iterator[Sample]:
         return self._rows.samples()
@@ -123,7 +144,8 @@ class Dataset:
     def filter(self, condition: pc.Expression | Sequence[bool] | np.ndarray) -> "Dataset":
         """A view of the samples that meet an Arrow expression over the index, or a mask."""
         if isinstance(condition, pc.Expression):
-            return Dataset._of(self._view.take(self._meeting(condition)))
+            rows = meeting(condition, self.columns, self._view.columns, len(self))
+            return Dataset._of(self._view.take(rows))
         mask = np.asarray(condition)
         if mask.shape != (len(self),) or (mask.size and mask.dtype != bool):
             raise OptionError(
@@ -152,6 +174,85 @@ class Dataset:
         """
         return Dataset._of(join(self._view, table, on, missing, repeated))
 
+    def split(
+        self,
+        shares: Sequence[float],
+        *,
+        stratify: str | None = None,
+        group: str | None = None,
+        seed: int = 0,
+    ) -> list["Dataset"]:
+        """Divide the samples at random. The result depends on their keys, not on their order.
+
+        Args:
+            shares: The relative size of each part. `[1] * 5` gives five folds.
+            stratify: A column whose classes are each divided in these shares.
+            group: A column, such as a patient's id. Samples with the same value stay together, so
+                the sizes are only as near as whole groups allow.
+            seed: Another seed gives another division.
+
+        Returns:
+            A view for each share. Every sample is in exactly one, in this dataset's order.
+
+        Example:
+            >>> train, val = photos.split([0.9, 0.1], stratify="cls")
+        """
+        return list(map(Dataset._of, splitting.split(self._view, shares, stratify, group, seed)))
+
+    def class_weights(self, column: str = "cls", power: float = 1.0) -> np.ndarray:
+        """A weight for each sample that balances the classes, for `Stream(weights=...)`.
+
+        Args:
+            column: The index column that holds the classes.
+            power: 1 makes all classes equally frequent, 0 changes nothing, and 0.5 lies between.
+
+        Returns:
+            For each sample, 1 / (the size of its class) ** power.
+
+        Example:
+            >>> weights = train.class_weights("cls", power=0.5)
+            >>> shards.Stream(train, batch_size=16, shuffle=True, weights=weights)
+        """
+        return splitting.class_weights(self._view, column, power)
+
+    def decode(
+        self,
+        *handlers: "Handler | str",
+        only: str | Collection[str] | None = None,
+        allow_pickle: bool = False,
+        masks: str | Collection[str] | None = None,
+    ) -> "DecodedDataset":
+        """The samples decoded, for a notebook or for torch's samplers. A Stream is much faster.
+
+        Args:
+            handlers: Crops, image specs such as "pil", or functions. These and the keywords are
+                those of `Stream.decode`. Random crops draw from Python's global generator.
+
+        Returns:
+            A map-style torch dataset that takes a row, a key or a slice. A sample has its fields,
+            its main image also as "image", and its index columns.
+
+        Example:
+            >>> photos.decode("pil")[3]["image"].size
+        """
+        from ..decode.decoded_dataset import DecodedDataset  # These import torch.
+        from ..decode.decoder import Decoder, mask_fields
+
+        masks = mask_fields(masks, self._view, self.fields)
+        decoder = Decoder(
+            handlers,
+            pre=None,
+            post=None,
+            only=only,
+            columns=(),
+            allow_pickle=allow_pickle,
+            masks=masks,
+        )
+        return DecodedDataset(self, decoder, masks)
+
+    def _position_of(self, item: int | str) -> int:
+        return self._find(item) if isinstance(item, str) else self._position(item)
+
     def _position(self, item: Any) -> int:
         try:
             position = operator.index(item)
@@ -177,19 +278,22 @@ class Dataset:
             raise NoSuchKeyError(f"{self!r} has no sample with the key {key!r}.")
         return position
 
-    def _meeting(self, condition: pc.Expression) -> np.ndarray:
-        # Arrow does not say which columns an expression uses, but it prints their names.
-        names = [name for name in self.columns if name in str(condition)]
-        table = self._view.columns(names)
-        numbers = pa.array(np.arange(len(self)))
-        table = table.append_column("__row__", numbers) if names else pa.table({"__row__": numbers})
-        try:
-            return np.sort(table.filter(condition)["__row__"].to_numpy())
-        except (pa.ArrowException, TypeError) as error:
-            raise OptionError(
-                f"Cannot filter by {condition}: {str(error).splitlines()[0].partition(' in ')[0]}. "
-                f"The index has {', '.join(self.columns)}."
-            ) from None
+
+def meeting(
+    condition: pc.Expression, names: list[str], read: Callable[[list[str]], pa.Table], count: int
+) -> np.ndarray:
+    """Which of `count` rows meet a condition on the columns `names`, which `read` gives."""
+    # Arrow does not say which columns an expression uses, but it prints their names.
+    used = [name for name in names if name in str(condition)]
+    table, numbers = read(used), pa.array(np.arange(count))
+    table = table.append_column("__row__", numbers) if used else pa.table({"__row__": numbers})
+    try:
+        return np.sort(table.filter(condition)["__row__"].to_numpy())
+    except (pa.ArrowException, TypeError) as error:
+        raise OptionError(
+            f"Cannot filter by {condition}: {str(error).splitlines()[0].partition(' in ')[0]}. "
+            f"The index has {', '.join(names)}."
+        ) from None
 
 
 def concat(datasets: Iterable[Dataset | Location]) -> Dataset:

@@ -1,5 +1,6 @@
 """Matching a table's rows to a dataset's samples by a column."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 
 from shards.checks import choice
 from shards.errors import OptionError
+from shards.format import index
 
 from .view import View
 
@@ -16,8 +18,12 @@ def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:
     """The view with the table's other columns. See `Dataset.join`."""
     choice("missing", missing, ("raise", "drop", "null"))
     choice("repeated", repeated, ("raise", "first", "last"))
-    table = _checked(table, view, on)
-    ours, theirs = _comparable(view.columns([on])[on], table[on], on)
+    table = table_of(table, on)
+    for name in table.column_names:
+        taken = name in view.column_names or name in view.field_names or name.startswith("__")
+        if name != on and taken:
+            raise OptionError(f"The dataset already uses the name {name!r}. Rename that column.")
+    ours, theirs = comparable(view.columns([on])[on], table[on], on)
     if repeated == "raise":
         counts = pc.value_counts(theirs.filter(pc.is_in(theirs, ours, skip_nulls=True)))
         twice = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
@@ -42,28 +48,46 @@ def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:
     return view.with_columns({name: table[name].take(matches) for name in names})
 
 
-def _checked(table: Any, view: View, on: str) -> pa.Table:
+def table_of(table: Any, on: str) -> pa.Table:
+    """The user's table, which must have the column `on`, as an Arrow table."""
     try:
+        if isinstance(table, Mapping):
+            table = {n: _from_array(values) for n, values in table.items()}
+            sizes = {name: len(values) for name, values in table.items()}
+            if odd := [name for name in sizes if sizes[name] != sizes.get(on, sizes[name])]:
+                raise ValueError(
+                    f"{odd[0]!r} has {sizes[odd[0]]:,} values, but {on!r} {sizes[on]:,}."
+                )
         table = pa.table(table)
-    except (TypeError, ValueError, pa.ArrowException) as error:
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise OptionError(
-            f"join takes an Arrow table, a DataFrame or a dict of columns: {error}"
+            "Give an Arrow table, a DataFrame or a dict of columns, each of one type and all of "
+            f"one length: {error}"
         ) from None
-    table = table.select([n for n in table.column_names if not n.startswith("__index_level_")])
+    table = table.select(
+        [n for n, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
+    )
     if on not in table.column_names:
         raise OptionError(
             f"The table has no column {on!r}. It has {', '.join(table.column_names)}."
         )
-    for name in table.column_names:
-        taken = name in view.column_names or name in view.field_names or name.startswith("__")
-        if name != on and taken:
-            raise OptionError(f"The dataset already uses the name {name!r}. Rename that column.")
+    if len(set(table.column_names)) < table.num_columns:
+        raise OptionError(
+            f"The table has two columns of one name: {', '.join(table.column_names)}."
+        )
     return table
 
 
-def _comparable(
+def _from_array(values: Any) -> Any:
+    """Arrow itself takes neither tensors nor arrays with several axes."""
+    many_axes = isinstance(values, np.ndarray) and values.ndim > 1
+    return index.array_of(values) if many_axes or hasattr(values, "detach") else values
+
+
+def comparable(
     ours: pa.ChunkedArray, theirs: pa.ChunkedArray, on: str
 ) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """The dataset's column and the table's, in one type."""
     if pa.types.is_dictionary(theirs.type):
         theirs = theirs.cast(theirs.type.value_type)
     texts = (pa.string(), pa.large_string(), pa.string_view())

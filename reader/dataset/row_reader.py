@@ -72,7 +72,7 @@ class RowReader:
             scanned = store.scan(number, np.arange(stored.samples), _ALL_FIELDS)
             if small and room and not in_order:
                 self._kept[block] = scanned
-                listed = isinstance(scanned, list)  # As dicts, samples take about as much as tar.
+                listed = isinstance(scanned, list | tuple)  # Dicts take about as much as tar.
                 self._kept_bytes += stored.raw_size if listed else sys.getsizeof(scanned)
         self._last = block, scanned
         return scanned

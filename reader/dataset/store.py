@@ -1,39 +1,143 @@
-"""One stored dataset: its manifest, its block table and its blocks."""
+"""One version of a stored dataset: its manifest, its index and its blocks."""
 
-import tempfile
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from shards import native
-from shards.errors import OptionError, StorageError
-from shards.format import blocks, columns, index, manifest, tar
-from shards.format.blocks import Block, Sample
+from shards.errors import OptionError
+from shards.format import columns, computed, images, index, manifest, versions
+from shards.format.blocks import Block
 from shards.format.columns import ScannedBlock, Selector
 from shards.lazy import cached_property
-from shards.storage import Storage, retry
+from shards.storage import Storage
 
 from ..pipeline.stats import UsageMeter
+from ..plan.arrays import Ints, edges_of
+from .block_reader import BlockReader
 from .cache import Cache
+
+_JOINED_BYTES = 1 << 20  # A computed field's small blocks are read together, up to about this much.
+_LEAST_JOINED_BLOCKS = 64  # In a small dataset fewer are joined, so that workers can share them.
 
 
 class Store:
     """A published version of a dataset. Only the manifest is read until more is needed."""
 
     def __init__(
-        self, storage: Storage, data: Storage | None = None, cache: Cache | None = None
+        self,
+        storage: Storage,
+        data: Storage | None = None,
+        cache: Cache | None = None,
+        version: int | None = None,
     ) -> None:
         self.storage = storage
-        self.manifest = manifest.read(storage)
+        self.manifest = versions.read(storage, version)
         self._data, self._cache = data, cache
         self._foreign = manifest.FOREIGN in self.manifest.requires
+        # What `scan` reads: these computed fields, and the samples' own shards or not.
+        self.computed_fields = manifest.computed_fields(self.manifest)
+        self.reads_samples = True
+
+    @cached_property
+    def version(self) -> int:
+        return versions.number_of(self.storage, self.manifest)
+
+    def reading(self, fields: Collection[str] | None) -> "Store":
+        """The same data, for a reader that needs only these fields. Its blocks may be others."""
+        if fields is None or not self.computed_fields:
+            return self
+        wanted = set(fields)
+        if images.MAIN in wanted:
+            wanted.add(images.main_field(self.manifest.fields) or images.MAIN)
+        other = copy.copy(self)
+        for name in ("blocks", "content_id", "layers", "readers", "_edges"):
+            vars(other).pop(name, None)
+        other.computed_fields = [field for field in self.computed_fields if field in wanted]
+        own = self.manifest.fields.keys() - manifest.computed_fields(self.manifest)
+        other.reads_samples = not other.computed_fields or not own.isdisjoint(wanted)
+        return other
+
+    @cached_property
+    def content_id(self) -> str:
+        """A digest of what is read. Computing one field leaves that of the others as it is."""
+        found = self.manifest
+        if manifest.COMPUTED not in found.requires:
+            return found.content_id
+        digest = manifest.content_id(found.shards, found.parts, self.computed_fields)
+        return digest if self.reads_samples else manifest.combine([digest, "computed"])
+
+    @cached_property
+    def sample_blocks(self) -> np.ndarray:
+        """The block table."""
+        return index.read_blocks(self.storage, self.manifest)
+
+    @cached_property
+    def layers(self) -> dict[str, computed.Layer]:
+        """Where each computed field lies."""
+        parts, sizes = self.manifest.parts, self.sample_blocks["samples"]
+        return {f: computed.read_all(self.storage, parts, f, sizes) for f in self.computed_fields}
 
     @cached_property
     def blocks(self) -> np.ndarray:
-        """The block table."""
-        return index.read_blocks(self.storage, self.manifest)
+        """What is read at once, as a block table whose sizes count all the fields that are read."""
+        if not self.computed_fields:
+            return self.sample_blocks
+        table = self.sample_blocks[self._edges[:-1]]
+        table["samples"] = np.diff(self.first_rows[self._edges])
+        for name in ("size", "raw_size"):
+            sizes = sum(layer.blocks[name] for layer in self.layers.values())
+            table[name] = table[name] * self.reads_samples + np.add.reduceat(
+                sizes, self._edges[:-1]
+            )
+        table["raw_size"] = np.maximum(table["raw_size"], table["samples"].astype(np.int64) * 512)
+        return table
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        """The first row of each of the samples' blocks, and then the number of rows."""
+        return edges_of(self.sample_blocks["samples"])
+
+    @cached_property
+    def _edges(self) -> Ints:
+        """The first of the samples' blocks in each of `blocks`, and then their number."""
+        own = self.sample_blocks
+        if self.reads_samples:
+            return np.arange(len(own) + 1)
+        layers = [layer.blocks for layer in self.layers.values()]
+        before = edges_of(np.maximum(sum(each["raw_size"] for each in layers), 512))
+        size = min(_JOINED_BYTES, own["raw_size"].sum() // len(own))
+        size = max(min(size, before[-1] // _LEAST_JOINED_BLOCKS), 1)
+        marks = [before[:-1] // size, own["shard"]]
+        marks += [np.maximum.accumulate(each["shard"] * (each["samples"] > 0)) for each in layers]
+        changes = np.any([np.diff(mark, prepend=-1) for mark in marks], axis=0)
+        return np.append(np.flatnonzero(changes), len(own))
+
+    @cached_property
+    def readers(self) -> dict[str | None, BlockReader]:
+        """A reader for each computed field, after that of the samples' own shards under None."""
+        caches = self._cache, self.whole_shards
+        found: dict[str | None, BlockReader] = {}
+        if self.reads_samples:
+            own = self.manifest.shards, self.sample_blocks
+            found[None] = BlockReader(self.shard_storage, *own, self._foreign, *caches)
+        for field, layer in self.layers.items():
+            found[field] = BlockReader(self.storage, layer.shards, layer.blocks, False, *caches)
+        return found
+
+    @cached_property
+    def _keys(self) -> pa.ChunkedArray | None:
+        """The index's keys, if the first field that is read lacks some samples."""
+        if self.reads_samples or self.layers[self.computed_fields[0]].present.all():
+            return None
+        return self.columns(["key"], None)["key"]
+
+    def prepare(self) -> int:
+        """Learn what all workers need, and return how many reads each should have going."""
+        _ = self.readers, self._keys
+        return (self.shard_storage if self.reads_samples else self.storage).concurrency
 
     @cached_property
     def whole_shards(self) -> Cache | None:
@@ -41,11 +145,9 @@ class Store:
         if not self.manifest.parts:
             return None
         probe = self.manifest.shards[0] if self._data else self.manifest.parts[0].blocks
-        return (
-            None
-            if self.shard_storage.reads_ranges(probe.path)
-            else self._cache or Cache.temporary()
-        )
+        if (self._data or self.storage).reads_ranges(probe.path):
+            return None
+        return self._cache or Cache.temporary()
 
     def columns(self, names: Sequence[str], rows: np.ndarray | None) -> pa.Table:
         """Columns of all rows, or of some in ascending order. Other parts are not read."""
@@ -73,30 +175,23 @@ class Store:
     def scan(
         self, number: int, rows: np.ndarray, selector: Selector, meter: UsageMeter | None = None
     ) -> ScannedBlock:
-        """Fetch and check a block, and keep the selected fields of some of its rows."""
-        block = self.block(number)
-        before = retry.in_this_thread.retries
-        stored, fetched = self._stored(block)
-        if meter is not None:
-            meter.count_block(fetched, retry.in_this_thread.retries - before)
-        compression = self.manifest.shards[block.shard].compression
-        with self._naming(block):
-            # If the samples are of about one size, the rows lie within this much of the block.
-            limit = tar.padded(int(block.raw_size * ((int(rows[-1]) + 2) / block.samples + 0.02)))
-            if self.scans_starts and limit < block.raw_size:
-                start = blocks.expand_briefly(stored, block, compression, limit)
-                if (scanned := columns.scan_start(start, rows, selector)) is not None:
-                    return scanned
-            raw = blocks.expand_briefly(stored, block, compression)
-            return columns.scan(raw, block.samples, rows, selector, foreign=self._foreign)
-
-    def read(self, number: int) -> tuple[bytes, list[Sample]]:
-        """A block's checked tar bytes, and all its samples by the general reader."""
-        block = self.block(number)
-        stored, _ = self._stored(block)
-        with self._naming(block):
-            raw = blocks.expand(stored, block, self.manifest.shards[block.shard].compression)
-            return raw, blocks.samples(raw, block.samples, foreign=self._foreign)
+        """Fetch and check one of `blocks`, and keep the selected fields of some of its rows."""
+        if not self.computed_fields:
+            return self.readers[None].scan(slice(number, number + 1), rows, selector, meter)
+        numbers = slice(*self._edges[number : number + 2])
+        span = slice(*self.first_rows[[numbers.start, numbers.stop]])
+        found = []
+        if self.reads_samples:
+            found.append(self.readers[None].scan(numbers, rows, selector, meter))
+        elif self._keys is not None:
+            found.append([{"__key__": key} for key in self._keys[span].take(rows).to_pylist()])
+        fields = tuple(self.manifest.fields)
+        selected = list(zip(*selector(fields), strict=True))
+        for field, layer in self.layers.items():
+            names = tuple(name for name, place in selected if fields[place] == field)
+            reader, present = self.readers[field], layer.present[span]
+            found.append(_scan_field(reader, numbers, present, rows, names, meter))
+        return found[0] if len(found) == 1 else tuple(found)
 
     def block(self, number: int) -> Block:
         return Block(*self.blocks[number].item())
@@ -110,38 +205,23 @@ class Store:
             )
         return self._data or self.storage
 
-    def _stored(self, block: Block) -> tuple[bytes, int]:
-        """A block as it is stored, and how many bytes had to be fetched for it."""
-        shard = self.manifest.shards[block.shard]
-        cache = self.whole_shards or self._cache
-        if cache and (data := cache.get(block)) is not None:
-            return data, 0
-        if self.whole_shards:
-            with self.whole_shards.alone_with(shard.digest):
-                if (data := self.whole_shards.get(block)) is not None:
-                    return data, 0
-                return self._from_whole_shard(block, self.whole_shards), shard.size
-        data = self.shard_storage.read(shard.path, block.offset, block.size)
-        if cache:
-            cache.put(block, data)
-        return data, len(data)
 
-    def _from_whole_shard(self, block: Block, cache: Cache) -> bytes:
-        path = self.manifest.shards[block.shard].path
-        try:
-            with tempfile.TemporaryFile() as file:
-                self.shard_storage.download(path, file)
-                for row in self.blocks[self.blocks["shard"] == block.shard].tolist():
-                    file.seek((each := Block(*row)).offset)
-                    cache.put(each, file.read(each.size))
-                file.seek(block.offset)
-                return file.read(block.size)
-        except OSError as error:
-            raise StorageError(
-                f"{self.shard_storage.url(path)} comes only whole, and cannot be held: "
-                f"{error.strerror}. Set TMPDIR to a folder with room for a shard."
-            ) from None
-
-    def _naming(self, block: Block) -> AbstractContextManager[None]:
-        url = self.shard_storage.url(self.manifest.shards[block.shard].path)
-        return blocks.naming(url, block, self._foreign)
+def _scan_field(
+    reader: BlockReader,
+    numbers: slice,
+    present: np.ndarray,
+    rows: np.ndarray,
+    names: tuple[str, ...],
+    meter: UsageMeter | None,
+) -> ScannedBlock:
+    """A computed field under `names`, for rows that need not all have it."""
+    having = present[rows]
+    values = []
+    if having.any():
+        own = present.cumsum()[rows[having]] - 1
+        scanned = reader.scan(numbers, own, lambda _: (names, (0,) * len(names)), meter)
+        if having.all():
+            return scanned
+        found = columns.gather([scanned] * len(own), np.arange(len(own)), release=False)
+        values = columns.samples_of(*found)[::-1]
+    return [values.pop() if has else {"__key__": ""} for has in having.tolist()]

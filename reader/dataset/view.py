@@ -1,7 +1,7 @@
 """Which rows of which stores a Dataset shows."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
@@ -44,6 +44,10 @@ class View:
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.rows is None else self.rows[positions]
 
+    def key_at(self, position: int) -> str:
+        """One sample's key, for a message."""
+        return self.take(np.array([position])).columns(["key"])["key"][0].as_py()
+
     def take(self, positions: np.ndarray) -> "View":
         joined = {name: column.take(positions) for name, column in self.joined.items()}
         return View(self.stores, self.rows_at(positions), joined)
@@ -52,6 +56,10 @@ class View:
         if self.rows is None or (self.rows[1:] >= self.rows[:-1]).all():
             return self
         return self.take(self.rows.argsort(kind="stable"))
+
+    def reading(self, fields: Collection[str] | None) -> "View":
+        """The same rows, for a reader that needs only these fields."""
+        return replace(self, stores=tuple(store.reading(fields) for store in self.stores))
 
     def with_columns(self, columns: dict[str, pa.ChunkedArray]) -> "View":
         return replace(self, joined=self.joined | columns)
@@ -102,7 +110,7 @@ class View:
             len(self.rows) == self.stored_rows and (self.rows == np.arange(len(self.rows))).all()
         )
         rows = b"" if everything or self.rows is None else self.rows.astype("<i8").tobytes()
-        ids = [store.manifest.content_id for store in self.stores]
+        ids = [store.content_id for store in self.stores]
         return manifest.combine([*ids, str(len(self)), manifest.digest(rows)])
 
     def __getstate__(self) -> dict[str, object]:

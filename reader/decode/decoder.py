@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from shards.format import codecs, images, label_maps
 from shards.format.blocks import Sample
 from shards.format.columns import MISSING, columns_of
 
+from ..dataset.view import View
 from ..pipeline.batch import Allocator, Batch
 from . import pixels
 from .crops import CenterCrop, Crop, FitBucket, RandomResizedCrop, Resize
@@ -208,6 +210,20 @@ class Decoder:
             elif result is not None:
                 return result
         return data
+
+
+def mask_fields(
+    masks: str | Collection[str] | None, view: View, fields: Collection[str] | None
+) -> frozenset[str]:
+    """The masks that were asked for, or else the metadata's. `fields` are all, if known."""
+    if masks is None:
+        listed = (label_maps.fields_in(store.manifest.metadata) for store in view.stores)
+        return frozenset(chain.from_iterable(listed))
+    masks = masks.split() if isinstance(masks, str) else masks
+    if fields is not None:
+        for field in masks:
+            choice("A field of masks", field, list(filter(images.is_image, fields)))
+    return frozenset(masks)
 
 
 def _check_size(labels: np.ndarray, sample: Sample) -> None:

@@ -2,10 +2,10 @@
 
 import gc
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -26,16 +26,26 @@ from .shared_memory import BatchSender
 _STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
 
+class _Orders(NamedTuple):
+    """What the Loader tells its workers before each run."""
+
+    position: Position
+    layout: Layout
+    rank: int
+    parcel: int  # How many steps to send at once.
+    weights: tuple[float, ...]  # Of a mix's sources.
+
+
 class _StepsDataset(IterableDataset[list[Steps]]):
     """What the workers run: the steps from wherever the Loader last said, some at a time."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        # Where to start, in which layout, for which rank, and how many steps to send at once.
-        self.orders: SharedValue[Any] = SharedValue(tuple[Position, Layout, int, int] | None, None)
+        self.worker = worker
+        self.orders: SharedValue[Any] = SharedValue(_Orders | None, None)
 
     def __iter__(self) -> Iterator[list[Steps]]:
-        position, layout, rank, count = self.orders.get()
+        position, layout, rank, count, weights = self.orders.get()
+        self.worker = self.worker.with_mix_weights(weights)
         info = get_worker_info()
         worker_id = WorkerId(layout, rank, info.id if info else 0)
         steps: Iterator[Steps]
@@ -44,11 +54,11 @@ class _StepsDataset(IterableDataset[list[Steps]]):
             sender = BatchSender()
             steps = (
                 step._replace(batches=[sender.packed(batch) for batch in step.batches])
-                for step in _one_by_one(self._worker.steps(position, worker_id, sender.allocate))
+                for step in _one_by_one(self.worker.steps(position, worker_id, sender.allocate))
             )
         else:
-            steps = _one_by_one(self._worker.steps(position, worker_id))
-        later = max(count, self._worker.steps_in_a_parcel(layout))
+            steps = _one_by_one(self.worker.steps(position, worker_id))
+        later = max(count, self.worker.steps_in_a_parcel(layout))
         while parcel := list(islice(steps, count)):
             yield parcel
             count = later  # The first batch has waited for no more than the user asked for.
@@ -156,13 +166,33 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
             steps = steps - left if self._planner.remaining(position, layout) else 0
         self._move(self._planner.advanced(position, layout, steps))
 
+    def set_weights(self, weights: Sequence[float]) -> None:
+        """Change the shares of a mix's sources from the next step on. Do so on every rank.
+
+        The run goes on as if it were resumed with a mix of these weights, so this also works from
+        inside the loop. States keep them, unless the mix that resumes has been changed too.
+
+        Args:
+            weights: One for each source, as for `shards.mix`.
+
+        Example:
+            >>> loader = shards.Loader(shards.Stream(shards.mix([photos, drawings]), batch_size=8))
+            >>> loader.set_weights([0.2, 0.8])
+        """
+        shares, position = self._stream._schedule.mix_weights(weights), self._position()
+        self._stream = self._stream._with_mix_weights(shares)
+        self._move(position)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the trainer has taken. It is equal on all ranks."""
-        return self._stream._schedule.state_of(self._position())
+        shares = self._stream._worker.planner.weights
+        return self._stream._schedule.state_of(self._position(), shares)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, which other ranks, workers or batch sizes may have stored."""
-        self._move(self._stream._schedule.position_of(state))
+        position, shares = self._stream._schedule.position_of(state)
+        self._stream = self._stream._with_mix_weights(shares)
+        self._move(position)
         self._restored = True
 
     def __len__(self) -> int:
@@ -207,7 +237,8 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
             return _one_by_one(self._stream._worker.steps(self._start, WorkerId(layout, rank, 0)))
         count = whole("batch_multiplier", self.batch_multiplier)
-        self._steps.orders.put((self._start, layout, rank, count))
+        self._steps.worker = worker = self._stream._worker  # New workers inherit its plans.
+        self._steps.orders.put(_Orders(self._start, layout, rank, count, worker.planner.weights))
         return _in_turn(self._processes.start(self), layout.workers)
 
     def _batches(self, iteration: object, steps: Iterator[Steps]) -> Iterator[Any]:

@@ -22,6 +22,7 @@ class Batch:
     keys: list[str]
     has_gaps: bool  # Whether a column holds MISSING.
     seeds: list[int]  # One for each sample, or none if no stage draws random numbers.
+    positions: np.ndarray  # Of each sample in the stream's view.
     draws: int = 0  # How many numbers the batch stages have drawn from each seed.
     # The rows that a batch stage could not handle. Each is raised or skipped in its turn.
     failures: dict[int, Exception] = field(default_factory=dict)
@@ -37,7 +38,14 @@ class Batch:
     def copy_of_row(self, row: int) -> "Batch":
         """A batch of one sample, which shares nothing with this one. No stage may have run."""
         sample = {name: [values[row]] for name, values in dict(self.columns).items()}
-        return Batch(copy.deepcopy(sample), [self.keys[row]], self.has_gaps, self.seeds[row:][:1])
+        own = slice(row, row + 1)
+        return Batch(
+            copy.deepcopy(sample),
+            self.keys[own],
+            self.has_gaps,
+            self.seeds[own],
+            self.positions[own],
+        )
 
     def columns_with_none(self) -> Columns | tuple[Any, ...]:
         """The columns as the trainer sees them, with None where a sample lacks a field."""

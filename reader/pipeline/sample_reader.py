@@ -12,10 +12,12 @@ from shards.format import columns, images
 from shards.format.columns import ScannedBlock
 from shards.threads import in_threads
 
+from ..dataset.store import Store
 from ..dataset.view import View, chain
 from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
 from ..plan.packing import AspectPacker
 from ..plan.passes import Catalog
+from ..plan.weighting import Weighting
 from .batch import Batch
 from .stats import UsageMeter
 
@@ -32,7 +34,13 @@ class Seeding(NamedTuple):
 class SampleReader:
     """A stream's sources, each in stored order, as one view, and the fields that it delivers."""
 
-    def __init__(self, sources: Sequence[View], fields: Sequence[str] | None, mixed: bool) -> None:
+    def __init__(
+        self,
+        sources: Sequence[View],
+        fields: Sequence[str] | None,
+        mixed: bool,
+        weighting: Weighting | None = None,
+    ) -> None:
         self.view = view = chain(sources)
         self.aspects: AspectPacker | None = None
         self._mixed = mixed
@@ -43,10 +51,14 @@ class SampleReader:
         if view.rows is not None:
             holding = view.block_starts.searchsorted(view.rows, "right") - 1
             starts = run_edges(holding)
+            if weighting is not None:  # It goes through the rows several times.
+                starts = np.union1d(starts, np.flatnonzero(np.diff(view.rows) < 0) + 1)
             self._blocks = holding[starts[:-1]]
             self._first_rows, sizes = view.block_starts[self._blocks], sizes[self._blocks]
         firsts = starts.searchsorted(edges_of(np.array([len(s) for s in sources]))).tolist()
-        self.catalog = Catalog(starts, sizes, list(map(range, firsts, firsts[1:])))
+        spans = list(map(range, firsts, firsts[1:]))
+        self.catalog = Catalog(starts, sizes, spans, weighting=weighting)
+        self._reorders = any(store.computed_fields for store in view.stores)
         self._fields, names = _resolve(view, fields)
         self._selector = partial(columns.select, None if self._fields is None else (*self._fields,))
         needs_blocks = self._fields != []
@@ -71,12 +83,9 @@ class SampleReader:
 
     def prepare(self) -> int:
         """Learn what all workers must agree on. Return how many reads each should have going."""
-        for column in filter(
-            None, [*self.columns.values(), self._keys]
-        ):  # Arrow imports pandas here, and not in each worker.
-            _values_at(column, np.arange(0))
-        in_threads(lambda store: store.whole_shards, list(dict.fromkeys(self.view.stores)))
-        return max(store.shard_storage.concurrency for store in self.view.stores)
+        for column in filter(None, [*self.columns.values(), self._keys]):
+            _values_at(column, np.arange(0))  # Arrow imports pandas here, and not in each worker.
+        return max(in_threads(Store.prepare, list(dict.fromkeys(self.view.stores))))
 
     def stored_blocks(self, blocks: Ints) -> Ints:
         """The view's number of each of the catalog's blocks."""
@@ -99,7 +108,7 @@ class SampleReader:
             found, has_gaps = columns.gather(scanned, rows, release=True)
         else:
             found, has_gaps = {"__key__": _values_at(self._keys, positions)}, False
-        if has_gaps:  # Or a sample's fields would be ordered by what its neighbours have.
+        if has_gaps or self._reorders:  # Or neighbours and shards would decide the fields' order.
             found = {name: found[name] for name in sorted(found, key=self._place_of)}
         if self.aspects is not None:
             buckets = self.aspects.buckets[positions].tolist()
@@ -111,7 +120,7 @@ class SampleReader:
                 self._source_starts.searchsorted(positions, "right") - 1
             ).tolist()
         seeds = [] if seeding is None else self._seeds(ids, seeding)
-        return Batch(found, found["__key__"], has_gaps, seeds)
+        return Batch(found, found["__key__"], has_gaps, seeds, positions)
 
     def _place_of(self, name: str) -> tuple[bool, int, str]:
         asked = self._fields.index(name) if self._fields and name in self._fields else 0
@@ -124,10 +133,11 @@ class SampleReader:
             [_transform_key(seeding.seed, number) for number in passes.tolist()], np.uint64
         )
         rows = self.view.rows_at(positions)
-        if seeding.planner > 1 and self.view.rows is not None:
-            keys ^= scramble(
-                positions - self.view.rows.searchsorted(rows), 0
-            )  # 0 for a first copy.
+        if self.catalog.weighting is not None:
+            keys ^= scramble(positions, 0)
+        elif seeding.planner > 1 and self.view.rows is not None:
+            earlier_copies = positions - self.view.rows.searchsorted(rows)
+            keys ^= scramble(earlier_copies, 0)  # Which is 0 for a first copy.
         return scramble(rows, keys).tolist()
 
 

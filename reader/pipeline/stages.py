@@ -99,11 +99,11 @@ class Pipeline:
 
     def run_on_samples(
         self, stages: Sequence[Stage], batch: Batch, rows: Iterable[tuple[int, Any]]
-    ) -> tuple[list[Any], list[str]]:
-        """What the stages make of some rows of a batch, and a line for each that is skipped."""
+    ) -> tuple[dict[int, Any], list[str]]:
+        """What the stages make of some of a batch, by row, and a line for each that is skipped."""
         draws = any(stage.draws for stage in stages)
         feed = _Feed(batch, rows, draws)
-        results: list[Any] = []
+        results: dict[int, Any] = {}
         skipped = []
         with generators_kept() if draws else nullcontext():
             while waiting := len(feed.waiting):
@@ -148,12 +148,13 @@ class _Feed:
         self._batch, self._seeded = batch, seeded
         self.waiting = list(rows)[::-1]
         self.key: str | None = None  # None once the sample has come out, or none is left.
+        self.row = 0
 
     def __iter__(self) -> Iterator[Any]:
         batch = self._batch
         while self.waiting:
             row, sample = self.waiting.pop()
-            self.key = batch.keys[row]
+            self.row, self.key = row, batch.keys[row]
             if self._seeded:
                 seed_generators(batch.seeds[row], batch.draws)
             if row in batch.failures:
@@ -162,7 +163,7 @@ class _Feed:
         self.key = None
 
 
-def _drain(stages: Sequence[Stage], feed: _Feed, results: list[Any]) -> None:
+def _drain(stages: Sequence[Stage], feed: _Feed, results: dict[int, Any]) -> None:
     flow: Iterable[Any] = feed
     for stage in stages:
         flow = stage.on_samples(iter(flow))
@@ -170,4 +171,4 @@ def _drain(stages: Sequence[Stage], feed: _Feed, results: list[Any]) -> None:
         if feed.key is None:
             raise OptionError(f"A stage buffers or multiplies samples. {_ADVICE}")
         feed.key = None
-        results.append(result)
+        results[feed.row] = result

@@ -8,7 +8,7 @@ import copy
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import numpy as np
 
 from shards.threads import ReadingThreads
 
+from ..plan.arrays import Ints
 from ..plan.planner import Planner
 from ..plan.records import Layout, Plan, Position, Share, WorkerId
 from .batch import Allocator, Batch
@@ -43,6 +44,8 @@ class Steps(NamedTuple):
     repeated: int = 0
     skipped: Sequence[str] = ()
     usage: Usage = Usage()
+    # If the worker tracks them: the positions of the batch's samples, and of all that were read.
+    positions: tuple[Ints, Ints] | None = None
 
     def one_by_one(self) -> Iterator["Steps"]:
         """An answer for each step."""
@@ -64,6 +67,7 @@ class Worker:
     collate: Callable[[list[Any]], Any] | None  # The user's own.
     pad: bool
     threads: int
+    tracks: bool = False  # Whether a batch comes with the positions of its samples.
 
     def steps(
         self, position: Position, worker_id: WorkerId, allocate: Allocator = np.empty
@@ -91,6 +95,12 @@ class Worker:
                     for answer in answers:
                         yield answer._replace(usage=meter.take(since))
                         since = time.perf_counter()
+
+    def with_mix_weights(self, weights: tuple[float, ...]) -> "Worker":
+        """The same worker, with other shares for the sources of its mix."""
+        if weights == self.planner.weights:
+            return self
+        return replace(self, planner=replace(self.planner, weights=weights))
 
     def steps_in_a_parcel(self, layout: Layout) -> int:
         """How many steps to send to the trainer at once, where that costs more than making them."""
@@ -146,7 +156,8 @@ class Worker:
             finished = not rest and not batch.failures
             if finished and stacks and not (layout.drop_last and len(batch) < layout.batch_size):
                 collated = collate(batch.columns_with_none(), allocate)
-                yield Steps([self._delivered(collated, batch)], len(batch))
+                positions = self._positions(batch, slice(None))
+                yield Steps([self._delivered(collated, batch)], len(batch), positions=positions)
             elif finished and not self.batched:
                 if self._pads(layout) and isinstance(batch.columns, dict):
                     batch.columns["__pad__"] = [False] * len(batch)
@@ -155,10 +166,14 @@ class Worker:
                 rows = list(enumerate(batch.samples()))
                 for own in [rows] if self.batched else zip(rows):
                     samples, skipped = self.pipeline.run_on_samples(rest, batch, own)
-                    answer = self._step_of(samples, batch, padding, layout, allocate)
-                    yield answer._replace(skipped=skipped)
+                    answer = self._step_of([*samples.values()], batch, padding, layout, allocate)
+                    positions = self._positions(batch, [*samples])
+                    yield answer._replace(skipped=skipped, positions=positions)
         for _ in range(empty_steps):
             yield self._step_of([], None, padding, layout, allocate)
+
+    def _positions(self, batch: Batch, rows: list[int] | slice) -> tuple[Ints, Ints] | None:
+        return (batch.positions[rows], batch.positions) if self.tracks else None
 
     def _step_of(
         self,

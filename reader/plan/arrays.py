@@ -19,6 +19,8 @@ class Purpose(IntEnum):
     STEP_ORDER = 5
     TRANSFORM = 6
     DEALING = 7
+    WEIGHTING = 8
+    SPLITTING = 9
 
 
 def generator(seed: int, purpose: Purpose, *coordinates: int) -> np.random.RandomState:

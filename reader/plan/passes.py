@@ -14,6 +14,7 @@ import numpy as np
 from shards.lazy import cached_property
 
 from .arrays import Ints, Purpose, counting, edges_of, generator, scramble
+from .weighting import Weighting
 
 ARRANGEMENTS = 8  # Of a pass. A bucketed epoch takes the first in which its batches fit.
 
@@ -30,6 +31,16 @@ class Catalog:
     sources: Sequence[range]  # The blocks of each source.
     # Whether a source's order is the same wherever its blocks lie, as it is from planner 2 on.
     movable: bool = True
+    weighting: Weighting | None = None  # With one, each pass takes only some of the positions.
+
+    @property
+    def samples(self) -> int:
+        """How many samples one pass over every source gives."""
+        return self.positions if self.weighting is None else self.weighting.samples
+
+    def size(self, source: int) -> int:
+        """How many samples one pass over a source gives."""
+        return len(self.span(source)) if self.weighting is None else self.weighting.samples
 
     @property
     def positions(self) -> int:
@@ -164,10 +175,11 @@ class Backlog:
 
     def __init__(self, catalog: Catalog, source: int, seed: int | None, delivered: int) -> None:
         self._catalog, self._source, self._seed = catalog, source, seed
-        self._span = catalog.span(source)
+        self._span, self._size = catalog.span(source), catalog.size(source)
         self.delivered = delivered
         self._prefix = delivered  # All before this are delivered, and some of those after it.
         self._left: dict[int, np.ndarray] = {}
+        self._first_arrangements: dict[int, int] = {}  # They decide which copies a pass has.
 
     @classmethod
     def of_absent(cls, samples: int, source: int, seed: int | None, delivered: int) -> "Backlog":
@@ -180,15 +192,18 @@ class Backlog:
         """One from which samples can be struck off without changing this one."""
         other = copy.copy(self)
         other._left = {number: marks.copy() for number, marks in self._left.items()}
+        other._first_arrangements = dict(self._first_arrangements)
         return other
 
     def draw(self, count: int, arrangement: int | None = None) -> Draw:
         """The next `count` samples."""
         found = []
-        number, low = divmod(self._prefix, max(len(self._span), 1))
+        number, low = divmod(self._prefix, max(self._size, 1))
         while count:
+            if arrangement is not None:
+                self._first_arrangements.setdefault(number, arrangement)
             current = self._pass(number, arrangement)
-            low = low if current.left is None else 0
+            low = 0 if number in self._left else low
             high = min(len(current), low + count)
             if low < high:
                 found.append(Stretch(current, low, high))
@@ -207,7 +222,7 @@ class Backlog:
         for stretch in self.draw(delivered - self.delivered):
             if stretch.high == len(stretch.of):
                 self._left.pop(stretch.of.number, None)
-                self._prefix = (stretch.of.number + 1) * len(self._span)
+                self._prefix = (stretch.of.number + 1) * self._size
                 self.delivered += stretch.size
             else:
                 for ids in stretch.chunks():
@@ -216,13 +231,21 @@ class Backlog:
     def _pass(self, number: int, arrangement: int | None = None) -> Pass:
         left = self._left.get(number)
         arrangement = number * ARRANGEMENTS if arrangement is None else arrangement
-        frozen = None if left is None else left.copy()
+        frozen = self._due(number) if left is None else left.copy()
         return Pass(self._catalog, self._source, number, self._seed, arrangement, frozen)
+
+    def _due(self, number: int) -> np.ndarray | None:
+        """The positions that a pass has, unless that is all of them."""
+        if self._catalog.weighting is None:
+            return None
+        arrangement = self._first_arrangements.get(number, number * ARRANGEMENTS)
+        return self._catalog.weighting.due(arrangement)
 
     def _marks(self, number: int) -> np.ndarray:
         if number not in self._left:
-            marks = np.ones(len(self._span), bool)
-            gone = max(self._prefix - number * len(self._span), 0)
+            due = self._due(number)
+            marks = np.ones(len(self._span), bool) if due is None else due.copy()
+            gone = max(self._prefix - number * self._size, 0)
             for ids in Stretch(self._pass(number), 0, gone).chunks():
                 marks[ids % self._catalog.positions - self._span.start] = False
             self._left[number] = marks

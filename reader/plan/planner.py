@@ -49,6 +49,11 @@ class Planner:
     _last_replay: dict[tuple[Leg, ...], list[Backlog]] = field(default_factory=dict, init=False)
     _last_run: dict[Position, "Planner"] = field(default_factory=dict, init=False)
 
+    @property
+    def _redraws(self) -> bool:
+        """Whether the passes over a source differ, in their order or in their samples."""
+        return self.seed is not None or self.catalog.weighting is not None
+
     def origin(self) -> Position:
         """Where a new run starts."""
         return Position(
@@ -198,19 +203,19 @@ class Planner:
 
     def _quotas(self, first: int, rounds: int = 1) -> tuple[int, ...]:
         """What each source gives in some rounds. Rounding does not add up over them."""
-        size = self.catalog.positions
+        size = self.catalog.samples
         return tuple(map(sub, self._shares((first + rounds) * size), self._shares(first * size)))
 
     def _round_length(self, layout: Layout) -> tuple[int, bool]:
         """The steps in a whole round, and whether every rank can have a sample in each."""
         if layout not in self._lengths:
             if self.packer is None:
-                length, fed = step_count(self.catalog.positions, layout), True
+                length, fed = step_count(self.catalog.samples, layout), True
             else:
                 length, fed = self._bucketed_length(layout)
             if not length and (layout.drop_last or self.steps_per_epoch):
                 raise OptionError(
-                    f"{self.catalog.positions:,} samples leave no step for {layout.ranks} ranks"
+                    f"{self.catalog.samples:,} samples leave no step for {layout.ranks} ranks"
                     + (f" with full batches of {layout.batch_size}." if layout.drop_last else ".")
                     + " Use more data, a smaller batch_size, or drop_last=False."
                 )
@@ -219,8 +224,8 @@ class Planner:
 
     def _bucketed_length(self, layout: Layout) -> tuple[int, bool]:
         """A length that most rounds fit: that of the worst of the first few, or one plus slack."""
-        varies = self.seed is not None or len(self.weights) > 1
-        trials = min(max(_TRIAL_SAMPLES // (self.catalog.positions or 1), 1), 8) if varies else 1
+        varies = self._redraws or len(self.weights) > 1
+        trials = min(max(_TRIAL_SAMPLES // (self.catalog.samples or 1), 1), 8) if varies else 1
         lengths, fewest = [], []
         for number in range(trials):
             starts = self._quotas(0, number)
@@ -252,14 +257,14 @@ class Planner:
         """A leg like this one whose batches can be brought to its length."""
         drop_last, fed = leg.layout.drop_last, self._round_length(leg.layout)[1]
         if len(self.weights) == 1:
-            for attempt in range(ARRANGEMENTS if self.seed is not None else 0):
+            for attempt in range(ARRANGEMENTS if self._redraws else 0):
                 tried = replace(leg, arrangement=leg.arrangement + attempt)
                 plan = self._bucket_plan(past, tried)
                 fits = plan.length >= leg.length if drop_last else plan.length <= leg.length
                 if fits and (not fed or plan.samples.min() >= leg.length):
                     return tried
             # The first round's batches always fit, and will come in another order.
-            return leg if self.seed is None else replace(leg, arrangement=0)
+            return replace(leg, arrangement=0) if self._redraws else leg
         while True:
             length = self._bucket_plan(past, leg).length
             if length >= leg.length if drop_last else length <= leg.length:
@@ -307,7 +312,7 @@ class Planner:
             draws.append(backlog.draw(stop - start, leg.arrangement if single else None))
         cyclic = single or self.version == 1
         if cyclic:
-            size = self.sources[0].samples if self.sources else self.catalog.positions
+            size = self.sources[0].samples if self.sources else self.catalog.samples
             turn = max(sum(leg.stops) - 1, 0) // (size or 1)
         else:  # It may not depend on the catalog, which changes with the sources.
             turn = leg.arrangement // ARRANGEMENTS

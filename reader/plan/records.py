@@ -33,7 +33,7 @@ class Source(Struct, frozen=True, array_like=True):
     """One dataset or view in a mix."""
 
     name: str  # A digest of its content.
-    lineage: str  # A digest that its other views share, also after an append.
+    lineage: str  # A digest that its other views share, also after an append or an edit.
     samples: Count
 
 

@@ -55,7 +55,7 @@ def without_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> Vie
         return view
     found = (
         f"{over.sum():,} samples are over the budget of {buckets.budget:,} by themselves, "
-        f"such as {_key(view, int(over.argmax()))!r}."
+        f"such as {view.key_at(int(over.argmax()))!r}."
     )
     if buckets.oversize == "raise":
         raise OptionError(f"{found} Raise the budget, or set oversize to 'alone' or 'drop'.")
@@ -81,7 +81,7 @@ def _sizes(view: View, name: str) -> np.ndarray:
     if column.null_count:
         raise OptionError(
             f"Buckets need {name!r}, which {column.null_count:,} samples lack, such as "
-            f"{_key(view, pc.index(column.is_null(), True).as_py())!r}. "
+            f"{view.key_at(pc.index(column.is_null(), True).as_py())!r}. "
             f"Leave them out with filter(pyarrow.compute.field({name!r}).is_valid())."
         )
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
@@ -90,10 +90,6 @@ def _sizes(view: View, name: str) -> np.ndarray:
     if (wrong := ~np.isfinite(values) | (values < 0)).any():
         raise OptionError(
             f"Buckets need sizes, but {name!r} is {values[wrong][0]} for "
-            f"{_key(view, int(wrong.argmax()))!r}. Leave such samples out with filter()."
+            f"{view.key_at(int(wrong.argmax()))!r}. Leave such samples out with filter()."
         )
     return narrow(values)
-
-
-def _key(view: View, position: int) -> str:
-    return view.take(np.array([position])).columns(["key"])["key"][0].as_py()

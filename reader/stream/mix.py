@@ -30,12 +30,17 @@ def mix(datasets: Iterable[Dataset | Location], weights: Sequence[float] | None 
     of its dataset, and each dataset runs through all its samples before it repeats one.
     """
     views = views_of(datasets)
+    return Mix(tuple(views), shares_of(map(len, views) if weights is None else weights, len(views)))
+
+
+def shares_of(weights: Iterable[float], count: int) -> tuple[float, ...]:
+    """The weights of `count` sources, checked and scaled to add up to 1."""
     try:
-        shares = [float(w) for w in (map(len, views) if weights is None else weights)]
+        shares = [float(weight) for weight in weights]
     except (TypeError, ValueError):
         shares = []
-    if len(shares) != len(views) or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+    if len(shares) != count or min(shares) < 0 or not 0 < sum(shares) < math.inf:
         raise OptionError(
-            f"mix needs {len(views)} weights, none negative and not all zero; got {weights!r}."
+            f"mix needs {count} weights, none negative and not all zero; got {shares or weights!r}."
         )
-    return Mix(tuple(views), tuple(share / math.fsum(shares) for share in shares))
+    return tuple(share / math.fsum(shares) for share in shares)

@@ -21,8 +21,8 @@ def sources_of(views: Sequence[View], bucket_digests: Sequence[str]) -> tuple[So
         content = view.fingerprint() + values
         copies[content] += 1
         name = manifest.combine([content, str(copies[content])])[:16]
-        first_shards = [shard.digest for each in view.stores for shard in each.manifest.shards[:1]]
-        sources.append(Source(name, "".join(first_shards)[:8], len(view)))
+        lineage = "".join(manifest.lineage_of(store.manifest) for store in view.stores)
+        sources.append(Source(name, lineage[:8], len(view)))
     return tuple(sources)
 
 

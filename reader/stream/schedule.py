@@ -21,14 +21,24 @@ from ..plan.options import AspectBuckets, Buckets
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
 from ..plan.records import PLANNER_VERSIONS, Layout, Position, Source
-from . import bucket_columns, roster
-from .mix import Mix, mix
+from . import bucket_columns, roster, sample_weights, state_versions
+from .mix import Mix, mix, shares_of
 
 _MISMATCHES = {
     "data": "dataset or view. Resume with the same one",
+    "weights": "seed or other weights for the samples. Resume with the same ones",
     "seed": "seed or shuffle setting. Resume with the same one",
     "buckets": "kind of buckets, or other values in their columns. Resume with the same ones",
 }
+
+
+class _Remarks(msgspec.Struct, omit_defaults=True):
+    """What a state holds beside its position."""
+
+    versions: dict[str, int] = {}
+    # After `set_weights`: a digest of the mix as it was made, and the shares that replaced its own.
+    mix: str = ""
+    shares: tuple[float, ...] = ()
 
 
 class Schedule:
@@ -46,6 +56,7 @@ class Schedule:
         drop_last: bool,
         steps_per_epoch: int | None,
         fields: Sequence[str] | None = None,
+        weights: Any = None,
     ) -> None:
         self.layout = _layout(batch_size, buckets, window, drop_last)  # Of one rank and worker.
         seed = whole("seed", seed, 0)
@@ -53,16 +64,40 @@ class Schedule:
         if steps_per_epoch is not None:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
         mixed = source if isinstance(source, Mix) else mix([source], [1])
-        views = in_threads(partial(bucket_columns.with_sizes_read, buckets=buckets), mixed.views)
+        self.is_mix = isinstance(source, Mix)
+        self._options: dict[str, Any] = {
+            "batch_size": batch_size,
+            "buckets": buckets,
+            "seed": seed,
+            "window": window,
+            "fields": fields,
+        }
+        views = [
+            view.reading([fields] if isinstance(fields, str) else fields) for view in mixed.views
+        ]
+        if weights is not None:
+            if self.is_mix:
+                raise OptionError(
+                    "A mix takes a weight for each source, and none for single samples. To weight "
+                    "the samples of several datasets, stream shards.concat of them."
+                )
+            views = [sample_weights.attached(views[0], weights)]
+        views = in_threads(partial(bucket_columns.with_sizes_read, buckets=buckets), views)
         views = [bucket_columns.without_oversize(v, buckets).in_stored_order() for v in views]
-        for number, (view, weight) in enumerate(zip(views, mixed.weights, strict=True)):
-            if weight and not len(view) and len(views) > 1:
-                raise OptionError(f"Source {number} of the mix has a weight but no samples.")
-        self.reader = SampleReader(views, fields, isinstance(source, Mix))
+        weighting = None
+        if weights is not None:
+            views[0], weighting = sample_weights.applied(views[0], seed)
+        self._weighting = ""
+        if weighting is not None:
+            chances = manifest.digest(weighting.chances.astype("<i4").tobytes())
+            self._weighting = manifest.combine([chances, str(seed)])
+        self.reader = SampleReader(views, fields, self.is_mix, weighting)
+        self._check_weights(mixed.weights)
         packer, self._buckets = None, None
         if buckets is not None:
             packer, self._buckets = bucket_columns.packer_for(self.reader.view, buckets)
-        self.reader.view = replace(self.reader.view, joined={})  # Workers need no second copy.
+        self.view = self.reader.view  # In the order of the planner's positions.
+        self.reader.view = replace(self.view, joined={})  # Workers need no second copy.
         if isinstance(packer, AspectPacker):
             self.reader.aspects = packer
         self.planner = Planner(
@@ -71,15 +106,46 @@ class Schedule:
             weights=mixed.weights,
             packer=packer,
             steps_per_epoch=steps_per_epoch,
-            version=2 if isinstance(source, Mix) or self.reader.repeats_rows else 1,
-            sources=self._sources(views) if isinstance(source, Mix) else (),
+            version=2 if self.is_mix or weighting or self.reader.repeats_rows else 1,
+            sources=self._sources(views) if self.is_mix else (),
         )
         batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
         order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
-        self._summary = ", ".join([f"{len(self.reader.view):,} samples", *batching, order])
+        self._summary = ", ".join([f"{self.reader.catalog.samples:,} samples", *batching, order])
 
     def __str__(self) -> str:
         return self._summary
+
+    @property
+    def buckets(self) -> Buckets | AspectBuckets | None:
+        return self._options["buckets"]
+
+    @property
+    def settings_of_samples(self) -> list[Any]:
+        """The options that decide what a sample looks like when it reaches its batch."""
+        shapes = self.buckets if isinstance(self.buckets, AspectBuckets) else None
+        return [self._options["fields"], self._options["seed"], shapes]
+
+    def once_over(self, view: View) -> "Schedule":
+        """A schedule with the same batches and fields, for all of another view in stored order."""
+        return Schedule(
+            Dataset._of(view), shuffle=False, drop_last=False, steps_per_epoch=None, **self._options
+        )
+
+    def mix_weights(self, weights: Sequence[float]) -> tuple[float, ...]:
+        """Other shares for the sources of the mix, checked."""
+        if not self.is_mix:
+            raise OptionError(
+                "set_weights changes the shares of a shards.mix. For other weights of single "
+                "samples, make a new Stream(weights=...)."
+            )
+        return self._check_weights(shares_of(weights, len(self.planner.weights)))
+
+    def _check_weights(self, weights: tuple[float, ...]) -> tuple[float, ...]:
+        for number, weight in enumerate(weights):
+            if weight and not self.reader.catalog.size(number) and len(weights) > 1:
+                raise OptionError(f"Source {number} of the mix has a weight but no samples.")
+        return weights
 
     def _sources(self, views: Sequence[View]) -> tuple[Source, ...]:
         spans = map(self.reader.catalog.span, range(len(views)))
@@ -103,15 +169,24 @@ class Schedule:
             return {"data": "mix", "seed": seed, "buckets": settings}
         return {"data": "", "seed": seed} | self._whole_identity
 
-    def state_of(self, position: Position) -> dict[str, Any]:
+    @cached_property
+    def _mix_digest(self) -> str:
+        return manifest.digest(msgspec.json.encode([self.planner.sources, self.planner.weights]))
+
+    def state_of(self, position: Position, shares: tuple[float, ...]) -> dict[str, Any]:
         """A flat dict with the same keys every time, as distributed checkpoints need."""
         rest = msgspec.to_builtins(position)
         shown = {name: rest.pop(name) for name in ("planner", "epoch", "step")}
         if not position.sources:
             del rest["sources"], rest["spreads"]
-        return self._identity(position) | shown | {"position": msgspec.json.encode(rest).decode()}
+        remarks = _Remarks(state_versions.versions_of(self.view.stores, self.is_mix))
+        if shares != self.planner.weights:
+            remarks.mix, remarks.shares = self._mix_digest, shares
+        text = msgspec.json.encode(rest | msgspec.to_builtins(remarks)).decode()
+        weighting = {"weights": self._weighting} if self._weighting else {}
+        return weighting | self._identity(position) | shown | {"position": text}
 
-    def position_of(self, state: Mapping[str, Any]) -> Position:
+    def position_of(self, state: Mapping[str, Any]) -> tuple[Position, tuple[float, ...]]:
         """The inverse of `state_of`. It refuses a state of another stream."""
         try:
             if state["planner"] not in PLANNER_VERSIONS:
@@ -119,22 +194,37 @@ class Schedule:
                     "The state comes from a later planner version. Upgrade shardstream to resume."
                 )
             shown = {name: state[name] for name in ("planner", "epoch", "step")}
-            position = msgspec.convert(msgspec.json.decode(state["position"]) | shown, Position)
-            for name, value in self._identity(position).items():
-                if state[name] != value:
-                    raise StateError(f"The state comes from another {_MISMATCHES[name]}.")
+            members = msgspec.json.decode(state["position"]) | shown
+            position = msgspec.convert(members, Position)
+            remarks = msgspec.convert(members, _Remarks)
+            expected = {"weights": self._weighting} | self._identity(position)
+            stored = {"weights": "", **state}
+            differing = [name for name, value in expected.items() if stored[name] != value]
         except (KeyError, TypeError, msgspec.MsgspecError) as error:
             raise _malformed(repr(error)) from None
+        advice = state_versions.advice(self.view.stores, self.is_mix, remarks.versions)
+        if differing:
+            advice = "" if differing == ["seed"] else advice
+            raise StateError(f"The state comes from another {_MISMATCHES[differing[0]]}.{advice}")
         if not self._consistent(position):
             raise _malformed("its counts disagree")
         if position.sources:
-            return roster.enrolled(position, self.planner.sources, bucketed=bool(self._buckets))
-        return position
+            try:
+                position = roster.enrolled(
+                    position, self.planner.sources, bucketed=bool(self._buckets)
+                )
+            except StateError as error:
+                raise StateError(f"{error}{advice}") from None
+        # A mix that is made with other weights or sources than before has the last word.
+        if remarks.shares and remarks.mix == self._mix_digest:
+            self.mix_weights(remarks.shares)
+            return position, remarks.shares
+        return position, self.planner.weights
 
     def _consistent(self, position: Position) -> bool:
         named = position.sources
         sizes = [source.samples for source in named] or [
-            len(self.reader.catalog.span(n)) for n in range(len(self.planner.weights))
+            self.reader.catalog.size(n) for n in range(len(self.planner.weights))
         ]
         count, least = len(sizes), 1 if named else len(sizes)
         legs = position.past + ((position.leg,) if position.leg else ())

@@ -11,17 +11,18 @@ from itertools import chain
 from typing import Any, Self
 
 from msgspec.structs import replace as replace_field
+from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 from webdataset import filters, reraise_exception
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError
-from shards.format import images, label_maps
 from shards.storage import Location
 
 from .. import frameworks
 from ..dataset.dataset import Dataset
-from ..decode.decoder import Decoder, Handler
+from ..dataset.view import View
+from ..decode.decoder import Decoder, Handler, mask_fields
 from ..pipeline.stages import Pipeline, SampleStage, Stage, checked, regroup
 from ..pipeline.worker import Steps, Worker
 from ..plan.options import AspectBuckets, Buckets
@@ -56,6 +57,7 @@ class Stream(IterableDataset[Any]):
         pad: bool = True,
         steps_per_epoch: int | None = None,
         fields: Sequence[str] | None = None,
+        weights: str | ArrayLike | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -83,6 +85,7 @@ class Stream(IterableDataset[Any]):
             drop_last=drop_last,
             steps_per_epoch=steps_per_epoch,
             fields=fields,
+            weights=weights,
         )
         self._worker = Worker(
             reader=schedule.reader,
@@ -157,13 +160,7 @@ class Stream(IterableDataset[Any]):
             >>> stream.decode(shards.RandomResizedCrop(512), masks="seg.png")
         """
         reader = self._worker.reader
-        if masks is None:
-            listed = (label_maps.fields_in(each.manifest.metadata) for each in reader.view.stores)
-            masks = set(chain.from_iterable(listed))
-        else:
-            masks = masks.split() if isinstance(masks, str) else masks
-            for field in masks if not self._worker.pipeline.stages else ():
-                choice("A field of masks", field, list(filter(images.is_image, reader.field_names)))
+        fields = None if self._worker.pipeline.stages else reader.field_names
         decoder = Decoder(
             handlers,
             pre=pre,
@@ -171,7 +168,7 @@ class Stream(IterableDataset[Any]):
             only=only,
             columns=reader.columns,
             allow_pickle=allow_pickle,
-            masks=masks,
+            masks=mask_fields(masks, reader.view, fields),
         )
         on_columns = decoder.takes_columns and handler is reraise_exception
         stage = Stage(
@@ -250,6 +247,26 @@ class Stream(IterableDataset[Any]):
         stream = copy.copy(self)
         stream._worker = replace(self._worker, pipeline=pipeline)
         stream._epoch = SharedValue(int, self._epoch.get())
+        return stream
+
+    def _with_mix_weights(self, weights: tuple[float, ...]) -> Self:
+        stream = copy.copy(self)
+        stream._worker, stream._last_start = self._worker.with_mix_weights(weights), None
+        return stream
+
+    def _once_over(self, view: View) -> Self:
+        """The same stages and batches, for each sample of another view once, on this rank alone."""
+        stream = copy.copy(self)
+        stream._schedule = schedule = self._schedule.once_over(view)
+        stream._given_rank, stream._last_start = (0, 1), None
+        stream._worker = replace(
+            self._worker,
+            reader=schedule.reader,
+            planner=schedule.planner,
+            pad=False,
+            threads=schedule.reader.prepare(),
+            tracks=True,
+        )
         return stream
 
     def _rank(self) -> tuple[int, int]:

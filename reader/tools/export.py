@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shards.errors import ConflictError, OptionError, StorageError
-from shards.format import index, manifest, rows
+from shards.format import index, rows
 from shards.format.blocks import Sample
-from shards.storage import Location, open_storage
+from shards.storage import Location
 
 from ..dataset.dataset import Dataset
 from .filenames import FileNames
@@ -35,6 +35,7 @@ def export(
     url: Location,
     out: Location,
     *,
+    version: int | None = None,
     data: Location | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -43,8 +44,8 @@ def export(
     if not os.fspath(out) or "://" in os.fspath(out):
         raise OptionError(f"OUT must be a path on this machine, got {out!r}. Upload it afterwards.")
     path = os.path.abspath(os.path.expanduser(out))
-    dataset = Dataset(url, data=data, storage_options=storage_options)
-    found = manifest.read(open_storage(url, storage_options))
+    dataset = Dataset(url, version=version, data=data, storage_options=storage_options)
+    found = dataset._view.stores[0].manifest
     if not os.fspath(out).lower().endswith(".parquet"):
         return Export(path, "files", len(dataset), _to_folder(dataset, path, overwrite))
     if rows.METADATA in found.metadata:
@@ -69,15 +70,26 @@ def _groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
 
 
 def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.Table]:
-    """The table that a dataset came from, and then any columns that were joined to it since."""
+    """The table that a dataset came from, and then the columns and fields it has gained since."""
     derived = {*index.SAMPLE_SCHEMA.names, *description.get("index", ())}
-    joined = [name for name in dataset.columns if name not in derived]
+    copies = description.get("index", {})
+    edited = [name for name in dataset.metadata.get(rows.EDITED, ()) if name in copies]
+    edited = [name for name in edited if not rows.is_length(name, copies[name])]
+    joined = [name for name in dataset.columns if name not in derived or name in edited]
     columns = {name: dataset.index(name)[name] for name in joined}
+    gained = rows.fields_beyond(dataset.fields, description)
     for start, group in _groups(dataset):
         table = rows.restore(group, description)
+        for field in gained:
+            values = pa.array([sample.get(field) for sample in group], pa.binary())
+            table = table.append_column(_free(field, "field_", table.column_names), values)
         for name, column in columns.items():
-            free = _free(name, "index_", table.column_names)
-            table = table.append_column(free, column.slice(start, len(group)))
+            values = column.slice(start, len(group))
+            if name in edited:
+                place = table.column_names.index(copies[name])
+                table = table.set_column(place, copies[name], values)
+            else:
+                table = table.append_column(_free(name, "index_", table.column_names), values)
         yield table
 
 

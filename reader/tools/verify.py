@@ -3,7 +3,6 @@
 import gzip
 import os
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from shards.format.blocks import Sample
 from shards.progress import progress_bar
 from shards.threads import ReadingThreads
 
+from ..dataset.block_reader import BlockReader
 from ..dataset.store import Store
 from ..plan.arrays import edges_of, run_edges, slices
 
@@ -27,69 +27,94 @@ class Verdict(NamedTuple):
 def verify(store: Store, *, decode: bool) -> Verdict:
     """Read everything once, going on after each fault. Pickles are never decoded."""
     found = store.manifest
-    damage, sound = [], 0
-    if found.content_id != manifest.combine(shard.digest for shard in found.shards):
+    damage, sound = [], np.ones(found.samples, bool)
+    if found.content_id != manifest.content_id(found.shards, found.parts):
         damage.append(f"{store.storage.url(manifest.NAME)}: its content id is not its shards'.")
-    for file in (file for part in found.parts for file in (part.blocks, *part.index)):
+    for file in manifest.index_files(found):
         try:
             index.read_file(store.storage, file, [])
         except (CorruptError, NotFoundError) as error:
             damage.append(str(error))
     try:
-        starts = edges_of(store.blocks["samples"])
+        readers = store.readers
     except (CorruptError, NotFoundError) as error:
         return Verdict(0, list(dict.fromkeys([*damage, str(error)])))
+    sizes = store.sample_blocks["samples"]
+    starts = edges_of(sizes)
     threads = max(store.shard_storage.concurrency, os.cpu_count() or 1)
-    _ = store.whole_shards
+    total = sum(np.count_nonzero(reader.table["samples"]) for reader in readers.values())
     with progress_bar(None) as bar, ReadingThreads(threads, "shards-verify") as pool:
-        row, first = bar.add_task("blocks", total=len(store.blocks)), 0
-        for part in found.parts:
+        row = bar.add_task("blocks", total=int(total))
+        for part, span in zip(found.parts, index.blocks_by_part(found.parts, sizes), strict=True):
             try:
                 rows = index.read_part(store.storage, part, index.SAMPLE_SCHEMA.names)
             except (CorruptError, NotFoundError) as error:
                 damage.append(str(error))
                 rows = None
-            low, high = starts.searchsorted([first, first + part.samples])
-            spans = slices(run_edges(store.blocks["shard"][low:high]) + low)
-            check = partial(_shard, store, rows, starts - first, decode)
-            for span, verdict in zip(spans, pool.map(check, spans), strict=True):
-                sound += verdict.samples
-                damage += verdict.damage
-                bar.update(row, advance=span.stop - span.start, refresh=True)
-            first += part.samples
-    return Verdict(sound, list(dict.fromkeys(damage)))
+            own = slice(starts[span.start], starts[span.stop])
+            for field, reader in readers.items():
+                present = None if field is None else store.layers[field].present[own]
+                if rows is not None and field is not None:
+                    rows = rows.select(["key"])  # The other columns describe the samples' own.
+                numbers = np.flatnonzero(reader.table["samples"][span]) + span.start
+                shards = [numbers[run] for run in slices(run_edges(reader.table["shard"][numbers]))]
+                check = _Check(reader, rows, starts - own.start, present, sound[own], decode)
+                for each, faults in zip(shards, pool.map(check.shard, shards), strict=True):
+                    damage += faults
+                    bar.update(row, advance=len(each), refresh=True)
+    return Verdict(int(sound.sum()), list(dict.fromkeys(damage)))
 
 
-def _shard(
-    store: Store, rows: pa.Table | None, starts: np.ndarray, decode: bool, span: slice
-) -> Verdict:
-    last = store.block(span.stop - 1)
-    shard, storage = store.manifest.shards[last.shard], store.shard_storage
-    url, damage, digests, sound = storage.url(shard.path), [], [], 0
-    try:
-        if (size := storage.size(shard.path)) != shard.size:
-            damage.append(f"{url} has {size:,} bytes where the manifest says {shard.size:,}.")
-        elif manifest.FOREIGN not in store.manifest.requires:
-            ending = storage.read(shard.path, last.offset + last.size, 4096)
-            if not _is_end_marker(ending, shard.compression):
-                damage.append(f"{url} has a damaged end marker. Copy this shard again.")
-    except NotFoundError as error:
-        return Verdict(0, [str(error)])
-    for number in range(span.start, span.stop):
+class _Check(NamedTuple):
+    """The check of one part's samples, or of one of its computed fields."""
+
+    reader: BlockReader
+    rows: pa.Table | None  # The part's index, unless it is damaged.
+    starts: np.ndarray  # The first row of each block, counted from the part's.
+    present: np.ndarray | None  # Which rows have the computed field.
+    sound: np.ndarray  # A mark for each row, which is cleared when a fault is found.
+    decode: bool
+
+    def shard(self, numbers: np.ndarray) -> list[str]:
+        """The faults of the shard that has these blocks."""
+        reader, storage = self.reader, self.reader.storage
+        last = blocks.Block(*reader.table[numbers[-1]].item())
+        shard = reader.shards[last.shard]
+        url, damage, digests = storage.url(shard.path), [], []
         try:
-            raw, samples = store.read(number)
-        except CorruptError as error:
-            damage.append(str(error))
-            continue
-        digests.append(manifest.digest(raw))
-        indexed = None if rows is None else rows.slice(starts[number], len(samples)).to_pylist()
-        for place, sample in enumerate(samples):
-            faults = list(_faults(sample, indexed[place] if indexed else {}, decode))
-            damage += [f"{url}: sample {sample['__key__']!r}: {fault}." for fault in faults]
-            sound += not faults
-    if not damage and manifest.combine(digests) != shard.digest:
-        damage.append(f"{url} does not hold what the manifest's digest says.")
-    return Verdict(sound, damage)
+            if (size := storage.size(shard.path)) != shard.size:
+                damage.append(f"{url} has {size:,} bytes where the manifest says {shard.size:,}.")
+            elif not reader.foreign:
+                ending = storage.read(shard.path, last.offset + last.size, 4096)
+                if not _is_end_marker(ending, shard.compression):
+                    damage.append(f"{url} has a damaged end marker. Copy this shard again.")
+        except NotFoundError as error:
+            for number in numbers.tolist():
+                self.sound[self._rows_of(number)] = False
+            return [str(error)]
+        for number in numbers.tolist():
+            own = self._rows_of(number)
+            try:
+                raw, samples = reader.read(number)
+            except CorruptError as error:
+                damage.append(str(error))
+                self.sound[own] = False
+                continue
+            digests.append(manifest.digest(raw))
+            indexed: list[dict[str, object]] = [{}] * len(own)
+            if self.rows is not None:
+                indexed = self.rows[own[0] : own[-1] + 1].take(own - own[0]).to_pylist()
+            for row, sample, values in zip(own, samples, indexed, strict=True):
+                for fault in _faults(sample, values, self.decode):
+                    damage.append(f"{url}: sample {sample['__key__']!r}: {fault}.")
+                    self.sound[row] = False
+        if not damage and manifest.combine(digests) != shard.digest:
+            damage.append(f"{url} does not hold what the manifest's digest says.")
+        return damage
+
+    def _rows_of(self, block: int) -> np.ndarray:
+        rows = np.arange(*self.starts[block : block + 2])
+        return rows if self.present is None else rows[self.present[rows]]
 
 
 def _is_end_marker(stored: bytes, compression: str) -> bool:

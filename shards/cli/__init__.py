@@ -5,11 +5,24 @@ from typing import Annotated
 
 import typer
 
-from shards.cli import clean, commit, convert, demo, export, index, info, plan, preview, verify
+from shards.cli import (
+    clean,
+    commit,
+    convert,
+    demo,
+    edit,
+    export,
+    history,
+    index,
+    info,
+    plan,
+    preview,
+    verify,
+)
 from shards.errors import ShardsError
 
 app = typer.Typer(
-    help="Convert data to streaming datasets, and look at them.",
+    help="Convert data to streaming datasets, look at them, and change them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +36,11 @@ app.command()(info.info)
 app.command()(preview.preview)
 app.command()(plan.plan)
 app.command()(verify.verify)
+app.command()(edit.add_columns)
+app.command()(edit.update)
+app.command()(edit.delete)
+app.command()(edit.drop)
+app.command()(history.history)
 app.command()(clean.clean)
 app.command()(demo.demo)
 

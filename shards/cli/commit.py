@@ -13,7 +13,7 @@ def commit(
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Publish what all the parts of a conversion have written."""
-    from shards.writer.jobs import parts
+    """Publish what all the parts of a conversion or a computation have written."""
+    from shards.editing import commit as committing
 
-    tell(parts.commit(dst, storage_options=storage_options(storage_option)), as_json)
+    tell(committing.commit(dst, storage_options=storage_options(storage_option)), as_json)

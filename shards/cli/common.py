@@ -13,6 +13,9 @@ DatasetArgument = Annotated[str, typer.Argument(help="The folder or URL of a dat
 DataOption = Annotated[
     str | None, typer.Option(help="The folder of the tars, for an index that is kept apart.")
 ]
+VersionOption = Annotated[
+    int | None, typer.Option(help="One that `shards history` lists, instead of the latest.", min=1)
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
 StorageOptions = Annotated[
     list[str] | None,

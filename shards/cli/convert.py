@@ -98,7 +98,8 @@ def tell(done: "Result", as_json: bool) -> None:
     for problem in done.skipped:
         say(f"{'Cannot read' if done.outlines else 'Left out'} {problem.where}: {problem.reason}")
     for url, samples in done.datasets.items():
-        say(f"Converted {done.format} to {url}: {samples:,} samples.")
+        if done.format != "computed":  # Whose notes say what it did.
+            say(f"Converted {done.format} to {url}: {samples:,} samples.")
     if done.outlines:
         for outline in () if as_json else done.outlines:
             print(printable("\n".join(_lines(outline))), flush=True)

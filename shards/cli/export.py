@@ -10,6 +10,7 @@ from shards.cli.common import (
     DatasetArgument,
     JsonFlag,
     StorageOptions,
+    VersionOption,
     say,
     storage_options,
 )
@@ -18,6 +19,7 @@ from shards.cli.common import (
 def export(
     dataset: DatasetArgument,
     out: Annotated[str, typer.Argument(help="A .parquet file, or else a folder, on this machine.")],
+    version: VersionOption = None,
     data: DataOption = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace files that are in OUT.")
@@ -29,7 +31,9 @@ def export(
     from shards.reader.tools import export as exporting
 
     options = storage_options(storage_option)
-    done = exporting.export(dataset, out, data=data, overwrite=overwrite, storage_options=options)
+    done = exporting.export(
+        dataset, out, version=version, data=data, overwrite=overwrite, storage_options=options
+    )
     for note in done.notes:
         say(note)
     say(f"Exported {done.samples:,} samples to {done.out}.")

@@ -8,6 +8,7 @@ from shards.cli.common import (
     DatasetArgument,
     JsonFlag,
     StorageOptions,
+    VersionOption,
     amount,
     report,
     storage_options,
@@ -15,28 +16,35 @@ from shards.cli.common import (
 
 
 def info(
-    dataset: DatasetArgument, storage_option: StorageOptions = None, as_json: JsonFlag = False
+    dataset: DatasetArgument,
+    version: VersionOption = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset holds, from its manifest alone."""
-    from shards.format import manifest
+    from shards.format import manifest, versions
     from shards.storage import open_storage
 
     storage = open_storage(dataset, storage_options(storage_option))
-    found = manifest.read(storage)
-    size, raw_size = sum(s.size for s in found.shards), sum(s.raw_size for s in found.shards)
-    compression = " and ".join(sorted({shard.compression for shard in found.shards})) or "none"
+    found = versions.read(storage, version)
+    version = version or versions.number_of(storage, found)
+    shards, computed = manifest.all_shards(found), manifest.computed_fields(found)
+    size, raw_size = sum(s.size for s in shards), sum(s.raw_size for s in shards)
+    compression = " and ".join(sorted({shard.compression for shard in shards})) or "none"
     pattern = _pattern([shard.path for shard in found.shards])
     result = {
         "url": storage.url(),
+        "version": version,
         "format_version": found.version,
         "content_id": found.content_id,
         "samples": found.samples,
-        "shards": len(found.shards),
+        "shards": len(shards),
         "size": size,
         "raw_size": raw_size,
         "compression": compression,
         "pattern": f"{storage.url()}/{pattern}" if pattern else None,
         "fields": found.fields,
+        "computed_fields": computed,
         "columns": found.columns,
         "metadata": found.metadata,
     }
@@ -44,11 +52,13 @@ def info(
     metadata = {k: v for k, v in found.metadata.items() if not k.startswith("__")}
     rows = {
         "dataset": storage.url(),
+        "version": f"{version}. {found.change or ''}".strip() if version > 1 else "",
         "samples": f"{found.samples:,}",
-        "shards": f"{len(found.shards):,}, {amount(size)} ({amount(raw_size)} uncompressed)",
+        "shards": f"{len(shards):,}, {amount(size)} ({amount(raw_size)} uncompressed)",
         "compression": compression,
         "pattern": pattern,
         "fields": ", ".join(fields),
+        "computed": ", ".join(computed),
         "columns": ", ".join(f"{name} ({kind})" for name, kind in found.columns.items()),
         "metadata": "; ".join(f"{name}: {_brief(value)}" for name, value in metadata.items()),
         "content id": f"{found.content_id} (format version {found.version})",

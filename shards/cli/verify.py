@@ -10,6 +10,7 @@ from shards.cli.common import (
     DatasetArgument,
     JsonFlag,
     StorageOptions,
+    VersionOption,
     option,
     say,
     storage_options,
@@ -19,6 +20,7 @@ from shards.cli.common import (
 def verify(
     dataset: DatasetArgument,
     decode: Annotated[bool, option("Also decode every field but pickles.", "--decode")] = False,
+    version: VersionOption = None,
     data: DataOption = None,
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,
@@ -29,7 +31,8 @@ def verify(
     from shards.storage import open_storage
 
     options = storage_options(storage_option)
-    store = Store(open_storage(dataset, options), open_storage(data, options) if data else None)
+    tars = open_storage(data, options) if data else None
+    store = Store(open_storage(dataset, options), tars, version=version)
     verdict = verifying.verify(store, decode=decode)
     for line in verdict.damage:
         say(line)

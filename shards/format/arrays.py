@@ -37,7 +37,18 @@ def as_array(value: Any) -> np.ndarray:
 
 def encode_npy(value: Any) -> bytes:
     """One array, as `np.save` writes it."""
-    np.save(file := io.BytesIO(), as_array(value))
+    array = as_array(value)
+    if array.flags.c_contiguous and array.dtype.kind in "biufc":
+        return _npy_start(array.shape, array.dtype.str) + array.tobytes()
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _npy_start(shape: tuple[int, ...], dtype: str) -> bytes:
+    """The header of an `npy` file, on which `np.save` spends nearly all its time."""
+    members = {"descr": dtype, "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(file := io.BytesIO(), members)
     return file.getvalue()
 
 

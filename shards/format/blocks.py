@@ -1,7 +1,7 @@
 """A block: whole samples as tar bytes, compressed and checked by itself."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import zstandard
 
 from shards.errors import CorruptError
 from shards.format import keys, tar
+from shards.format.manifest import Shard
+from shards.storage import Storage
 
 Sample = dict[str, Any]
 Bytes = bytes | memoryview
@@ -43,7 +45,7 @@ class Block(NamedTuple):
     checksum: int
 
 
-def checksum(data: bytes) -> int:
+def checksum(data: Bytes) -> int:
     """The checksum of a block as it is stored."""
     return xxhash.xxh3_64_intdigest(data)
 
@@ -56,6 +58,13 @@ def compress(raw: bytes, compression: str) -> bytes:
     view = memoryview(raw)
     starts = range(0, len(raw), _FRAME_BYTES)
     return b"".join(compressor.compress(view[start : start + _FRAME_BYTES]) for start in starts)
+
+
+def pack(samples: Sequence[Sample]) -> bytes:
+    """The tar bytes of samples that have "__key__" and bytes by field. `samples` reads them."""
+    fields = [tuple(sorted(sample.keys() - {"__key__"})) for sample in samples]
+    contents = [sample[name] for sample, own in zip(samples, fields, strict=True) for name in own]
+    return tar.pack_samples(keys.escaped([s["__key__"] for s in samples]), fields, contents)
 
 
 def _settings_for(raw: bytes) -> zstandard.ZstdCompressionParameters:
@@ -75,22 +84,27 @@ def _settings_for(raw: bytes) -> zstandard.ZstdCompressionParameters:
 
 def expand(stored: bytes, block: Block, compression: str) -> bytes:
     """Check a stored block against its row in the block table, and return its tar bytes."""
-    return bytes(expand_briefly(stored, block, compression))
+    check(stored, block)
+    return bytes(decompress_briefly(stored, block.raw_size, compression))
 
 
-def expand_briefly(stored: bytes, block: Block, compression: str, limit: int = 0) -> Bytes:
-    """As `expand`, but the result lasts only until this thread expands another block.
-
-    With a `limit`, it may hold only that many bytes from the block's start.
-    """
+def check(stored: Bytes, block: Block) -> None:
+    """Raise CorruptError unless these are the bytes that a row of the block table describes."""
     if len(stored) != block.size:
         raise CorruptError(f"it is cut short: {len(stored)} of {block.size} bytes")
     if checksum(stored) != block.checksum:
         raise CorruptError("it fails its checksum")
+
+
+def decompress_briefly(stored: bytes, raw_size: int, compression: str, limit: int = 0) -> Bytes:
+    """The tar bytes of consecutive checked blocks, which last until this thread's next call.
+
+    With a `limit`, the result may hold only that many bytes from the start.
+    """
     raw: Bytes = stored
     if compression == "zstd":
         # A stream with a limit, since `decompress` believes whatever size a frame declares.
-        size = limit if 0 < limit < block.raw_size else block.raw_size + 1
+        size = limit if 0 < limit < raw_size else raw_size + 1
         stream = _scratch.decompressor.stream_reader(stored, read_across_frames=True)
         try:
             if size <= _SCRATCH_BYTES:
@@ -99,10 +113,10 @@ def expand_briefly(stored: bytes, block: Block, compression: str, limit: int = 0
                 raw = stream.read(size)
         except zstandard.ZstdError as error:
             raise CorruptError(f"it cannot be decompressed ({error})") from None
-        if len(raw) == size < block.raw_size:
+        if len(raw) == size < raw_size:
             return raw
-    if len(raw) != block.raw_size:
-        raise CorruptError(f"it does not expand to the {block.raw_size} bytes in the index")
+    if len(raw) != raw_size:
+        raise CorruptError(f"it does not expand to the {raw_size} bytes in the index")
     return raw
 
 
@@ -116,6 +130,15 @@ def naming(url: str, block: Block, foreign: bool) -> Iterator[None]:
         raise CorruptError(
             f"{url}: the block at byte {block.offset} is damaged: {error}. {advice}."
         ) from None
+
+
+def read(
+    storage: Storage, shard: Shard, block: Block, foreign: bool = False
+) -> tuple[bytes, bytes]:
+    """Fetch and check one block, and give it as it is stored and as tar bytes."""
+    stored = storage.read(shard.path, block.offset, block.size)
+    with naming(storage.url(shard.path), block, foreign):
+        return stored, expand(stored, block, shard.compression)
 
 
 def samples(raw: bytes, count: int, *, foreign: bool = False) -> list[Sample]:

@@ -50,6 +50,11 @@ def codec_of(field: str) -> Codec:
     return CODECS.get(extension, _UNKNOWN)
 
 
+def has_codec(name: str) -> bool:
+    """Whether a name is, or ends in, a known extension."""
+    return codec_of(name) is not _UNKNOWN
+
+
 def encode(field: str, value: Any) -> bytes:
     """The bytes that store `value`. Bytes are stored as they are, and text as UTF-8."""
     try:

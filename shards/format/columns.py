@@ -16,7 +16,8 @@ from shards.format import blocks, images
 from shards.format.blocks import Sample
 
 Columns: TypeAlias = dict[str, Any]  # For each name, a list or a tensor with a value for each row.
-ScannedBlock: TypeAlias = Any  # The core's own object, or a list of samples.
+# The core's own object, or a list of samples. With computed fields, a tuple of these, side by side.
+ScannedBlock: TypeAlias = Any
 # From the fields that a sample has, to the names to deliver and the place of each among them.
 Selector = Callable[[tuple[str, ...]], tuple[tuple[str, ...], tuple[int, ...]]]
 
@@ -62,6 +63,8 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> t
 
     With `release`, the blocks let go of these samples, so that each can be gathered only once.
     """
+    if tuple in map(type, scanned):
+        return _gather_side_by_side(scanned, rows, release)
     if native.core:
         return native.core.gather(scanned, rows, MISSING, release)
     samples = []
@@ -71,6 +74,28 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> t
             block[row] = None
     columns = columns_of(samples, MISSING)
     return columns, sum(map(len, samples)) < len(samples) * len(columns)
+
+
+def _gather_side_by_side(
+    scanned: list[ScannedBlock], rows: np.ndarray, release: bool
+) -> tuple[Columns, bool]:
+    """`gather` where samples have fields in several blocks, of which the first gives the keys."""
+    beside = [each if type(each) is tuple else (each,) for each in scanned]
+    found, has_gaps = gather([each[0] for each in beside], rows, release=release)
+    for layer in range(1, max(map(len, beside))):
+        places = [place for place, each in enumerate(beside) if len(each) > layer]
+        more, gaps = gather([beside[n][layer] for n in places], rows[places], release=release)
+        has_gaps |= gaps or len(places) < len(rows)
+        del more["__key__"]
+        for name, values in more.items():
+            if name not in found and len(places) == len(rows):
+                found[name] = values
+                continue
+            column = found.setdefault(name, [MISSING] * len(rows))
+            for place, value in zip(places, values, strict=True):
+                if value is not MISSING:
+                    column[place] = value
+    return found, has_gaps
 
 
 def columns_of(samples: Sequence[Any], missing: Any) -> Columns:

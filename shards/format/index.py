@@ -1,6 +1,8 @@
 """The Parquet index: a row per block, and a row per sample."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,47 +46,76 @@ def block_table(blocks: np.ndarray) -> pa.Table:
 
 def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
     """The whole block table, as rows of BLOCK_ROW."""
-    # Filled in place: for the largest datasets, a second copy would take hundreds of megabytes.
+    # Grown in place: for the largest datasets, a second copy would take hundreds of megabytes.
     blocks = np.empty(0, BLOCK_ROW)
-    schema = _BLOCK_SCHEMA
     for part in manifest.parts:
-        table = read_file(storage, part.blocks, schema.names)
-        if not table.schema.equals(schema) or any(each.null_count for each in table.columns):
-            raise _damaged(storage, part.blocks, "is not a block table")
-        start = len(blocks)
-        blocks.resize(start + len(table), refcheck=False)
-        for name in schema.names:
-            # `to_numpy` would import pandas, which takes longer than the first batch does.
-            chunks = [np.from_dlpack(chunk) for chunk in table[name].chunks if len(chunk)]
-            np.concatenate(chunks or [blocks[name][:0]], out=blocks[name][start:])
-        if not _plausible(blocks[start:], part.samples, manifest):
-            raise _damaged(storage, part.blocks, "does not agree with the manifest")
+        rows = read_block_file(storage, part.blocks, part.samples, len(manifest.shards))
+        blocks.resize(len(blocks) + len(rows), refcheck=False)
+        blocks[len(blocks) - len(rows) :] = rows
     return blocks
 
 
-def _plausible(rows: np.ndarray, samples: int, manifest: Manifest) -> bool:
+def read_block_file(storage: Storage, file: File, samples: int, shards: int) -> np.ndarray:
+    """One block table, which must hold that many samples within that many shards."""
+    table = read_file(storage, file, _BLOCK_SCHEMA.names)
+    if not table.schema.equals(_BLOCK_SCHEMA) or any(each.null_count for each in table.columns):
+        raise damaged(storage, file, "is not a block table")
+    rows = np.empty(len(table), BLOCK_ROW)
+    for name in _BLOCK_SCHEMA.names:
+        # `to_numpy` would import pandas, which takes longer than the first batch does.
+        chunks = [np.from_dlpack(chunk) for chunk in table[name].chunks if len(chunk)]
+        np.concatenate(chunks or [rows[name]], out=rows[name])
+    if not _plausible(rows, samples, shards):
+        raise damaged(storage, file, "does not agree with the manifest")
+    return rows
+
+
+def _plausible(rows: np.ndarray, samples: int, shards: int) -> bool:
     return bool(
         rows["samples"].sum() == samples
         and all((rows[name] > 0).all() for name in ("size", "raw_size", "samples"))
         and all((rows[name] >= 0).all() for name in ("shard", "offset"))
         and (rows["samples"] <= rows["raw_size"] // 512).all()
         and all((rows[name] <= 2 * limits.SAMPLE_BYTES).all() for name in ("size", "raw_size"))
-        and (rows["shard"] < len(manifest.shards)).all()
+        and (rows["shard"] < shards).all()
     )
+
+
+def blocks_by_part(parts: Sequence[Part], sizes: np.ndarray) -> list[slice]:
+    """Which blocks each part has, given the number of samples in every block."""
+    ends = sizes.cumsum().searchsorted(np.cumsum([part.samples for part in parts]), "right")
+    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
 
 
 def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
     """Some columns of one part's samples. Those that the part lacks are null."""
     found: dict[str, pa.ChunkedArray] = {}
     for file in part.index:
-        if missing := [name for name in columns if name not in found]:
+        missing = [name for name in columns if name not in found]
+        if missing and (file.columns is None or not set(file.columns).isdisjoint(missing)):
             table = read_file(storage, file, missing)
             if table.num_columns and len(table) != part.samples:
-                raise _damaged(storage, file, "does not agree with the manifest")
+                raise damaged(storage, file, "does not agree with the manifest")
             found.update(zip(table.column_names, table.columns, strict=True))
     return pa.table(
         {name: found[name] if name in found else pa.nulls(part.samples) for name in columns}
     )
+
+
+def array_of(values: Any) -> pa.Array:
+    """A tensor, an array or a list as a column of its own. An array's further axes become lists."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = (values.float() if "float16" in str(values.dtype) else values).numpy()
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+        if any(isinstance(value, np.ndarray) or hasattr(value, "detach") for value in values):
+            values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        return pa.array(values)
+    kind = np.float32 if values.dtype == np.float16 else values.dtype  # Arrow lacks its kernels.
+    array = pa.array(values.astype(kind, order="C").ravel())
+    for size in values.shape[:0:-1]:
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
 
 
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
@@ -108,7 +139,7 @@ def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
     data = storage.read(file.path, 0, file.size + 1)
     # Parquet has no check of its own: most flipped bits would silently give other values.
     if len(data) != file.size or digest(data) != file.checksum:
-        raise _damaged(storage, file, "fails its checksum")
+        raise damaged(storage, file, "fails its checksum")
     try:
         parquet = pq.ParquetFile(pa.BufferReader(data))
         stored = set(parquet.schema_arrow.names)
@@ -116,8 +147,9 @@ def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
         # Without threads: Arrow's pool does not outlive a fork.
         return parquet.read(present, use_threads=False).select(present)
     except (pa.ArrowException, OSError) as error:
-        raise _damaged(storage, file, f"is not valid Parquet ({error})") from None
+        raise damaged(storage, file, f"is not valid Parquet ({error})") from None
 
 
-def _damaged(storage: Storage, file: File, fault: str) -> CorruptError:
+def damaged(storage: Storage, file: File, fault: str) -> CorruptError:
+    """The error for an index file that is not what the manifest says."""
     return CorruptError(f"{storage.url(file.path)} {fault}. Copy this index file again.")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -16,6 +16,7 @@ NAME = "manifest.json"
 VERSION = 1
 FOREIGN = "foreign-tars"  # Another program wrote the shards: their keys are not escaped.
 ELSEWHERE = "data-elsewhere"  # The shards do not lie beside the manifest.
+COMPUTED = "computed-fields"  # Some fields lie in shards of their own.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -24,12 +25,13 @@ _TOO_LARGE = f"larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
 _ESCAPES = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\\x00]")
 
 
-class File(msgspec.Struct, frozen=True):
+class File(msgspec.Struct, frozen=True, omit_defaults=True):
     """An index file."""
 
     path: str
     size: Count
     checksum: str
+    columns: list[str] | None = None  # If they are given, nobody has to open it to find out.
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -41,12 +43,21 @@ class Shard(msgspec.Struct, frozen=True):
     digest: str  # Of its uncompressed blocks.
 
 
-class Part(msgspec.Struct, frozen=True):
+class Computed(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One computed field of a part's samples."""
+
+    shards: list[Shard]
+    blocks: File
+    present: File | None = None  # Which samples have the field, unless all do.
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     """The index of some consecutive shards."""
 
     samples: Count
     blocks: File
     index: list[File]  # Row-aligned files, each with some of the columns.
+    computed: dict[str, Computed] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,7 +72,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     next_shard: Count
     parts: list[Part]
     shards: list[Shard]
-    checksum: str | None = None  # Release fbee7ac wrote none.
+    lineage: str | None = None  # Set by the first edit, so that `lineage_of` stays the same.
+    # Release fbee7ac wrote none of these.
+    revision: Annotated[int, msgspec.Meta(ge=1, le=2**59)] | None = None  # The user's "version".
+    change: str | None = None
+    checksum: str | None = None
+
+
+_KNOWN = {name for kind in (File, Part, Manifest) for name in kind.__struct_fields__}
 
 
 class _Preamble(msgspec.Struct):
@@ -82,10 +100,54 @@ def combine(digests: Iterable[str]) -> str:
     return digest("".join(digests).encode())
 
 
+def content_id(
+    shards: Iterable[Shard], parts: Sequence[Part], fields: Container[str] | None = None
+) -> str:
+    """A digest of the samples with all their computed fields, or with those among `fields`."""
+    digests = [shard.digest for shard in shards]
+    for field in sorted({field for part in parts for field in part.computed}):
+        if fields is None or field in fields:
+            digests += [shard.digest for shard in shards_of(parts, field)]
+    return combine(digests)
+
+
+def lineage_of(manifest: Manifest) -> str:
+    """A short digest that a dataset keeps when it is appended to or edited."""
+    return manifest.lineage or "".join(shard.digest[:8] for shard in manifest.shards[:1])
+
+
+def computed_fields(manifest: Manifest) -> list[str]:
+    """The fields that lie in shards of their own."""
+    return sorted({field for part in manifest.parts for field in part.computed})
+
+
+def shards_of(parts: Iterable[Part], field: str) -> list[Shard]:
+    """The shards of a computed field."""
+    return [s for part in parts if field in part.computed for s in part.computed[field].shards]
+
+
+def all_shards(manifest: Manifest) -> list[Shard]:
+    """The samples' shards, and then those of the computed fields."""
+    fields = (field for part in manifest.parts for field in part.computed.values())
+    return [*manifest.shards, *(shard for field in fields for shard in field.shards)]
+
+
+def index_files(manifest: Manifest) -> Iterator[File]:
+    """All the Parquet files."""
+    for part in manifest.parts:
+        yield from (part.blocks, *part.index)
+        for field in part.computed.values():
+            yield from filter(None, (field.blocks, field.present))
+
+
+def _members(manifest: Manifest) -> dict[str, Any]:
+    return {n: value for n, value in msgspec.to_builtins(manifest).items() if value is not None}
+
+
 def _checksum(manifest: Manifest) -> str:
     """A digest of the members of version 1, however the file is laid out or later added to."""
-    members = msgspec.to_builtins(manifest)
-    del members["checksum"]
+    members = _members(manifest)
+    members.pop("checksum", None)
     return digest(json.dumps(members, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -102,13 +164,19 @@ def _with_unknown_members(new: dict[str, Any], old: dict[str, Any]) -> dict[str,
         (new, old),
         *((file, earlier.get(n, {})) for n, file in files(new).items()),
     ]:
-        now.update({name: value for name, value in before.items() if name not in now})
+        now.update(
+            {
+                name: value
+                for name, value in before.items()
+                if name not in now and name not in _KNOWN
+            }
+        )
     return new
 
 
 def encode(manifest: Manifest, replaced: bytes | None = None) -> bytes:
     """The file, with its checksum and with any members of the `replaced` one that are unknown."""
-    members = msgspec.to_builtins(manifest) | {"checksum": _checksum(manifest)}
+    members = _members(manifest) | {"checksum": _checksum(manifest)}
     if replaced is not None:
         members = _with_unknown_members(members, msgspec.json.decode(replaced))
     data = msgspec.json.format(msgspec.json.encode(members), indent=1) + b"\n"
@@ -125,7 +193,7 @@ def decode(data: bytes, url: str) -> Manifest:
         if len(data) > limits.MANIFEST_BYTES:
             raise ValueError(f"it is {_TOO_LARGE}")
         preamble = msgspec.json.decode(data, type=_Preamble)
-        unknown = [need for need in preamble.requires if need not in (FOREIGN, ELSEWHERE)]
+        unknown = [need for need in preamble.requires if need not in (FOREIGN, ELSEWHERE, COMPUTED)]
         if preamble.version != VERSION or unknown:
             need = ", ".join(map(repr, unknown)) or f"format version {preamble.version}"
             raise ShardsError(f"{url} requires {need}. Upgrade shardstream to read it.")
@@ -145,23 +213,25 @@ def decode(data: bytes, url: str) -> Manifest:
 
 def _check(manifest: Manifest) -> None:
     limits.check_nesting(msgspec.json.encode(manifest.metadata))
-    files = [file for part in manifest.parts for file in (part.blocks, *part.index)]
-    for path in [file.path for file in files] + [shard.path for shard in manifest.shards]:
+    for path in [f.path for f in index_files(manifest)] + [s.path for s in all_shards(manifest)]:
         if _ESCAPES.search(path):
             raise ValueError(f"the path {path!r} does not stay inside the dataset")
     in_parts = sum(part.samples for part in manifest.parts)
     if not manifest.samples == in_parts == sum(shard.samples for shard in manifest.shards):
         raise ValueError("its sample counts disagree")
+    for field in computed_fields(manifest):
+        if manifest.fields.get(field) != sum(s.samples for s in shards_of(manifest.parts, field)):
+            raise ValueError(f"its counts of the field {field!r} disagree")
 
 
-def _stored(storage: Storage) -> bytes:
+def _stored(storage: Storage, name: str = NAME) -> bytes:
     """The manifest's bytes. One that is too large is refused before it is read."""
-    data = storage.read(NAME, 0, _USUAL_BYTES)
+    data = storage.read(name, 0, _USUAL_BYTES)
     if len(data) < _USUAL_BYTES:
         return data
-    if storage.size(NAME) > limits.MANIFEST_BYTES:
-        raise CorruptError(f"{storage.url(NAME)} is {_TOO_LARGE}, so it is no manifest of ours.")
-    return storage.read(NAME, 0, limits.MANIFEST_BYTES + 1)
+    if storage.size(name) > limits.MANIFEST_BYTES:
+        raise CorruptError(f"{storage.url(name)} is {_TOO_LARGE}, so it is no manifest of ours.")
+    return storage.read(name, 0, limits.MANIFEST_BYTES + 1)
 
 
 def stored_if_present(storage: Storage) -> bytes | None:
@@ -178,10 +248,10 @@ def current(storage: Storage) -> Manifest | None:
     return None if data is None else decode(data, storage.url(NAME))
 
 
-def read(storage: Storage) -> Manifest:
-    """The manifest of the dataset in `storage`."""
+def read(storage: Storage, name: str = NAME) -> Manifest:
+    """The manifest of the dataset in `storage`, or the kept one with this name."""
     try:
-        return decode(_stored(storage), storage.url(NAME))
+        return decode(_stored(storage, name), storage.url(name))
     except NotFoundError as error:
         raise NotFoundError(
             f"There is no dataset at {storage.url()}: {error} "

@@ -22,6 +22,7 @@ from shards.errors import CorruptError, SourceError
 from shards.format import images
 
 METADATA = "__table__"
+EDITED = "__edited__"  # In the metadata: index columns that may differ from the rows in `json`.
 # Marks a text column that holds JSON of no one type. A row has the value, not its text.
 ANY_JSON = {b"shards.json": b"true"}
 
@@ -84,6 +85,19 @@ def describe(
         "fields": dict(sorted(fields.items())),
         "index": dict(index),
     }
+
+
+def is_length(name: str, column: str) -> bool:
+    """Whether an index column holds the length of a table's text, and not a copy of its value."""
+    return name.endswith(f"{column}_length")
+
+
+def fields_beyond(fields: Iterable[str], description: Mapping[str, Any]) -> list[str]:
+    """Those of a dataset's fields that did not come from its table."""
+    filled = {"json", *description.get("fields", ())}
+    beyond = [field for field in fields if field not in filled]
+    # The main image is stored under its format's extension.
+    return [f for f in beyond if images.MAIN not in filled or f not in images.EXTENSIONS]
 
 
 def schema_of(description: Mapping[str, Any]) -> pa.Schema:

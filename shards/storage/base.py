@@ -47,6 +47,10 @@ class Storage(ABC):
         """A file's size, and its stamp if there is one."""
         return Entry(name, self.size(name), "")
 
+    def modified(self, name: str) -> float | None:
+        """When a file was written, in seconds since 1970, if the storage tells."""
+        return None
+
     def reads_ranges(self, name: str) -> bool:
         """Whether a part of this file can be had without all that comes before it."""
         return True

@@ -49,6 +49,10 @@ class LocalStorage(Storage):
             raise self._not_found(name)
         return Entry(name, status.st_size, str(status.st_mtime_ns))
 
+    def modified(self, name: str) -> float:
+        with self._reading(name):
+            return os.stat(self.url(name)).st_mtime
+
     def open(self, name: str) -> IO[bytes]:
         with self._reading(name):
             return open(self.url(name), "rb")

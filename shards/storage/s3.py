@@ -97,6 +97,9 @@ class S3Storage(Storage):
         head = self._call("head_object", name)
         return Entry(name, head["ContentLength"], head["ETag"])
 
+    def modified(self, name: str) -> float:
+        return self._call("head_object", name)["LastModified"].timestamp()
+
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
         prefix = f"{self._prefix}/" if self._prefix else ""
         query = {"Bucket": self._bucket, "Prefix": prefix, **self._payer} | (

@@ -18,7 +18,8 @@ LEVELS = {
     "format": 3,
     "writer": 4,
     "reader": 4,
-    "cli": 5,
+    "editing": 5,
+    "cli": 6,
 }
 
 

@@ -31,6 +31,13 @@ from . import fingerprints
 
 _BY_REPR = (type(None), type(...), bool, int, float, complex, range, slice, Decimal, Fraction)
 _BY_REPR_TOO = (date, time, timedelta, os.PathLike, np.generic, np.dtype)
+# The objects of these libraries keep all their state in their attributes.
+_PLAIN_MODULES = (
+    "shards.reader.decode.",
+    "shards.reader.pipeline.",
+    "torchvision.transforms.",
+    "webdataset.filters",
+)
 _LIBRARY_FOLDERS = tuple(
     os.path.realpath(folder) + os.sep
     for folder in {
@@ -93,6 +100,7 @@ class _Recorder:
             self.add(value)
 
     def _add_object(self, value: Any) -> None:
+        torch: Any = sys.modules.get("torch")  # If nobody has imported it, no value is its.
         if isinstance(value, list | tuple):
             self._add_all("list", value)
         elif isinstance(value, dict):
@@ -131,12 +139,26 @@ class _Recorder:
             self._add_class(value)
         elif type(value).__name__ == "_lru_cache_wrapper":
             self.add(value.__wrapped__)
-        elif all(_is_own(base.__module__) for base in type(value).__mro__[:-1]) and (
-            hasattr(value, "__dict__") and not hasattr(value, "__slots__")
-        ):
+        elif torch and isinstance(value, torch.Tensor):
+            self._add_tensor(value)
+        elif torch and isinstance(value, torch.dtype | torch.device):
+            self.note(getattr(value, "type", value))  # Each rank has a device of its own.
+        elif (
+            (torch and isinstance(value, torch.nn.Module))
+            or type(value).__module__.startswith(_PLAIN_MODULES)
+            or all(_is_own(base.__module__) for base in type(value).__mro__[:-1])
+        ) and (hasattr(value, "__dict__") and not getattr(value, "__slots__", ())):
             self.add((type(value), vars(value)))
         else:
             self._give_up(type(value).__qualname__)
+
+    def _add_tensor(self, tensor: Any) -> None:
+        try:
+            flat = tensor.detach().cpu().contiguous().reshape(-1)
+            data = flat.view(sys.modules["torch"].uint8).numpy()
+        except (RuntimeError, TypeError):  # It is sparse, quantised or spread over ranks.
+            return self._give_up(type(tensor).__qualname__)
+        self.note(tensor.dtype, tuple(tensor.shape), xxhash.xxh3_128_hexdigest(data))
 
     def _give_up(self, what: str) -> None:
         self.unreadable = self.unreadable or what

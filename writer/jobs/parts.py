@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -12,11 +12,14 @@ from shards.format import index, manifest
 from shards.storage import Location, Storage, open_storage
 
 from .. import leftovers
-from ..publish import Publication, listed
+from ..publish import Publication
 from ..sources.base import Source
 from ..sources.files import names
+from ..transaction import listed
 from . import fingerprints, receipts, tasks
 from . import run as jobs
+
+PART = "-part-"  # In the name of a report.
 
 _Name = Annotated[str, Meta(pattern=r"\A(?!\.\.\Z)[^/]*\Z")]  # Of something in the destination.
 
@@ -34,13 +37,18 @@ class _Share(Struct):
     receipts: dict[int, _Name]  # By task.
 
 
-class _Report(Struct):
-    """A finished part."""
+class Finished(Struct):
+    """What a finished part of any job reports."""
 
     number: int
     count: int
     finished: float
     agreement: str  # A digest of all that the parts must share, the other parts' items included.
+
+
+class Report(Finished):
+    """A finished part of a conversion."""
+
     format: str
     mode: str
     notes: list[str]
@@ -82,8 +90,8 @@ def run_part(
     notes = [note.encode(errors="backslashreplace").decode() for note in source.notes]
     receipts.put(
         open_storage(settings.dst, settings.storage_options),
-        f"{leftovers.JOB}{agreement[:16]}-part-{number}",
-        _Report(number, count, time.time(), agreement, source.format, settings.mode, notes, shares),
+        f"{leftovers.JOB}{agreement[:16]}{PART}{number}",
+        Report(number, count, time.time(), agreement, source.format, settings.mode, notes, shares),
     )
     said = f"Part {number} of {count} is written. When all are, publish them with shards commit."
     return jobs.Result(
@@ -94,13 +102,21 @@ def run_part(
     )
 
 
-def commit(dst: Location, *, storage_options: Mapping[str, Any] | None = None) -> jobs.Result:
-    """Publish what `convert` or `write` wrote with `part=(i, n)`, once all n have finished."""
+R = TypeVar("R", bound=Finished)
+
+
+def reports_in(root: Storage, mark: str, kind: type[R]) -> dict[str, R]:
+    """The whole reports that have a mark in their name, by name."""
+    filed = [e.name for e in listed(root) if e.name.startswith(leftovers.JOB) and mark in e.name]
+    return {name: report for name in filed if (report := receipts.get(root, name, kind))}
+
+
+def commit(
+    dst: Location, filed: dict[str, Report], storage_options: Mapping[str, Any] | None
+) -> jobs.Result:
+    """Publish what `convert` or `write` wrote with `part=(i, n)`, if all n have reported."""
     root = open_storage(dst, storage_options)
-    filed = [
-        e.name for e in listed(root) if e.name.startswith(leftovers.JOB) and "-part-" in e.name
-    ]
-    reports = _complete(root, list(filter(None, (receipts.get(root, n, _Report) for n in filed))))
+    reports = complete(root, list(filed.values()))
     targets = []
     for shares in zip(*(report.shares for report in reports), strict=True):
         storage = jobs.storage_of(dst, shares[0].folder, storage_options)
@@ -111,7 +127,7 @@ def commit(dst: Location, *, storage_options: Mapping[str, Any] | None = None) -
     return result
 
 
-def _complete(root: Storage, found: list[_Report]) -> list[_Report]:
+def complete(root: Storage, found: list[R]) -> list[R]:
     """The reports of the job that was worked on last, if none is missing."""
     if not found:
         raise NotFoundError(

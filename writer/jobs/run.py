@@ -16,10 +16,11 @@ from shards.storage import Location, Storage, open_storage, within
 
 from .. import leftovers
 from ..dry_run import Outline
-from ..publish import MODES, Publication, existing, listed
+from ..publish import MODES, Publication, existing
 from ..shard import Packing
 from ..sources.base import Source, Split
 from ..sources.files.account import FileGroup
+from ..transaction import listed
 from . import engines, fingerprints, tasks
 from .receipts import Receipt
 
@@ -28,7 +29,7 @@ Cut = Callable[[Iterable[tasks.Item]], Iterator[list[tasks.Item]]]
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `convert`, `write` or `commit` did. After a dry run, `datasets` is empty."""
+    """What `convert`, `write`, `compute` or `commit` did. After a dry run, `datasets` is empty."""
 
     format: str
     datasets: dict[str, int]  # The URL of each published dataset, and the samples that it holds.
@@ -65,10 +66,7 @@ class Settings:
         choice("on_error", self.on_error, ("raise", "skip"))
         if self.workers is not None:
             whole("workers", self.workers)
-        if self.part is not None:
-            if not isinstance(self.part, Sequence) or len(self.part) != 2:
-                raise OptionError(f"part must be (i, n), with i from 0; got {self.part!r}.")
-            whole("The n of part i of n", self.part[1], whole("The i of part", self.part[0], 0) + 1)
+        check_part(self.part)
 
     def check_destination(self) -> Storage:
         """Refuse an existing dataset before a long look at the source."""
@@ -76,6 +74,13 @@ class Settings:
         if self.mode == "create" and manifest.NAME in (e.name for e in listed(root)):
             raise existing(root)
         return root
+
+
+def check_part(part: Sequence[int] | None) -> None:
+    if part is not None:
+        if not isinstance(part, Sequence) or len(part) != 2:
+            raise OptionError(f"part must be (i, n), with i from 0; got {part!r}.")
+        whole("The n of part i of n", part[1], whole("The i of part", part[0], 0) + 1)
 
 
 @dataclass(kw_only=True)

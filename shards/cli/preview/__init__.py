@@ -8,6 +8,7 @@ from shards.cli.common import (
     DatasetArgument,
     JsonFlag,
     StorageOptions,
+    VersionOption,
     amount,
     option,
     say,
@@ -22,6 +23,7 @@ def preview(
     ),
     samples: Annotated[int, option("How many samples to show.", min=0, max=1000)] = 24,
     seed: Annotated[int, option("Another seed shows other samples.", min=0)] = 0,
+    version: VersionOption = None,
     data: DataOption = None,
     overwrite: Annotated[
         bool, option("Replace OUT even if it is not an earlier preview.", "--overwrite")
@@ -33,9 +35,12 @@ def preview(
     from shards.cli.preview import page
     from shards.cli.preview.gathering import Gathered
     from shards.cli.preview.saving import Destination
+    from shards.reader.dataset.dataset import Dataset
 
     destination = Destination(out, overwrite)
-    found = Gathered(dataset, data, storage_options(storage_option), samples, seed)
+    options = storage_options(storage_option)
+    opened = Dataset(dataset, version=version, data=data, storage_options=options)
+    found = Gathered(opened, samples, seed)
     html, cards = page.render(found)
     destination.write(html)
     for card in cards:

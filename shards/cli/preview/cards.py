@@ -3,10 +3,11 @@
 from itertools import islice
 from typing import Any
 
+from shards.checks import counted
 from shards.cli.preview import annotations, fields
 from shards.cli.preview.annotations import Names, Table
 from shards.cli.preview.drawing import Picture, colour_class
-from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
+from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.errors import SampleError
 from shards.format import images, label_maps
 from shards.format.blocks import Sample

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from shards.checks import counted
 from shards.cli.preview.annotations import Names
 from shards.cli.preview.drawing import colour_class
-from shards.cli.preview.markup import Content, Html, clip, counted, note, percent, tag
+from shards.cli.preview.markup import Content, Html, clip, note, percent, tag
 
 _BARS, _BINS, _RANKS = 12, 24, 100
 _TITLES = {"width": "Width", "height": "Height", "num_objects": "Objects per image"}

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from shards.checks import counted
 from shards.cli.common import amount
 from shards.cli.preview.annotations import Table
-from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
+from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.errors import OptionError, SampleError
 from shards.format import codecs
 

@@ -1,8 +1,7 @@
 """Which samples and index rows a preview shows, and reading only those."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +18,8 @@ _NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat")
 class Gathered:
     """A dataset, and the rows that were chosen from it."""
 
-    def __init__(
-        self, url: str, data: str | None, options: Mapping[str, Any], count: int, seed: int
-    ) -> None:
-        self._dataset = Dataset(url, data=data, storage_options=options)
+    def __init__(self, dataset: Dataset, count: int, seed: int) -> None:
+        self._dataset = dataset
         (store,) = views_of([self._dataset])[0].stores
         self.manifest = store.manifest
         # A page gets passed around, so it tells no more than this of where the dataset lies.

@@ -31,11 +31,6 @@ def clip(text: str, length: int = 80) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    """As in "1 block" and "1,200 blocks"."""
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def percent(share: float) -> str:
     """A length in SVG, as a share of what surrounds it."""
     return f"{100 * share:.2f}%"

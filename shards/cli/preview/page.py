@@ -7,15 +7,16 @@ from importlib.resources import files
 from itertools import islice
 from statistics import median
 
+from shards.checks import counted
 from shards.cli.common import amount
 from shards.cli.preview import charts, fields
 from shards.cli.preview.annotations import Names
 from shards.cli.preview.cards import Card
 from shards.cli.preview.drawing import COLOURS, MARKED_TILE, TINY, colour_class
 from shards.cli.preview.gathering import Gathered
-from shards.cli.preview.markup import Content, Html, clip, counted, definitions, note, tag
+from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.cli.preview.saving import SIGNATURE
-from shards.format.manifest import Manifest
+from shards.format.manifest import Manifest, all_shards
 
 _LISTED = 48  # Fields, columns and entries of the metadata.
 
@@ -68,7 +69,8 @@ def _facts(manifest: Manifest, names: Names) -> Html:
         counts += [counted(len(names.classes), "class", "classes")]
     if names.categories:
         counts += [counted(len(names.categories), "category", "categories")]
-    counts += [counted(len(manifest.shards), "shard"), amount(sum(s.size for s in manifest.shards))]
+    shards = all_shards(manifest)
+    counts += [counted(len(shards), "shard"), amount(sum(shard.size for shard in shards))]
     parts = (each.partition(" ") for each in counts)
     return tag("ul", (tag("li", tag("b", number), " ", unit) for number, _, unit in parts))
 

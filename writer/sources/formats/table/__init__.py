@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from shards.errors import SourceError
 from shards.format import rows
@@ -100,6 +103,27 @@ def rows_of(
         if isinstance(batch, Problem):
             raise SourceError(f"{batch.where}: {batch.reason}. Mend it.")
         yield from rows.spell(batch.rows)
+
+
+def read_whole(
+    path: str, options: Options, is_text: Callable[[str], bool]
+) -> tuple[pa.Table, list[str]]:
+    """One table file in memory, and what was assumed. `is_text` picks untyped CSV columns."""
+    found = listing.gather(path, options.storage_options)
+    if len(found.entries) != 1:
+        raise SourceError(f"{path} holds {len(found.entries):,} files. Name one table.")
+    storage, name = found.storage, found.entries[0].name
+    survey = _matching([name], _SURVEYS | _LAST_RESORTS).get(name, delimited.survey)
+    if survey is delimited.survey:
+        survey = partial(delimited.survey, is_text=is_text)
+    table, batches = survey(storage, [name], options), []
+    for batch in table.read(name, table.schema.names):
+        if isinstance(batch, Problem):
+            raise SourceError(f"{batch.where}: {batch.reason}. Mend it.")
+        batches.append(batch.rows)
+    return pa.Table.from_batches(
+        batches, batches[0].schema if batches else table.schema
+    ), table.notes
 
 
 def _matching(paths: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _Survey]:

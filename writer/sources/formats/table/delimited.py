@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -23,8 +23,13 @@ _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
 _TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
-def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
-    """Find each file's layout, and the types that fit all the files."""
+def survey(
+    storage: Storage,
+    names: Sequence[str],
+    options: Options,
+    is_text: Callable[[str], bool] = lambda column: False,
+) -> Table:
+    """Find each file's layout, and the types that fit all the files, but for columns of text."""
     if options.decimal is not None:
         choice("--decimal", options.decimal, (".", ","))
     layouts = {name: find(storage, name, options) for name in names}
@@ -53,7 +58,9 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     titled = {column for layout in layouts.values() for column in layout.header}
     guesses = {c: guess for c, guess in guesses.items() if c in titled or not guess.blank}
     commas = all(layout.dialect["delimiter"] == "," for layout in layouts.values())
-    readings, notes = _readings(guesses, commas, options)
+    readings, notes = _readings(
+        {c: g for c, g in guesses.items() if not is_text(c)}, commas, options
+    )
     schema = pa.schema(
         (column, guess.types[readings[column]] if column in readings else pa.string())
         for column, guess in guesses.items()

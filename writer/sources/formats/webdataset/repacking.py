@@ -8,7 +8,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from shards.errors import SourceError
-from shards.format import blocks, index, manifest, tar
+from shards.format import blocks, computed, index, manifest, tar
 from shards.format.blocks import Block, Sample
 from shards.storage import Storage
 
@@ -21,6 +21,13 @@ from ..table.items import ITEM_BYTES, packed, unpacked
 
 _PROBES = 32  # A view does not tell its samples' sizes, so a few are read to learn them.
 _ROWS_PER_PROBE = 200
+
+
+class _Place(NamedTuple):
+    shard: manifest.Shard
+    block: Block
+    foreign: bool
+    having: list[int] | None  # For a computed field, the block's samples that have it.
 
 
 class _Piece(NamedTuple):
@@ -43,23 +50,31 @@ def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Sp
         unique = UniqueKeys()
         for part in found.parts:
             rows = index.read_part(storage, part, names)
+            table = index.read_blocks(storage, replace(found, parts=[part]))
+            layers = [computed.read(storage, part, f, table["samples"]) for f in part.computed]
             start = 0
-            for row in index.read_blocks(storage, replace(found, parts=[part])):
-                block = Block(*row.item())
+            for number, row in enumerate(table.tolist()):
+                block = Block(*row)
                 shard = found.shards[block.shard]
+                places = [_Place(shard, block, foreign, None)]
+                for layer in layers:
+                    if (beside := Block(*layer.blocks[number].item())).samples:
+                        having = layer.present[start : start + block.samples].nonzero()[0].tolist()
+                        places.append(_Place(layer.shards[beside.shard], beside, False, having))
                 own = rows.slice(start, block.samples)
                 start += block.samples
                 keys = own["key"].to_pylist()
                 if foreign:
                     keys = unique.of(keys, archives.SUFFIX.sub("", shard.path[len(folder) :]))
-                piece = _Piece((shard, block), keys, _columns(own, schema))
-                yield Item(storage.url(shard.path), block.raw_size, piece, block.samples)
+                piece = _Piece(places, keys, _columns(own, schema))
+                size = sum(place.block.raw_size for place in places)
+                yield Item(storage.url(shard.path), size, piece, block.samples)
         notes.extend(unique.notes())
 
     return Split(
         name=name,
         items=items(),
-        make=partial(_make, partial(_read_block, storage, foreign)),
+        make=partial(_make, partial(_read_blocks, storage)),
         count=found.samples,
         metadata=found.metadata,
         schema=schema,
@@ -98,10 +113,20 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
     """The same manifest, with its paths as they are seen from above its folder."""
 
     def below(file: Any) -> Any:
-        return replace(file, path=folder + file.path)
+        return file and replace(file, path=folder + file.path)
+
+    def field_below(field: manifest.Computed) -> manifest.Computed:
+        shards = list(map(below, field.shards))
+        return manifest.Computed(shards, below(field.blocks), below(field.present))
 
     parts = [
-        replace(p, blocks=below(p.blocks), index=list(map(below, p.index))) for p in found.parts
+        manifest.Part(
+            part.samples,
+            below(part.blocks),
+            list(map(below, part.index)),
+            {name: field_below(field) for name, field in part.computed.items()},
+        )
+        for part in found.parts
     ]
     return replace(found, parts=parts, shards=list(map(below, found.shards)))
 
@@ -133,14 +158,19 @@ def _mean_tar_bytes(dataset: Any) -> int:
     return total // probes
 
 
-def _read_block(
-    storage: Storage, foreign: bool, place: tuple[manifest.Shard, Block]
-) -> list[Sample]:
-    shard, block = place
-    stored = storage.read(shard.path, block.offset, block.size)
-    with blocks.naming(storage.url(shard.path), block, foreign):
-        raw = blocks.expand(stored, block, shard.compression)
-        return blocks.samples(raw, block.samples, foreign=foreign)
+def _read_blocks(storage: Storage, places: list[_Place]) -> list[Sample]:
+    """The samples of a block, with their computed fields."""
+    samples: list[Sample] = []
+    for shard, block, foreign, having in places:
+        _, raw = blocks.read(storage, shard, block, foreign)
+        with blocks.naming(storage.url(shard.path), block, foreign):
+            found = blocks.samples(raw, block.samples, foreign=foreign)
+        if having is None:
+            samples = found
+        else:
+            for row, values in zip(having, found, strict=True):
+                samples[row] |= values
+    return samples
 
 
 def _make(read: Callable[[Any], Iterable[Sample]], piece: _Piece) -> Iterator[Record]:

@@ -1,0 +1,1 @@
+"""Changing a published dataset. This layer both reads and writes."""

@@ -1,0 +1,1 @@
+"""Running a function over a dataset, and storing its results as columns and fields."""

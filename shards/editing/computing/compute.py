@@ -1,0 +1,252 @@
+"""`compute`: a model's results for every sample, stored with the dataset."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace as changed
+from typing import Any
+
+import numpy as np
+
+from shards.checks import counted, whole
+from shards.errors import ConflictError, OptionError, ShardsError
+from shards.format import manifest
+from shards.progress import progress_bar
+from shards.reader.dataset.store import Store
+from shards.reader.dataset.view import View
+from shards.reader.plan.arrays import run_edges
+from shards.reader.stream.stream import Stream
+from shards.threads import in_threads
+from shards.writer.jobs import function_record, receipts
+from shards.writer.jobs.run import Result, check_part
+from shards.writer.transaction import Transaction, listed
+
+from . import publishing, results, tasks, team
+from .running import Run
+
+# A rare bucket's batch draws on samples that lie far apart, and keeps their tasks open meanwhile.
+_TASKS_WITH_BUCKETS = 16
+
+_log = logging.getLogger("shards")
+
+
+def compute(
+    stream: Stream,
+    fn: Callable[[Any], Any],
+    *,
+    num_workers: int = 0,
+    replace: bool = False,
+    part: Sequence[int] | None = None,
+    fn_version: str | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Run a function on every batch of a stream, and publish its results as a new version.
+
+    A result whose name has a known extension, such as "latent.npy", becomes a field with shards of
+    its own. Any other becomes an index column. After a failure, a kill or a lost race, the same
+    call keeps the finished work and does the rest. Under torchrun every rank calls this, and all
+    return once the result is published.
+
+    Args:
+        stream: A batched Stream over one stored dataset or a view of it. Every sample is read
+            once, whatever its `shuffle`, `drop_last` and `steps_per_epoch`.
+        fn: Takes a batch, and returns a dict with a tensor, an array or a list for each name,
+            which has a value for each sample. It runs in this process, so it can use the GPU.
+        num_workers: The processes that read and decode, as for a Loader.
+        replace: Whether values that these samples already have may be replaced. Samples outside
+            the view keep theirs.
+        part: `(i, n)` does the ith of n shares, as in an array job. `shards.commit` then publishes.
+        fn_version: Names the function and the stream's own functions for a rerun. Without it, work
+            is kept only if they and all that they use, such as a model's weights, are the same.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        What was published, with the samples that `on_error="skip"` left without a value.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=64).decode(shards.CenterCrop(224))
+        >>> shards.compute(stream, lambda b: {"brightness": b["image"].float().mean((1, 2, 3))})
+    """
+    _check(stream, fn)
+    check_part(part)
+    workers = whole("num_workers", num_workers, 0)
+    rank, size = (0, 1) if part is not None else stream._rank()
+    if size > 1 and (stream._given_rank is not None or not team.can_meet()):
+        _log.warning("These ranks cannot wait for one another. Publish with `shards commit`.")
+        part, rank, size = (rank, size), 0, 1
+    with team.meeting(rank, size) as ranks:
+        job = _Job(stream, fn, ranks.share(_record(stream, fn, fn_version))[0], bool(replace))
+        try:
+            if part is not None:
+                return job.run_part(int(part[0]), int(part[1]), workers, progress)
+            return job.run_whole(ranks, workers, progress)
+        except BaseException as error:
+            if not isinstance(error, ConflictError):
+                job.note_failure(alone=part is None and size == 1)
+            raise
+
+
+def _check(stream: Stream, fn: Callable[[Any], Any]) -> None:
+    if not isinstance(stream, Stream) or not stream._worker.batched or not callable(fn):
+        raise OptionError(
+            "compute takes a Stream with batch_size or buckets, and a function of one batch."
+        )
+    schedule = stream._schedule
+    if schedule.is_mix or len(schedule.view.stores) > 1:
+        raise OptionError("compute takes one dataset, not a mix or a concat. Call it for each.")
+    if schedule.reader.catalog.weighting is not None:
+        raise OptionError("compute reads every sample once, so its Stream takes no weights.")
+    if not len(schedule.view):
+        raise OptionError("The stream has no samples, so there is nothing to compute.")
+
+
+def _record(stream: Stream, fn: Any, fn_version: str | None) -> function_record.FunctionRecord:
+    """All that the results depend on, apart from the data."""
+    worker, pipeline = stream._worker, stream._worker.pipeline
+    settings = repr((stream._schedule.settings_of_samples, pipeline.skip))
+    if fn_version is None:
+        return function_record.record((settings, fn, pipeline, worker.collate))
+    decoders = [stage.on_columns for stage in pipeline.stages if stage.expands]
+    return function_record.record((settings, str(fn_version), decoders))._replace(unreadable=None)
+
+
+class _Job:
+    """A computation on the version that is the latest when it starts."""
+
+    def __init__(
+        self, stream: Stream, fn: Any, record: function_record.FunctionRecord, replace: bool
+    ) -> None:
+        self._stream, self._fn, self._record, self._replace = stream, fn, record, replace
+        view, columns = stream._schedule.view, stream._schedule.reader.columns
+        if stream._schedule.reader.repeats_rows:
+            assert view.rows is not None
+            firsts = run_edges(view.rows)[:-1]
+            view, columns = view.take(firsts), {n: c.take(firsts) for n, c in columns.items()}
+        (read,) = view.stores
+        self._view: View = view
+        self._transaction = Transaction(read.storage, f"compute {record.digest}")
+        self._store = Store(read.storage, version=self._transaction.old_version or None)
+        if [s.digest for s in self._store.manifest.shards] != [
+            s.digest for s in read.manifest.shards
+        ]:
+            raise ConflictError(
+                f"The stream reads version {read.version} of {read.storage.url()}, whose samples "
+                "have changed since. Open the dataset again and run compute again: what it has "
+                "computed for unchanged samples is kept."
+            )
+        self._tasks = tasks.cut(view, columns)
+        self._names: list[str] | None = None
+        self._notes: list[str] = []
+
+    def run_whole(self, ranks: team.Team, workers: int, progress: bool | None) -> Result:
+        """Do this rank's share, and publish when all ranks have done theirs."""
+        found = set(self._transaction.found)
+        marks = [self._receipt_name(task) in found for task in self._tasks]
+        opinions = ranks.share((self._agreement(ranks.size), marks))
+        if len({agreement for agreement, _ in opinions}) > 1:
+            raise OptionError(
+                "The ranks have different data. Give compute the same view of the same version on "
+                "every rank: it shares out the samples itself."
+            )
+        own = []
+        for finished in (True, False):  # What is left is shared out evenly too.
+            pairs = zip(self._tasks, opinions[0][1], strict=True)
+            own += [task for task, mark in pairs if mark == finished][ranks.rank :: ranks.size]
+        self._run(
+            sorted(own, key=lambda t: t.blocks.start), workers, False if ranks.rank else progress
+        )
+        notes = [note for notes in ranks.share(self._notes) for note in notes]
+        outcome: Result | ShardsError | None = None
+        if not ranks.rank:
+            done = [(task.blocks.start, task.digest) for task in self._tasks]
+            try:
+                outcome = publishing.publish(self._transaction, self._store, done, self._replace)
+            except ShardsError as error:
+                outcome = error
+        shared = ranks.share(outcome)[0]
+        if isinstance(shared, ShardsError):
+            raise outcome if isinstance(outcome, ShardsError) else shared
+        return changed(shared, notes=notes + shared.notes)
+
+    def run_part(self, number: int, count: int, workers: int, progress: bool | None) -> Result:
+        """Do every nth task, and leave a report for `commit`."""
+        own, transaction = self._tasks[number::count], self._transaction
+        self._run(own, workers, progress)
+        report = publishing.Report(
+            number=number,
+            count=count,
+            finished=time.time(),
+            agreement=manifest.combine([self._agreement(count), transaction.job]),
+            identity=transaction.identity,
+            base=transaction.base,
+            replace=self._replace,
+            tasks=[(task.blocks.start, task.digest) for task in own],
+        )
+        receipts.put(transaction.storage, f"{transaction.job}{publishing.SHARE}{number}", report)
+        said = f"Part {number} of {count} is computed. When all are, publish with shards commit."
+        return Result(format=publishing.FORMAT, datasets={}, skipped=[], notes=[*self._notes, said])
+
+    def note_failure(self, alone: bool) -> None:
+        """Keep the finished tasks for the next run. If there are none, leave nothing behind."""
+        storage, job = self._transaction.storage, self._transaction.job
+        with suppress(ShardsError):
+            if alone and not any(e.name.startswith(f"{job}-task") for e in listed(storage)):
+                self._transaction.abandon()
+            else:
+                self._transaction.note_failure()
+
+    def _agreement(self, count: int) -> str:
+        digests = (task.digest for task in self._tasks)
+        return manifest.combine([self._transaction.base, f"{count} {self._replace}", *digests])
+
+    def _receipt_name(self, task: tasks.Task) -> str:
+        return tasks.receipt_name(self._transaction.job, task.digest)
+
+    def _run(self, own: list[tasks.Task], workers: int, progress: bool | None) -> None:
+        _ = self._transaction.first  # This leaves the note by which other writers spare our files.
+        todo = self._unfinished(own)
+        total, left = (sum(t.positions.stop - t.positions.start for t in x) for x in (own, todo))
+        if left < total:
+            self._notes.append(
+                f"Kept an earlier run's results for {counted(total - left, 'sample')}."
+            )
+        bucketed = self._stream._schedule.buckets is not None
+        size = _TASKS_WITH_BUCKETS * max(workers, 1) if bucketed else max(len(todo), 1)
+        with progress_bar(progress) as bar:
+            row, shown = bar.add_task("samples", total=total, completed=total - left), 0.0
+            for start in range(0, len(todo), size):
+                run = Run(self._stream, self._view, todo[start : start + size], self._transaction)
+                with closing(run.batches(self._fn, workers, self._check_names)) as batches:
+                    for count in batches:
+                        bar.advance(row, count)
+                        if time.monotonic() - shown > 0.1:
+                            bar.refresh()
+                            shown = time.monotonic()
+
+    def _unfinished(self, own: list[tasks.Task]) -> list[tasks.Task]:
+        transaction, found = self._transaction, set(self._transaction.found)
+        if self._record.unreadable:
+            _log.warning(
+                "The function uses a %s, which cannot be compared with an earlier run's. So a "
+                "rerun starts afresh. Give fn_version to keep finished work.",
+                self._record.unreadable,
+            )
+            return own
+
+        def is_done(task: tasks.Task) -> bool:
+            filed = self._receipt_name(task) in found
+            return (
+                filed and tasks.load(transaction.storage, transaction.job, task.digest) is not None
+            )
+
+        return [task for task, done in zip(own, in_threads(is_done, own), strict=True) if not done]
+
+    def _check_names(self, names: list[str]) -> None:
+        """Refuse wrong names at the first batch, and not after all the work."""
+        if self._names is None:
+            rows = self._view.rows_at(np.arange(len(self._view)))
+            results.check_names(self._store, names, rows, self._replace)
+            self._names = names
+        elif names != self._names:
+            publishing.check_same(self._names, names)

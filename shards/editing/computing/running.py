@@ -1,0 +1,164 @@
+"""Streaming some tasks' samples through the user's function, and storing each task as it ends."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shards.errors import OptionError, SampleError
+from shards.format import computed, index
+from shards.lazy import cached_property
+from shards.reader.dataset.view import View
+from shards.reader.loader.loader import Loader
+from shards.reader.plan.arrays import Ints, edges_of, slices
+from shards.reader.stream.stream import Stream, log_skipped
+from shards.writer.jobs import receipts
+from shards.writer.transaction import Transaction
+
+from ..new_shards import NewBlock, write_shard
+from . import results, tasks
+from .results import Results
+
+_WAITING_TASKS = 2  # That are finished but not yet stored.
+
+
+@dataclass
+class _Open:
+    """A task whose samples are still coming."""
+
+    task: tasks.Task
+    start: int  # Its first position in the run.
+    left: int
+    results: list[Results] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+class Run:
+    """One pass of a stream over the samples of some tasks."""
+
+    def __init__(
+        self, stream: Stream, view: View, todo: Sequence[tasks.Task], transaction: Transaction
+    ) -> None:
+        self._whole, self._transaction = view, transaction
+        sizes = np.array([task.positions.stop - task.positions.start for task in todo])
+        self._edges = edges_of(sizes)
+        self._view = view
+        if self._edges[-1] < len(view):
+            spans = [np.arange(task.positions.start, task.positions.stop) for task in todo]
+            self._view = view.take(np.concatenate(spans))
+        self._stream = stream._once_over(self._view)
+        self._open = list(map(_Open, todo, self._edges.tolist(), sizes.tolist()))
+        self._schema = pa.schema({})
+
+    def batches(
+        self, fn: Callable[[Any], Any], workers: int, check_names: Callable[[list[str]], None]
+    ) -> Generator[int, None, None]:
+        """Run the function on each batch, and yield the number of samples that it was read with."""
+        writing: deque[Future[None]] = deque()
+        # Even after a failure the thread stores the finished tasks, for the next run.
+        with ThreadPoolExecutor(1, "shards-store") as thread:
+            for step in Loader(self._stream, workers)._launch():
+                assert step.positions is not None
+                kept, read = step.positions
+                log_skipped(step.skipped)
+                if step.batches:
+                    made = self._results(fn, step.batches[0], kept, check_names)
+                    for own, places in self._by_task(kept):
+                        own.results.append(made if places is None else made.pick(places))
+                shares = list(self._by_task(read))
+                shares[0][0].skipped += step.skipped
+                for own, places in shares:
+                    own.left -= len(read if places is None else places)
+                    if not own.left:
+                        writing.append(thread.submit(self._store, own))
+                while writing and (len(writing) > _WAITING_TASKS or writing[0].done()):
+                    writing.popleft().result()
+                yield len(read)
+        for future in writing:
+            future.result()
+
+    def _results(
+        self,
+        fn: Callable[[Any], Any],
+        batch: Any,
+        positions: Ints,
+        check_names: Callable[[list[str]], None],
+    ) -> Results:
+        try:
+            returned = fn(batch)
+        except Exception as error:
+            raise SampleError(
+                f"The function of compute raised {error!r} on the batch that starts with "
+                f"{self._view.key_at(positions[0])!r}. Nothing was published."
+            ) from error
+        made = results.checked(returned, positions, self._view.key_at)
+        check_names(list(returned))
+        for name, values in made.columns.items():
+            if name not in self._schema.names or values.type != self._schema.field(name).type:
+                try:
+                    self._schema = index.unify([self._schema, pa.schema({name: values.type})])
+                except SampleError:
+                    raise OptionError(
+                        f"The function gave {self._schema.field(name).type} for {name!r}, but "
+                        f"{values.type} in the batch that starts with "
+                        f"{self._view.key_at(positions[0])!r}. A column has one type."
+                    ) from None
+        return made
+
+    def _by_task(self, positions: Ints) -> Iterator[tuple[_Open, Ints | None]]:
+        """The tasks of some positions, each with the places of its own. None stands for all."""
+        owners = self._edges.searchsorted(positions, "right") - 1
+        if (owners == owners[0]).all():
+            yield self._open[owners[0]], None
+            return
+        for owner in np.unique(owners):
+            yield self._open[owner], np.flatnonzero(owners == owner)
+
+    @cached_property
+    def _keys(self) -> pa.ChunkedArray:
+        return self._view.columns(["key"])["key"]
+
+    def _store(self, own: _Open) -> None:
+        """Write a finished task's shards, and then its receipt."""
+        made, own.results = own.results, []
+        rows = tasks.rows_of(self._whole, own.task.blocks, own.task.positions)
+        # For each of the task's samples, its place among the results, or -1.
+        places = np.full(len(rows), -1)
+        table, fields = pa.table({}), {}
+        if made:
+            positions = np.concatenate([each.positions for each in made])
+            places[positions - own.start] = np.arange(len(positions))
+            if made[0].columns:
+                table = index.stack([pa.table(each.columns) for each in made])
+                table = table.take(pa.array(places, mask=places < 0))
+            for name in made[0].fields:
+                values = [*(value for each in made for value in each.fields[name]), None]
+                fields[name] = self._write(name, own, rows, [values[n] for n in places.tolist()])
+        skipped = [message.encode(errors="backslashreplace") for message in own.skipped]
+        receipt = tasks.Receipt(rows.tobytes(), receipts.packed(table), fields, skipped)
+        name = tasks.receipt_name(self._transaction.job, own.task.digest)
+        receipts.put(self._transaction.storage, name, receipt)
+
+    def _write(
+        self, name: str, own: _Open, rows: Ints, values: list[bytes | None]
+    ) -> tasks.WrittenField | None:
+        keys = self._keys[own.start : own.start + len(rows)].to_pylist()
+        pairs = zip(keys, values, strict=True)
+        samples = [{"__key__": key, name: value} for key, value in pairs if value is not None]
+        if not samples:
+            return None
+        (store,) = self._view.stores
+        blocks = store.sample_blocks[own.task.blocks]
+        present = np.zeros(blocks["samples"].sum(), bool)
+        present[rows] = [value is not None for value in values]
+        counts = computed.counts_by_block(present, blocks["samples"])
+        contents = (NewBlock.of(samples[span]) for span in slices(edges_of(counts[counts > 0])))
+        compression = store.manifest.shards[blocks["shard"][0]].compression
+        shard, written = write_shard(self._transaction, "field", compression, contents)
+        table = np.zeros(len(blocks), index.BLOCK_ROW)
+        table[counts > 0] = written
+        return tasks.WrittenField(shard, table.tobytes(), present.tobytes())

@@ -1,0 +1,93 @@
+"""Cutting a computation into tasks, and what a finished task leaves for later runs.
+
+A task is a run of blocks in one shard. Its receipt is named by a digest of what it reads, so it
+holds for any number of ranks or batch size, and after an edit that has changed other samples.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from shards.errors import NotFoundError
+from shards.format import index, manifest
+from shards.format.computed import Layer
+from shards.reader.dataset.view import View
+from shards.reader.plan.arrays import Ints, counting, run_edges, slices
+from shards.storage import Storage
+from shards.writer.jobs import receipts
+
+_MOST_BLOCKS = 64  # In a task, whose results wait in memory until it is finished.
+
+
+class Task(NamedTuple):
+    blocks: slice  # Of the samples' blocks.
+    positions: slice  # In the view.
+    digest: str
+
+
+class WrittenField(Struct):
+    """A task's shard for one field."""
+
+    shard: manifest.Shard
+    blocks: bytes  # Rows of BLOCK_ROW, one for each of the task's blocks.
+    present: bytes  # A byte for each row of these blocks.
+
+    def layer(self) -> Layer:
+        blocks = np.frombuffer(self.blocks, index.BLOCK_ROW)
+        return Layer([self.shard], blocks, np.frombuffer(self.present, bool))
+
+
+class Receipt(Struct):
+    rows: bytes  # The task's samples as int64, counted from the first row of its first block.
+    columns: bytes  # An Arrow stream, with a row for each of them.
+    fields: dict[str, WrittenField | None]  # None where no sample got a value.
+    skipped: list[bytes]
+
+
+def cut(view: View, columns: Mapping[str, pa.ChunkedArray]) -> list[Task]:
+    """The tasks for a view in stored order. `columns` are those that the function is given."""
+    (store,) = view.stores
+    table, starts = store.sample_blocks, store.first_rows
+    # About the square root, and a power of two so that an edit seldom changes it.
+    size = min(1 << len(table).bit_length() // 2, _MOST_BLOCKS)
+    within_shard = counting(np.diff(run_edges(table["shard"])))
+    edges = np.append(np.flatnonzero(within_shard % size == 0), len(table))
+    bounds = starts[edges] if view.rows is None else view.rows.searchsorted(starts[edges])
+    tasks = []
+    for blocks, positions in zip(slices(edges), slices(bounds), strict=True):
+        if positions.start < positions.stop:
+            places = np.arange(positions.start, positions.stop)
+            inputs = [table, *(layer.blocks for layer in store.layers.values())]
+            pieces = [each["checksum"][blocks].tobytes() for each in inputs]
+            pieces.append(rows_of(view, blocks, positions).tobytes())
+            if columns:
+                own = pa.table({name: column[positions] for name, column in columns.items()})
+                pieces.append(receipts.packed(own.take(places - positions.start)))
+            tasks.append(Task(blocks, positions, manifest.combine(map(manifest.digest, pieces))))
+    return tasks
+
+
+def rows_of(view: View, blocks: slice, positions: slice) -> Ints:
+    """The rows at some positions, counted from the first row of these blocks."""
+    rows = view.rows_at(np.arange(positions.start, positions.stop))
+    return (rows - view.stores[0].first_rows[blocks.start]).astype("<i8")
+
+
+def receipt_name(job: str, digest: str) -> str:
+    return f"{job}-task-{digest}"
+
+
+def load(storage: Storage, job: str, digest: str) -> Receipt | None:
+    """A task's receipt, if it is whole and its shards are still there."""
+    receipt = receipts.get(storage, receipt_name(job, digest), Receipt)
+    with suppress(NotFoundError):
+        if receipt is not None and all(
+            storage.size(field.shard.path) == field.shard.size
+            for field in filter(None, receipt.fields.values())
+        ):
+            return receipt
+    return None

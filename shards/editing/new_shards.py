@@ -1,0 +1,39 @@
+"""Writing the shards of an edit."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shards.format import blocks, manifest
+from shards.format.blocks import Sample
+from shards.writer import leftovers
+from shards.writer.shard import BlockWriter
+from shards.writer.transaction import Transaction
+
+
+class NewBlock(NamedTuple):
+    raw: bytes
+    samples: int
+    stored: bytes | None = None  # If it is copied from a shard with the same compression.
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "NewBlock":
+        return cls(blocks.pack(samples), len(samples))
+
+
+def write_shard(
+    transaction: Transaction, kind: str, compression: str, contents: Iterable[NewBlock]
+) -> tuple[manifest.Shard, np.ndarray]:
+    """Write blocks to a new file named "shard-..." or "field-...", and give its block table.
+
+    The name has a random part, so that editors, ranks and reruns need not agree on names.
+    """
+    unique = next(leftovers.attempts(plain=False))
+    path = f"{kind}-{transaction.first:06d}-{unique}{blocks.SUFFIXES[compression]}"
+    with transaction.storage.create(path) as file:
+        writer = BlockWriter(file, path, compression)
+        for raw, samples, stored in contents:
+            stored = stored or blocks.compress(raw, compression)
+            writer.add(stored, len(raw), samples, manifest.digest(raw))
+        return writer.finish()

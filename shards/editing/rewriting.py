@@ -1,0 +1,180 @@
+"""Changing the samples of one part of the index, in their own shards or in a computed field's.
+
+Only the shards that hold a changed sample are written again. In those, the blocks that hold none
+are checked and copied as they are.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shards.format import blocks, computed, index
+from shards.format.blocks import Block, Sample
+from shards.format.computed import Layer
+from shards.format.manifest import Shard
+from shards.reader.plan.arrays import edges_of, run_edges, slices
+from shards.writer.transaction import Transaction
+
+from .changes import Fields
+from .new_shards import NewBlock, write_shard
+
+_THREADS = 4
+
+
+@dataclass(kw_only=True)
+class Rewrite:
+    """The change to one layer. Rows and blocks are counted from the part's first."""
+
+    transaction: Transaction
+    samples: Layer  # The samples' own shards, which say what the blocks are.
+    old: Layer
+    is_computed: bool
+    kept: np.ndarray  # For each row, whether it stays in the dataset.
+    updates: dict[int, Fields]  # Of this layer's fields.
+    outdated: np.ndarray | None = None  # For each row, whether `incoming` takes its place.
+    incoming: Layer | None = None  # Shards that are written already.
+    # For each changed block, how many samples have gained each field, or lost it.
+    _gains: list[Counter[str]] = field(default_factory=list)
+
+    @property
+    def gains(self) -> Counter[str]:
+        """After `run`: by how much each field's count of samples has grown."""
+        total: Counter[str] = Counter()
+        for gains in self._gains:
+            total.update(gains)
+        return total
+
+    def run(self) -> Layer:
+        """Write what has to be written, and give the layer as it is afterwards."""
+        old, incoming, sizes = self.old, self.incoming, self.samples.blocks["samples"]
+        self._starts = edges_of(sizes)
+        self._standing = old.present & self.kept
+        if self.outdated is not None:
+            self._standing &= ~self.outdated
+        standing = computed.counts_by_block(self._standing, sizes)
+        shards, table, present = list(old.shards), old.blocks.copy(), self._standing.copy()
+        changed = (standing != table["samples"]) & (standing > 0)
+        table[standing == 0] = 0
+        if incoming is not None:
+            arriving = incoming.blocks["samples"] > 0
+            changed |= arriving & (standing > 0)
+            table[arriving] = incoming.blocks[arriving]
+            table["shard"][arriving] += len(shards)
+            shards += incoming.shards
+            present |= incoming.present
+        for row, fields in self.updates.items():
+            changed[self._starts.searchsorted(row, "right") - 1] = True
+            present[row] = not self.is_computed or None not in fields.values()
+        counts = computed.counts_by_block(present, sizes)
+        if not self.is_computed:  # Their fields have to be counted off.
+            changed |= standing == 0
+        stale = changed | _of_broken_shards(table, shards)
+        spans = slices(run_edges(self.samples.blocks["shard"]))
+        spans = [span for span in spans if stale[span].any()]
+
+        def write(span: slice) -> tuple[Shard, np.ndarray] | None:
+            compression = self.samples.shards[self.samples.blocks["shard"][span.start]].compression
+            contents = self._contents(span, changed, table, shards, compression)
+            if not counts[span].any():
+                list(contents)  # There is nothing to write, but there are fields to count.
+                return None
+            kind = "field" if self.is_computed else "shard"
+            written = write_shard(self.transaction, kind, compression, contents)
+            self.transaction.unpublished[written[0].path] = written[0].size
+            return written
+
+        _ = self.transaction.first  # Here, and not in each thread.
+        with ThreadPoolExecutor(_THREADS, "shards-rewrite") as threads:
+            results = list(threads.map(write, spans))
+        for span, written in zip(spans, results, strict=True):
+            table[span] = 0
+            if written is not None:
+                written[1]["shard"] = len(shards)
+                shards.append(written[0])
+                table[span][counts[span] > 0] = written[1]
+        table = table[computed.counts_by_block(self.kept, sizes) > 0]
+        return _in_order(Layer(shards, table, present[self.kept]))
+
+    def _contents(
+        self,
+        span: slice,
+        changed: np.ndarray,
+        table: np.ndarray,
+        shards: list[Shard],
+        compression: str,
+    ) -> Iterator[NewBlock]:
+        for number in range(span.start, span.stop):
+            if changed[number]:
+                if samples := self._changed_samples(number):
+                    yield NewBlock.of(samples)
+            elif (block := Block(*table[number].item())).samples:
+                shard = shards[block.shard]
+                stored, raw = blocks.read(self.transaction.storage, shard, block)
+                yield NewBlock(
+                    raw, block.samples, stored if shard.compression == compression else None
+                )
+
+    def _changed_samples(self, number: int) -> list[Sample]:
+        before = self._read(self.old, number)
+        after = {row: sample for row, sample in before.items() if self._standing[row]}
+        if self.incoming is not None:
+            after |= self._read(self.incoming, number)
+        for row in self.updates.keys() & range(*self._starts[number : number + 2]):
+            fields = after.get(row, {}) | self.updates[row]
+            after[row] = {name: data for name, data in fields.items() if data is not None}
+        gains = Counter(name for sample in after.values() for name in sample)
+        gains.subtract(name for sample in before.values() for name in sample)
+        del gains["__key__"]
+        self._gains.append(gains)
+        return [after[row] for row in sorted(after) if len(after[row]) > 1]
+
+    def _read(self, layer: Layer, number: int) -> dict[int, Sample]:
+        """The samples that a layer has in a block, by row."""
+        block, storage = Block(*layer.blocks[number].item()), self.transaction.storage
+        if not block.samples:
+            return {}
+        shard, rows = layer.shards[block.shard], np.arange(*self._starts[number : number + 2])
+        _, raw = blocks.read(storage, shard, block)
+        with blocks.naming(storage.url(shard.path), block, False):
+            samples = blocks.samples(raw, block.samples)
+        return dict(zip(rows[layer.present[rows]].tolist(), samples, strict=True))
+
+
+def _of_broken_shards(table: np.ndarray, shards: list[Shard]) -> np.ndarray:
+    """Which blocks belong to a shard that has lost others, or has another's between its own."""
+    used = table["samples"] > 0
+    numbers = table["shard"][used]
+    samples = np.bincount(numbers, table["samples"][used], len(shards))
+    runs = np.bincount(numbers[run_edges(numbers)[:-1]], minlength=len(shards))
+    broken = (samples != [shard.samples for shard in shards]) | (runs > 1)
+    marks = np.zeros(len(table), bool)
+    marks[used] = broken[numbers]
+    return marks
+
+
+def _in_order(layer: Layer) -> Layer:
+    """The layer with only the shards that it uses, numbered in the order of their blocks."""
+    used = layer.blocks["samples"] > 0
+    numbers = layer.blocks["shard"][used]
+    edges = run_edges(numbers)
+    layer.blocks["shard"][used] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+    return layer._replace(shards=[layer.shards[number] for number in numbers[edges[:-1]]])
+
+
+def joined(runs: dict[int, Layer], span: slice, starts: np.ndarray) -> Layer:
+    """One layer for a part, from those of `runs` that start in the part's `span` of blocks.
+
+    `starts` has the first row of each of these blocks within the part, and then its size.
+    """
+    whole = Layer([], np.zeros(len(starts) - 1, index.BLOCK_ROW), np.zeros(starts[-1], bool))
+    for first in sorted(runs.keys() & range(span.start, span.stop)):
+        run, first = runs[first], first - span.start
+        own = whole.blocks[first : first + len(run.blocks)]
+        own[:] = run.blocks
+        own["shard"] += len(whole.shards)
+        whole.shards.extend(run.shards)
+        whole.present[starts[first] :][: len(run.present)] = run.present
+    return whole

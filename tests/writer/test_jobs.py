@@ -350,6 +350,7 @@ def test_clean_removes_only_our_files_that_the_manifest_does_not_name(tmp_path, 
     with tarfile.open(tmp_path / "shard-000007.tar", "w") as theirs:
         theirs.add(__file__, "a.py")
     lay_out(tmp_path, {"notes.txt": "", "index-000009.parquet": "PAR1", "sub/shard-000001.tar": ""})
+    old.add("version-000001.json")
     kept = set(files_of(tmp_path)) - old
     fail_at(7, monkeypatch, tmp_path, mode="append")
     before = set(files_of(tmp_path))

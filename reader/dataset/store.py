@@ -20,7 +20,7 @@ from .block_reader import BlockReader
 from .cache import Cache
 
 _JOINED_BYTES = 1 << 20  # A computed field's small blocks are read together, up to about this much.
-_LEAST_JOINED_BLOCKS = 64  # In a small dataset fewer are joined, so that workers can share them.
+_LEAST_JOINED_BLOCKS = 32  # In a small dataset fewer are joined, so that workers can share them.
 
 
 class Store:
@@ -39,7 +39,7 @@ class Store:
         self._foreign = manifest.FOREIGN in self.manifest.requires
         # What `scan` reads: these computed fields, and the samples' own shards or not.
         self.computed_fields = manifest.computed_fields(self.manifest)
-        self.reads_samples = True
+        self.reads_samples, self._labels_from_index = True, False
 
     @cached_property
     def version(self) -> int:
@@ -53,11 +53,13 @@ class Store:
         if images.MAIN in wanted:
             wanted.add(images.main_field(self.manifest.fields) or images.MAIN)
         other = copy.copy(self)
-        for name in ("blocks", "content_id", "layers", "readers", "_edges"):
+        for name in ("blocks", "content_id", "layers", "readers", "_edges", "_keys", "_labels"):
             vars(other).pop(name, None)
         other.computed_fields = [field for field in self.computed_fields if field in wanted]
         own = self.manifest.fields.keys() - manifest.computed_fields(self.manifest)
-        other.reads_samples = not other.computed_fields or not own.isdisjoint(wanted)
+        # The index has a copy of the label, which is not worth fetching an image for.
+        other.reads_samples = not other.computed_fields or not own.isdisjoint(wanted - {"cls"})
+        other._labels_from_index = not other.reads_samples and "cls" in own & wanted
         return other
 
     @cached_property
@@ -134,9 +136,14 @@ class Store:
             return None
         return self.columns(["key"], None)["key"]
 
+    @cached_property
+    def _labels(self) -> pa.ChunkedArray | None:
+        """The index's labels, if they stand in for the field."""
+        return self.columns(["cls"], None)["cls"] if self._labels_from_index else None
+
     def prepare(self) -> int:
         """Learn what all workers need, and return how many reads each should have going."""
-        _ = self.readers, self._keys
+        _ = self.readers, self._keys, self._labels
         return (self.shard_storage if self.reads_samples else self.storage).concurrency
 
     @cached_property
@@ -191,6 +198,11 @@ class Store:
             names = tuple(name for name, place in selected if fields[place] == field)
             reader, present = self.readers[field], layer.present[span]
             found.append(_scan_field(reader, numbers, present, rows, names, meter))
+        if self._labels is not None:
+            labels = self._labels[span].take(rows).to_pylist()
+            found.append(
+                [{"__key__": ""} | ({} if n is None else {"cls": b"%d" % n}) for n in labels]
+            )
         return found[0] if len(found) == 1 else tuple(found)
 
     def block(self, number: int) -> Block:

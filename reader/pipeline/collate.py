@@ -88,6 +88,11 @@ def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
             f"Field {name!r} has the shapes {tuple(values[0].shape)} and {tuple(odd)} in one "
             "batch. Resize it, or use collate=shards.pad_collate."
         )
+    kinds = {each.dtype if type(each) is np.ndarray else None for each in values}
+    if len(kinds) == 1 and (kind := kinds.pop()) is not None and kind.isnative and values[0].ndim:
+        memory = allocate((len(values), *values[0].shape), kind)  # Without a tensor for each.
+        np.concatenate(values, out=memory.reshape(len(values) * len(values[0]), *memory.shape[2:]))
+        return torch.from_numpy(memory)
     tensors = [_tensor(each) for each in values]
     dtype = _NUMPY_TYPES.get(tensors[0].dtype)
     if dtype and all(_is_plain(each) and each.dtype == tensors[0].dtype for each in tensors):

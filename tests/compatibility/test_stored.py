@@ -11,6 +11,7 @@ import pytest
 
 import shards
 from tests.support.common import ROOT, cli
+from tests.support.edits import damage
 
 V1 = ROOT / "tests" / "stored" / "v1"
 ODD_KEYS = ["v1.2/50%", "/a//b/", "__meta__", "größe 猫", "long" * 40]
@@ -117,3 +118,27 @@ def test_a_run_keeps_its_planner_in_every_epoch():
     for epoch in (5, 0):
         resumed.set_epoch(epoch)
         assert resumed.state_dict()["planner"] == 1
+
+
+def test_an_edited_dataset_gives_its_versions_and_its_computed_field():
+    edited = V1.parent / "edited"
+    assert list(shards.Dataset(edited, version=1)) == list(shards.Dataset(V1 / "written"))
+    dataset = shards.Dataset(edited)
+    upper = [{} if n % 2 else {"upper.txt": b"TEXT %d" % n} for n in range(30)]
+    assert list(dataset)[:29] == [sample(n) | upper[n] for n in range(30) if n != 6]
+    assert (dataset.version, dataset.index("rating")["rating"][7].as_py()) == (3, 5)
+    assert damage(edited) == []
+
+
+def weighted_latents():
+    data = shards.Dataset(V1.parent / "edited")
+    options = {"weights": [n % 4 * 3 // (1 + n % 5) for n in range(30)], "fields": ["upper.txt"]}
+    stream = shards.Stream(data, batch_size=3, shuffle=True, window=4000, **options)
+    return shards.Loader(stream.map(with_draw))
+
+
+def test_a_state_with_weights_and_a_computed_field_goes_on_as_it_did():
+    stored = json.loads((V1.parent / "weighted.json").read_text())
+    resumed = weighted_latents()
+    resumed.load_state_dict(stored["state"])
+    assert two_epochs(resumed) == stored["batches"]

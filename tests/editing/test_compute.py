@@ -106,7 +106,8 @@ def test_a_stream_of_a_computed_field_fetches_nothing_else(tmp_path, web):
     for cache in (None, tmp_path / "cache", tmp_path / "cache"):
         web.requests.clear()
         data = Dataset(f"{web.url}/d", cache_dir=cache)
-        samples = list(Stream(data, shuffle=True, fields=["double.npy", "n"]).decode())
+        samples = list(Stream(data, shuffle=True, fields=["double.npy", "n", "cls"]).decode())
+        assert all(s["cls"] == s["n"] % 10 for s in samples)
         assert sorted(s["n"] for s in samples) == list(range(609))
         assert all(
             s.get("double.npy", 2 * s["n"]) == 2 * s["n"] == 2 * int(s["__key__"]) for s in samples

@@ -126,7 +126,14 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_reference_has_every_public_name():
     text = PAGES["reference"].read_text()
     names = [*shards.__all__, *(f"shards {name}" for name in typer.main.get_command(app).commands)]
-    for kind in (shards.Dataset, shards.Stream, shards.Loader, LoaderHooks, shards.Writer):
+    for kind in (
+        shards.Dataset,
+        shards.Stream,
+        shards.Loader,
+        LoaderHooks,
+        shards.Writer,
+        shards.Editor,
+    ):
         names += [name for name in vars(kind) if name[0] != "_"]
     for_frameworks = {"sampler", "use_stateful_dataloader"}
     assert {name for name in names if f"`{name}" not in text} == for_frameworks

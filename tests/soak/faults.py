@@ -77,11 +77,37 @@ def write_source(chance, source, size, dst, options, marker, events):
             continue
         make = partial(_made, source, chance.choice(numbers), marker)
         job = partial(shards.write, numbers, make, dst, workers=1, fn_version=1, **settings)
-        marker.touch()
-        gc.collect()  # Or the child might collect an old Loader, whose workers are not its own.
-        process = multiprocessing.get_context("fork").Process(target=job)
-        process.start()
-        process.join()
-        assert process.exitcode and not marker.exists()
+        _killed_and_rerun(job, marker)
         events["killed writers"] += 1
-        job()
+
+
+def _killed_and_rerun(job, marker):
+    marker.touch()
+    gc.collect()  # Or the child might collect an old Loader, whose workers are not its own.
+    process = multiprocessing.get_context("fork").Process(target=job)
+    process.start()
+    process.join()
+    assert process.exitcode and not marker.exists()
+    job()
+
+
+def _upper(fatal, marker, batch):
+    if fatal in batch["__key__"]:
+        die_once(marker)
+    return {"upper.txt": [text.upper() for text in batch["txt"]]}
+
+
+def edit_source(chance, source, dst, options, marker, events):
+    """Maybe compute a field, in a job that is killed and rerun, and delete samples. Say which."""
+    dataset, deleted = shards.Dataset(dst, storage_options=options), []
+    if chance.random() < 0.4:
+        upper = partial(_upper, f"{source}/{chance.randrange(len(dataset))}", marker)
+        stream = shards.Stream(dataset, batch_size=chance.randint(1, 9))
+        _killed_and_rerun(partial(shards.compute, stream, upper, fn_version=1), marker)
+        events["killed computations"] += 1
+    if chance.random() < 0.4:
+        deleted = chance.sample(range(len(dataset) - 1), len(dataset) // 4)
+        with shards.Editor(dst, storage_options=options) as edit:
+            edit.delete(f"{source}/{n}" for n in deleted)
+        events["edits"] += 1
+    return deleted

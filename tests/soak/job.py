@@ -25,14 +25,23 @@ def run_job(seed, folder, s3_server):
         for source in range(chance.choice([1, 1, 2, 5])):
             size = chance.choice([1, 7, 60, 150])
             faults.write_source(chance, source, size, f"{dst}/{source}", options, marker, events)
+            deleted = faults.edit_source(chance, source, f"{dst}/{source}", options, marker, events)
             dataset = shards.Dataset(f"{src}/{source}", storage_options=options, cache_dir=cache)
+            if chance.random() < 0.3:  # The job must go on with the version that it has opened.
+                with shards.Editor(f"{dst}/{source}", storage_options=options) as edit:
+                    edit.delete(pc.field("n") >= 0)
             least = chance.choice([0, size // 3])
             datasets.append(dataset.filter(pc.field("n") >= least) if least else dataset)
-            kept.append(range(least, size))
+            kept.append([n for n in range(least, size) if n not in deleted])
         weights = [chance.randint(1, 9) for _ in datasets]
+        expected = None
+        if len(datasets) == 1 and chance.random() < 0.4:
+            expected = [chance.choice([0.2, 1, 1, 9]) for _ in kept[0]]
         data = shards.mix(datasets, weights) if len(datasets) > 1 else datasets[0]
-        stream = partial(shards.Stream, data, shuffle=chance.random() < 0.8, seed=seed)
-        _train(chance, stream, Model(kept, weights), marker, events)
+        stream = partial(
+            shards.Stream, data, shuffle=chance.random() < 0.8, seed=seed, weights=expected
+        )
+        _train(chance, stream, Model(kept, weights, expected), marker, events)
     return events
 
 

@@ -1,5 +1,6 @@
 """What a job must deliver, in plain Python that knows nothing of blocks or plans."""
 
+import math
 from collections import Counter
 
 
@@ -12,8 +13,8 @@ def sample(source, n):
 class Model:
     """Counts deliveries. `sources` has the numbers of the samples that each source should give."""
 
-    def __init__(self, sources, weights):
-        self.sources, self.weights = sources, weights
+    def __init__(self, sources, weights, sample_weights=None):
+        self.sources, self.weights, self.sample_weights = sources, weights, sample_weights
         self.counts = Counter()
 
     def receive(self, batch):
@@ -23,12 +24,20 @@ class Model:
             assert n in self.sources[source], f"{key} was filtered out"
             assert sample(source, n)[0] == {"__key__": key, "txt": text, "cls": label}
             self.counts[source, n] += not batch["__pad__"]
+            if (upper := batch.get("upper.txt")) is not None:
+                assert upper[batch["__key__"].index(key)] in (None, text.upper())
 
     def check_after(self, epochs, bucketed):
         """Check the counts at the end of an epoch."""
         size, total = sum(map(len, self.sources)), self.counts.total()
         if len(self.sources) == 1 or not bucketed:  # A bucketed mix draws what fits its length.
             assert total == epochs * size, f"{total} samples came in {epochs} epochs of {size}"
+        if self.sample_weights:
+            for n, weight in zip(self.sources[0], self.sample_weights, strict=True):
+                share = weight * size / sum(self.sample_weights)
+                least, most = math.floor(share - 1e-9), math.ceil(share + 1e-9)
+                assert epochs * least <= self.counts[0, n] <= epochs * most, f"sample {n}"
+            return
         for source, (numbers, weight) in enumerate(zip(self.sources, self.weights, strict=True)):
             own = [self.counts[source, n] for n in numbers]
             slack = (len(self.sources) - 1) * (epochs if bucketed else 1)

@@ -146,7 +146,14 @@ class Edits:
             return
         for key in self.some(3):
             assert dataset[key] == {"__key__": key, **model[key][0]}
-        for wanted in [sorted(self.computed), sorted(self.computed)[-1:], ["txt", *self.computed]]:
+        for wanted in [
+            sorted(self.computed),
+            sorted(self.computed)[-1:],
+            ["txt", *self.computed],
+            ["cls", *self.computed],
+        ]:
+            if "cls" in wanted and "cls" not in dataset.fields:  # Then it names the column.
+                continue
             stream = shards.Stream(dataset, shuffle=True, fields=wanted, window=9000)
             assert sorted(stream, key=lambda sample: sample["__key__"]) == [
                 {"__key__": key} | {n: model[key][0][n] for n in wanted if n in model[key][0]}

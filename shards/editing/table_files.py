@@ -62,12 +62,13 @@ def add_columns(edit: Editor, file: TableFile, on: str, replacing: bool) -> None
     """Add all of a file's other columns."""
     ours = edit._column(on)
     table = file.read(on, lambda name: name == on and rows.is_text(ours.type))
+    table = table.rename_columns([named(n, list(edit._columns)) or n for n in table.column_names])
     edit.add_columns(_with_our_spelling(table, on, ours), on, replace=replacing)
 
 
 def update(edit: Editor, file: TableFile) -> None:
     """Set the values that a file has for fields and index columns."""
-    known = [*edit._fields, *edit._columns]
+    known = sorted({*edit._fields, *edit._columns})
 
     def is_field(name: str) -> bool:
         return name in edit._fields or (name not in edit._columns and codecs.has_codec(name))
@@ -85,7 +86,7 @@ def update(edit: Editor, file: TableFile) -> None:
         if not is_field(name) and name not in edit._columns:
             raise OptionError(
                 f"{file.path} has a column {name!r}, but the dataset's fields and columns are "
-                f"{listed(sorted(set(known)), 30)}. Rename it, or add it with `shards add-columns`."
+                f"{listed(known, 30)}. Rename it, or add it with `shards add-columns`."
             )
     # In stored order, so that each block is read once.
     order = matching.matches(keys, table["key"], "key", edit._url).drop_null()
@@ -113,15 +114,20 @@ def delete(edit: Editor, file: TableFile) -> None:
 
 
 def _with_our_spelling(table: pa.Table, on: str, ours: pa.ChunkedArray) -> pa.Table:
-    """Whole numbers become keys as they do in `convert`, and stray spaces are removed."""
+    """Whole numbers become keys as in `convert`. Stray spaces and accents' forms may differ."""
     if not rows.is_text(ours.type):
         return table
     theirs = indexing.plain(table[on].combine_chunks())
     if pa.types.is_integer(theirs.type) or rows.is_text(theirs.type):
         theirs = theirs.cast(ours.type)
-        if not (trimmed := pc.utf8_trim_whitespace(theirs)).equals(theirs):
-            theirs = pc.if_else(pc.is_in(theirs, ours), theirs, trimmed)
+        if not pc.all(known := pc.is_in(theirs, ours), min_count=0).as_py():
+            places = pc.index_in(_plain(theirs), _plain(ours))
+            theirs = pc.if_else(known, theirs, pc.coalesce(ours.take(places), theirs))
     return table.set_column(table.column_names.index(on), on, theirs)
+
+
+def _plain(keys: Any) -> Any:
+    return pc.utf8_normalize(pc.utf8_trim_whitespace(keys), "NFD")
 
 
 def _field_value(field: str, value: Any, classes: Any) -> Any:
@@ -136,4 +142,9 @@ def _field_value(field: str, value: Any, classes: Any) -> Any:
                     "numbers in a Parquet file."
                 )
             return number
+        if not value.strip().lstrip("-").isdecimal():
+            raise OptionError(
+                f"The cls {value!r} is neither a number nor one of the classes "
+                f"{listed(list(map(str, classes)))}."
+            )
     return np.asarray(value) if field.endswith("npy") and isinstance(value, list) else value

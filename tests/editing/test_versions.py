@@ -178,3 +178,15 @@ def test_delete_takes_a_table_a_plain_list_or_keys_and_drop_takes_names(tmp_path
     done = cli("delete", url, tmp_path / "list.txt")
     assert done.returncode == 1 and "no sample with the key '00001'" in done.stderr
     assert Dataset(url).version == 4 and "n" not in Dataset(url).columns
+
+
+def test_keys_and_names_are_found_in_another_case_or_form_of_accents(tmp_path, run):
+    numbered(url := tmp_path / "d", 2, prefix="\u00e9", metadata={"classes": ["cat", "dog"]})
+    (tmp_path / "t.csv").write_text("KEY,N\ne\u030100001,9\n")
+    run("add-columns", url, tmp_path / "t.csv", "--replace")
+    (tmp_path / "t.csv").write_text("KEY,CLS\ne\u030100000,dog\n")
+    run("update", url, tmp_path / "t.csv")
+    assert Dataset(url).index(["cls", "n"]).to_pydict() == {"cls": [1, 1], "n": [None, 9]}
+    (tmp_path / "t.csv").write_text("key,cls\n\u00e900000,cow\n")
+    with pytest.raises(ShardsError, match="'cow' is neither a number nor one of the classes 'cat'"):
+        run("update", url, tmp_path / "t.csv")

@@ -1,7 +1,8 @@
 """Checks of single arguments, with the message that each failure deserves."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
@@ -43,6 +44,15 @@ def byte_size(name: str, value: int | str) -> int:
 def counted(count: int, noun: str, plural: str = "") -> str:
     """A number of things for a message, such as "1 sample" or "1,200 samples"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def nearest(name: str, known: Sequence[str]) -> str:
+    """Sentences that help whoever has given a name that is not among the known ones."""
+    folded = {other.casefold(): other for other in known}
+    near = [repr(folded[n]) for n in get_close_matches(str(name).casefold(), folded, 5, 0.5)]
+    more = f" and {len(known) - 30:,} more" if len(known) > 30 else ""
+    listed = f"It has {', '.join(known[:30])}{more}."
+    return f"{listed} The nearest: {', '.join(near)}." if near else listed
 
 
 def from_extra(module: str, extra: str) -> ModuleType:

@@ -69,8 +69,10 @@ def convert(
         storage_options=storage_options,
     )
     for name in options:
-        choice("An option of convert", name, [f.name for f in dataclasses.fields(Options)])
-    wanted = Options(storage_options=storage_options, **options)
+        known = [f.name for f in dataclasses.fields(Options) if f.name != "block_bytes"]
+        choice("An option of convert", name, known)
+    block_bytes = settings.packing.block_bytes
+    wanted = Options(storage_options=storage_options, block_bytes=block_bytes, **options)
     root = open_storage(dst, storage_options) if dry_run else settings.check_destination()
     with sources.read(src, wanted, root.url()) as source:
         if dry_run:

@@ -10,6 +10,7 @@ from typing import Any
 from shards.errors import SampleError, SourceError
 from shards.format import codecs, images, index
 
+from .columnar_shard import RowBlock
 from .encoding import Encoded, Encoder
 from .jobs.tasks import Item, Problem
 from .sources.base import Split
@@ -28,7 +29,7 @@ class Outline:
         count: Its number of samples, or None if only reading the whole source would tell.
         classes: The names of its classes or categories.
         fields: Those of the first samples.
-        columns: The index's columns, with their types.
+        columns: The index's columns and those of a columnar table, with their types.
         samples: The first few, with a short description of each value.
 
     Example:
@@ -59,12 +60,13 @@ def outline(split: Split, problems: list[Problem]) -> Outline:
     categories = [
         str(each.get("name", each["id"])) for each in split.metadata.get("categories", ())
     ]
+    tabled = split.layout.schema if split.layout else ()
     return Outline(
         split=split.name,
         count=split.count,
         classes=list(split.metadata.get("classes") or categories),
         fields=sorted({field for sample in samples for field in sample.shape.fields}),
-        columns={field.name: str(field.type) for field in encoder.types.schema},
+        columns={field.name: str(field.type) for field in [*encoder.types.schema, *tabled]},
         samples=[
             {"__key__": s.key}
             | dict(zip(s.shape.fields, map(_described, s.shape.fields, s.contents), strict=True))
@@ -76,7 +78,12 @@ def outline(split: Split, problems: list[Problem]) -> Outline:
 def _made(split: Split, item: Item, encoder: Encoder) -> Iterator[Encoded | Problem]:
     try:
         for made in split.make(item.value):
-            yield made if isinstance(made, Problem) else encoder.encode(*made)
+            if isinstance(made, RowBlock):
+                assert split.layout is not None
+                first = split.layout.samples(made.table[:_SAMPLES])
+                yield from (encoder.encode(sample, None) for sample in first)
+            else:
+                yield made if isinstance(made, Problem) else encoder.encode(*made)
     except (SampleError, SourceError) as error:
         yield Problem(item.where, str(error))
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shards.checks import choice, counted
 from shards.errors import ConflictError, OptionError, SampleError, ShardsError
 from shards.format import codecs, index, limits, manifest
+from shards.format.columnar import NUMBER_DIGITS, layout_of
 from shards.storage import Storage
 
 from .keyset import KeySet
@@ -25,13 +27,21 @@ MODES = tuple(_VERBS)
 class Publication(Transaction):
     """A transaction that adds shards to a dataset, or replaces all that it has."""
 
-    def __init__(self, storage: Storage, mode: str, identity: str | None = None) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        mode: str,
+        identity: str | None = None,
+        columnar: manifest.Columnar | None = None,
+    ) -> None:
         self._mode = choice("mode", mode, MODES)
         super().__init__(storage, identity)
         self.keys = KeySet()
         self.schema = index.SAMPLE_SCHEMA
         self.metadata: dict[str, Any] = {}
-        self.requires: list[str] = []
+        self.columnar, self._key_digits = columnar, columnar.key_digits if columnar else None
+        self.first_number = 0  # The key of the first new row, if the keys number the rows.
+        self.requires = [] if columnar is None else [manifest.COLUMNAR]
         self.samples = 0
         self._shards: list[manifest.Shard] = []
         self._parts: list[manifest.Part] = []
@@ -55,6 +65,11 @@ class Publication(Transaction):
         self.metadata |= plain
         self._own_metadata |= plain
 
+    def add_keys(self, keys: pa.ChunkedArray) -> None:
+        """Refuse keys, as they are stored, that have come before. Row numbers cannot have."""
+        if self._key_digits != NUMBER_DIGITS:
+            self.keys.add_all(index.key_texts(keys, self._key_digits).to_pylist())
+
     def check_fields(self, names: Iterable[str]) -> None:
         """Refuse new samples with a field that the dataset stores apart from its samples."""
         if self._computed and (clash := self._computed.intersection(names)):
@@ -68,7 +83,7 @@ class Publication(Transaction):
         if manifest.FOREIGN not in self.requires:
             self.unpublished[written.shard.path] = written.shard.size
         self.check_fields(written.fields)
-        self.schema = index.unify([self.schema, written.samples.schema])
+        self.schema = index.unify([self.schema, _without_key(written.samples)])
         written = written._replace(blocks=written.blocks.copy())  # Ray's arrays are read-only.
         written.blocks["shard"] = len(self._shards)
         self._shards.append(written.shard)
@@ -91,6 +106,7 @@ class Publication(Transaction):
                 samples=len(samples),
                 blocks=self.write_index("blocks", index.block_table(blocks), self._indexed),
                 index=[self.write_index("index", samples, self._indexed)],
+                key_digits=self._key_digits,
             )
         )
         self._own_parts.append((self._parts[-1], blocks))
@@ -115,6 +131,7 @@ class Publication(Transaction):
             shards=self._shards,
             change=f"{_VERBS[self._mode if self.old else 'create']} {counted(own, 'sample')}.",
             lineage=self._lineage,
+            columnar=self.columnar,
         )
         return self.publish(new)
 
@@ -151,6 +168,8 @@ class Publication(Transaction):
                 f"{self.storage.url()} indexes another writer's tars and cannot be appended to. "
                 "Convert it first."
             )
+        if old.columnar != self.columnar:
+            raise OptionError(_unlike(self.storage.url(), old.columnar, self.columnar))
         self.metadata, self.samples = dict(old.metadata), old.samples
         self._shards, self._parts = list(old.shards), list(old.parts)
         self._fields.update(old.fields)
@@ -158,9 +177,35 @@ class Publication(Transaction):
         self._computed = set(manifest.computed_fields(old))
         self.schema = index.unify([self.schema, pa.schema(dict.fromkeys(old.columns, pa.null()))])
         for part in old.parts:
-            table = index.read_part(self.storage, part, list(old.columns))
-            self.schema = index.unify([self.schema, table.schema])
-            self.keys.add_all(table["key"].to_pylist())
+            table = index.read_part(self.storage, part, list(old.columns), as_stored=True)
+            self.schema = index.unify([self.schema, _without_key(table)])
+            self.add_keys(table["key"])
+            if part.key_digits == NUMBER_DIGITS:
+                self.first_number = max(self.first_number, pc.max(table["key"]).as_py() + 1)
+
+
+def _without_key(samples: pa.Table) -> pa.Schema:
+    """The keys are text to every reader, however they are stored."""
+    return samples.drop_columns("key").schema
+
+
+def _unlike(url: str, old: manifest.Columnar | None, new: manifest.Columnar | None) -> str:
+    """Why some samples cannot be appended to a dataset, where at least one side is columnar."""
+    if old is None:
+        return f"{url} is not columnar, unlike the new rows. Leave out --columnar."
+    if new is None:
+        return f"{url} is columnar, unlike the new samples. Append a table with convert --columnar."
+    ours, theirs = ({f.name: f.type for f in layout_of(each).schema} for each in (old, new))
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            return (
+                f"Column {name!r} is {ours.get(name, 'absent')} in {url}, but "
+                f"{theirs.get(name, 'absent')} in the source. Give both the same columns and types."
+            )
+    return (
+        f"{url} has its columns in another order, or another key, label or text column than the "
+        "source. Convert with the same options as before."
+    )
 
 
 def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

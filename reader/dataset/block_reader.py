@@ -4,13 +4,16 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from shards import native
 from shards.errors import StorageError
 from shards.format import blocks, columns, tar
 from shards.format.blocks import Block, Sample
+from shards.format.columnar import Layout, TableRows
 from shards.format.columns import ScannedBlock, Selector
 from shards.format.manifest import Shard
 from shards.storage import Storage, retry
@@ -29,17 +32,17 @@ class BlockReader:
     foreign: bool
     cache: Cache | None
     whole_shards: Cache | None  # Where shards are kept if their server ignores Range.
+    layout: Layout | None = None  # If the blocks are columnar.
 
     def scan(
         self, numbers: slice, rows: np.ndarray, selector: Selector, meter: UsageMeter | None
     ) -> ScannedBlock:
         """Fetch and check consecutive blocks of one shard, and keep some fields of some rows."""
         run = [block for block in map(Block._make, self.table[numbers].tolist()) if block.samples]
-        before = retry.in_this_thread.retries
-        stored, fetched = self._stored(run)
-        if meter is not None:
-            meter.count_block(fetched, retry.in_this_thread.retries - before)
-        self._check(stored, run)
+        if self.layout is not None:
+            table = self.rows(numbers.start, None, rows, meter)
+            return TableRows(table, self.layout, partial(columns.selected, selector=selector))
+        stored = self._fetch(run, meter)
         compression = self.shards[run[0].shard].compression
         raw_size, samples = sum(b.raw_size for b in run), sum(b.samples for b in run)
         with self._naming(run[0]):
@@ -52,19 +55,47 @@ class BlockReader:
             raw = blocks.decompress_briefly(stored, raw_size, compression)
             return columns.scan(raw, samples, rows, selector, foreign=self.foreign)
 
-    def read(self, number: int) -> tuple[bytes, list[Sample]]:
-        """A block's checked tar bytes, and all its samples by the general reader."""
+    def rows(
+        self,
+        number: int,
+        names: Sequence[str] | None,
+        rows: np.ndarray | None,
+        meter: UsageMeter | None = None,
+    ) -> pa.Table:
+        """Some columns of a columnar block, or all, for all its rows or some ascending ones."""
+        assert self.layout is not None
         block = Block(*self.table[number].item())
-        stored, _ = self._stored([block])
+        raw = self._expanded(block, meter)
         with self._naming(block):
-            raw = blocks.expand(stored, block, self.shards[block.shard].compression)
+            table = self.layout.decode(raw, block.samples, names)
+        whole = rows is None or (len(rows) == len(table) and (np.diff(rows) == 1).all())
+        return table if whole else table.take(rows)
+
+    def read(self, number: int) -> tuple[bytes, list[Sample] | pa.Table]:
+        """A block's checked tar bytes, and all its samples by the general reader, or its table."""
+        block = Block(*self.table[number].item())
+        raw = self._expanded(block, None)
+        with self._naming(block):
+            if self.layout is not None:
+                return raw, self.layout.decode(raw, block.samples)
             return raw, blocks.samples(raw, block.samples, foreign=self.foreign)
 
-    def _check(self, stored: bytes, run: list[Block]) -> None:
+    def _expanded(self, block: Block, meter: UsageMeter | None) -> bytes:
+        stored, compression = self._fetch([block], meter), self.shards[block.shard].compression
+        with self._naming(block):
+            return bytes(blocks.decompress_briefly(stored, block.raw_size, compression))
+
+    def _fetch(self, run: list[Block], meter: UsageMeter | None) -> bytes:
+        """Consecutive blocks as they are stored, checked."""
+        before = retry.in_this_thread.retries
+        stored, fetched = self._stored(run)
+        if meter is not None:
+            meter.count_block(fetched, retry.in_this_thread.retries - before)
         for block, piece in zip(run, _pieces(stored, run), strict=True):
             if len(piece) != block.size or blocks.checksum(piece) != block.checksum:
                 with self._naming(block):
                     blocks.check(piece, block)
+        return stored
 
     def _stored(self, run: list[Block]) -> tuple[bytes, int]:
         """Consecutive blocks as they are stored, and how many bytes had to be fetched for them."""

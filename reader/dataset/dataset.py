@@ -4,6 +4,7 @@ import copy
 import logging
 import operator
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -144,7 +145,7 @@ class Dataset:
     def filter(self, condition: pc.Expression | Sequence[bool] | np.ndarray) -> "Dataset":
         """A view of the samples that meet an Arrow expression over the index, or a mask."""
         if isinstance(condition, pc.Expression):
-            rows = meeting(condition, self.columns, self._view.columns, len(self))
+            rows = meeting(condition, self._view.readable_columns, self._view.columns, len(self))
             return Dataset._of(self._view.take(rows))
         mask = np.asarray(condition)
         if mask.shape != (len(self),) or (mask.size and mask.dtype != bool):
@@ -264,10 +265,17 @@ class Dataset:
 
     @cached_property
     def _keys(self) -> tuple[pa.Array, np.ndarray]:
-        keys = self.index("key")["key"].cast(pa.large_string()).combine_chunks()
+        keys = self._view.stored_keys()
+        keys = keys.cast(pa.large_string() if self._view.key_digits is None else pa.int64())
+        keys = keys.combine_chunks()
         return keys, pc.sort_indices(keys).to_numpy()
 
-    def _search(self, key: str) -> int | None:
+    def _search(self, text: str) -> int | None:
+        key: Any = text
+        if (digits := self._view.key_digits) is not None:
+            key = int(text) if re.fullmatch(r"-?[0-9]{1,20}", text) else 0
+            if str(key).zfill(digits) != text:
+                return None
         keys, order = self._keys
         at = bisect_left(order, key, key=lambda position: keys[position].as_py())
         return int(order[at]) if at < len(order) and keys[order[at]].as_py() == key else None
@@ -284,7 +292,8 @@ def meeting(
 ) -> np.ndarray:
     """Which of `count` rows meet a condition on the columns `names`, which `read` gives."""
     # Arrow does not say which columns an expression uses, but it prints their names.
-    used = [name for name in names if name in str(condition)]
+    text = str(condition)
+    used = [name for name in names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
     table, numbers = read(used), pa.array(np.arange(count))
     table = table.append_column("__row__", numbers) if used else pa.table({"__row__": numbers})
     try:

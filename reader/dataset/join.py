@@ -20,7 +20,7 @@ def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:
     choice("repeated", repeated, ("raise", "first", "last"))
     table = table_of(table, on)
     for name in table.column_names:
-        taken = name in view.column_names or name in view.field_names or name.startswith("__")
+        taken = name in view.readable_columns or name in view.field_names or name.startswith("__")
         if name != on and taken:
             raise OptionError(f"The dataset already uses the name {name!r}. Rename that column.")
     ours, theirs = comparable(view.columns([on])[on], table[on], on)

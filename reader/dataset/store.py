@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from shards import native
 from shards.errors import OptionError
-from shards.format import columns, computed, images, index, manifest, versions
+from shards.format import columnar, columns, computed, images, index, manifest, versions
 from shards.format.blocks import Block
 from shards.format.columns import ScannedBlock, Selector
+from shards.format.rows import METADATA
 from shards.lazy import cached_property
 from shards.storage import Storage
+from shards.threads import in_threads
 
 from ..pipeline.stats import UsageMeter
 from ..plan.arrays import Ints, edges_of
@@ -21,6 +24,7 @@ from .cache import Cache
 
 _JOINED_BYTES = 1 << 20  # A computed field's small blocks are read together, up to about this much.
 _LEAST_JOINED_BLOCKS = 32  # In a small dataset fewer are joined, so that workers can share them.
+_LEAST_ROW_BYTES = 128  # Shuffling a row takes about this much, however narrow it is.
 
 
 class Store:
@@ -44,6 +48,24 @@ class Store:
     @cached_property
     def version(self) -> int:
         return versions.number_of(self.storage, self.manifest)
+
+    @property
+    def layout(self) -> columnar.Layout | None:
+        """What the blocks hold, if the dataset is columnar."""
+        return columnar.layout_of(self.manifest.columnar) if self.manifest.columnar else None
+
+    @cached_property
+    def table_columns(self) -> dict[str, pa.DataType]:
+        """The type of each column in a columnar dataset's blocks."""
+        if (layout := self.layout) is None:
+            return {}
+        return {name: layout.block_schema.field(name).type for name in layout.schema.names}
+
+    def has_copy_of(self, name: str) -> bool:
+        """Whether the index has one of the table's columns under the same name and type."""
+        copies = self.manifest.metadata.get(METADATA, {}).get("index", {})
+        same_type = self.manifest.columns.get(name) == str(self.table_columns[name])
+        return same_type and copies.get(name) == name
 
     def reading(self, fields: Collection[str] | None) -> "Store":
         """The same data, for a reader that needs only these fields. Its blocks may be others."""
@@ -85,10 +107,17 @@ class Store:
     @cached_property
     def blocks(self) -> np.ndarray:
         """What is read at once, as a block table whose sizes count all the fields that are read."""
-        if not self.computed_fields:
+        if not self.computed_fields and self.layout is None:
             return self.sample_blocks
         table = self.sample_blocks[self._edges[:-1]]
         table["samples"] = np.diff(self.first_rows[self._edges])
+        if self.layout is not None:  # What counts for a window is the rows' size in memory.
+            widths = np.array(
+                [max(s.row_bytes or 0, _LEAST_ROW_BYTES) for s in self.manifest.shards]
+            )
+            table["raw_size"] = widths.astype(np.int64)[table["shard"]] * table["samples"]
+        if not self.computed_fields:
+            return table
         for name in ("size", "raw_size"):
             sizes = sum(layer.blocks[name] for layer in self.layers.values())
             table[name] = table[name] * self.reads_samples + np.add.reduceat(
@@ -124,7 +153,7 @@ class Store:
         found: dict[str | None, BlockReader] = {}
         if self.reads_samples:
             own = self.manifest.shards, self.sample_blocks
-            found[None] = BlockReader(self.shard_storage, *own, self._foreign, *caches)
+            found[None] = BlockReader(self.shard_storage, *own, self._foreign, *caches, self.layout)
         for field, layer in self.layers.items():
             found[field] = BlockReader(self.storage, layer.shards, layer.blocks, False, *caches)
         return found
@@ -156,22 +185,58 @@ class Store:
             return None
         return self._cache or Cache.temporary()
 
-    def columns(self, names: Sequence[str], rows: np.ndarray | None) -> pa.Table:
-        """Columns of all rows, or of some in ascending order. Other parts are not read."""
+    def columns(
+        self, names: Sequence[str], rows: np.ndarray | None, as_stored: bool = False
+    ) -> pa.Table:
+        """Columns of all rows, or of some in ascending order. Only what holds these is read.
+
+        Those of a columnar dataset's table that the index lacks come from the blocks.
+        """
+        indexed = self.manifest.columns.keys() - {"width", "height"}
+        tabled = [name for name in names if name in self.table_columns and name not in indexed]
+        if not tabled:
+            return self._from_index(names, rows, as_stored)
+        found = dict(zip(tabled, self._from_blocks(tabled, rows).columns, strict=True))
+        if others := [name for name in names if name not in found]:
+            found.update(
+                zip(others, self._from_index(others, rows, as_stored).columns, strict=True)
+            )
+        return pa.table({name: found[name] for name in names})
+
+    def _from_blocks(self, names: list[str], rows: np.ndarray | None) -> pa.Table:
+        reader, starts = self.reading(["json"]).readers[None], self.first_rows
+        edges = starts if rows is None else rows.searchsorted(starts)
+
+        def read(number: int) -> pa.Table:
+            own = None if rows is None else rows[edges[number] : edges[number + 1]] - starts[number]
+            return reader.rows(number, names, own)
+
+        tables = in_threads(read, np.flatnonzero(np.diff(edges)).tolist())
+        empty = pa.schema({name: self.table_columns[name] for name in names}).empty_table()
+        return pa.concat_tables(tables) if tables else empty
+
+    def table(
+        self, number: int, names: Sequence[str], rows: np.ndarray, meter: UsageMeter | None
+    ) -> pa.Table:
+        """Fetch and check a columnar block, and decode some columns of some of its rows."""
+        return self.readers[None].rows(number, names, rows, meter)
+
+    def _from_index(
+        self, names: Sequence[str], rows: np.ndarray | None, as_stored: bool
+    ) -> pa.Table:
+        read = partial(index.read_part, self.storage, columns=names, as_stored=as_stored)
         tables = []
         start = 0
         for part in self.manifest.parts:
             if rows is None:
-                tables.append(index.read_part(self.storage, part, names))
+                tables.append(read(part))
             elif len(inside := rows[slice(*rows.searchsorted([start, start + part.samples]))]):
-                tables.append(index.read_part(self.storage, part, names).take(inside - start))
+                tables.append(read(part).take(inside - start))
             start += part.samples
-        return index.stack(tables) if tables else self._no_rows(names)
-
-    def _no_rows(self, names: Sequence[str]) -> pa.Table:
         if self.manifest.parts:
-            return index.read_part(self.storage, self.manifest.parts[0], names).take(np.arange(0))
+            return index.stack(tables or [read(self.manifest.parts[0]).take(np.arange(0))])
         known = dict(zip(index.SAMPLE_SCHEMA.names, index.SAMPLE_SCHEMA.types, strict=True))
+        known |= {"key": pa.null()} if as_stored else {}
         return pa.schema({name: known.get(name, pa.null()) for name in names}).empty_table()
 
     @property

@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
+from shards.checks import nearest
 from shards.errors import OptionError
 from shards.format import index, manifest
 from shards.lazy import cached_property
@@ -41,6 +42,22 @@ class View:
         stored = [name for store in self.stores for name in store.manifest.columns]
         return list(dict.fromkeys([*stored, *self.joined]))
 
+    @property
+    def readable_columns(self) -> list[str]:
+        """The index's columns, and then those that only a columnar dataset's blocks have."""
+        tabled = [name for store in self.stores for name in store.table_columns]
+        return list(dict.fromkeys([*self.column_names, *tabled]))
+
+    @property
+    def key_digits(self) -> int | None:
+        """If all stores hold their keys as whole numbers and spell them alike, their digits."""
+        digits = {store.layout.stored.key_digits if store.layout else None for store in self.stores}
+        return digits.pop() if len(digits) == 1 else None
+
+    def stored_keys(self) -> pa.ChunkedArray:
+        """The keys: as whole numbers if there are `key_digits`, and else as text."""
+        return self._stored(["key"], self.key_digits is not None)["key"]
+
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.rows is None else self.rows[positions]
 
@@ -66,26 +83,26 @@ class View:
 
     def columns(self, names: Sequence[str]) -> pa.Table:
         """Index columns, with a row for each position."""
-        known = dict.fromkeys(self.column_names)
+        known = dict.fromkeys(self.readable_columns)
         for name in names:
             if name not in known:
-                raise OptionError(f"The index has no column {name!r}. It has {', '.join(known)}.")
+                raise OptionError(f"The index has no column {name!r}. {nearest(name, list(known))}")
         stored = [name for name in dict.fromkeys(names) if name not in self.joined]
         found = dict(zip(stored, self._stored(stored).columns, strict=True)) if stored else {}
         found |= self.joined
         return pa.table({name: found[name] for name in names})
 
-    def _stored(self, names: list[str]) -> pa.Table:
+    def _stored(self, names: list[str], as_stored: bool = False) -> pa.Table:
         if self.rows is None:
-            return index.stack([store.columns(names, None) for store in self.stores])
+            return index.stack([store.columns(names, None, as_stored) for store in self.stores])
         if (self.rows[1:] < self.rows[:-1]).any():
             rows, places = np.unique(self.rows, return_inverse=True)
-            return View(self.stores, rows)._stored(names).take(places)
+            return View(self.stores, rows)._stored(names, as_stored).take(places)
         tables = []
         start = 0
         for store in self.stores:
             low, high = self.rows.searchsorted([start, start + store.manifest.samples])
-            tables.append(store.columns(names, self.rows[low:high] - start))
+            tables.append(store.columns(names, self.rows[low:high] - start, as_stored))
             start += store.manifest.samples
         return index.stack(tables)
 

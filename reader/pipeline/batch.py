@@ -59,7 +59,7 @@ class Batch:
         }
 
     def samples(self) -> list[Any]:
-        """A dict or a tuple for each row. None shares memory with a stacked column."""
+        """A dict or a tuple for each row. None shares memory with a stacked tensor."""
         if isinstance(self.columns, tuple):
             return list(zip(*map(_values, self.columns), strict=True))
         columns = {name: _values(column) for name, column in self.columns.items()}
@@ -67,4 +67,6 @@ class Batch:
 
 
 def _values(column: Any) -> list[Any]:
-    return column if isinstance(column, list) else [row.clone() for row in column]
+    if isinstance(column, list):
+        return column
+    return [row.clone() if hasattr(row, "clone") else row for row in column]

@@ -12,6 +12,7 @@ from shards.errors import OptionError
 from shards.format.columns import columns_of
 
 from .batch import Allocator
+from .table_values import Keys, Ragged, RaggedRow
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 _NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.int64: "i8"}
@@ -19,7 +20,18 @@ _NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", tor
 
 def collate(columns: Any, allocate: Allocator) -> Any:
     """Stack numbers and arrays into tensors, and leave all else in lists, column by column."""
-    return _by_column(columns, lambda name, values: {name: _stacked(name, values, allocate)})
+
+    def column(name: Any, values: Any) -> dict[Any, Any]:
+        if isinstance(values, list) and type(values[0]) is RaggedRow and values[0].ndim:
+            values = Ragged.of(values)
+        if not isinstance(values, Ragged):
+            return {name: _stacked(name, values, allocate)}
+        joined, lengths = torch.from_numpy(values.values), torch.from_numpy(values.lengths)
+        if isinstance(columns, dict):
+            return {name: joined, f"{name}_lengths": lengths}
+        return {name: (joined, lengths)}
+
+    return _by_column(columns, column)
 
 
 def as_columns(samples: Sequence[Any]) -> Any:
@@ -74,8 +86,10 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
-    if isinstance(values, torch.Tensor):  # A batch stage has written it in place.
+    if isinstance(values, torch.Tensor | Keys):  # A batch stage has written it in place.
         return values
+    if isinstance(values, np.ndarray):
+        return torch.from_numpy(values)
     if isinstance(values[0], _NUMBERS) and all(
         issubclass(k, _NUMBERS) for k in {*map(type, values)}
     ):

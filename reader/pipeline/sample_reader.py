@@ -19,7 +19,9 @@ from ..plan.packing import AspectPacker
 from ..plan.passes import Catalog
 from ..plan.weighting import Weighting
 from .batch import Batch
+from .column_reader import ColumnReader
 from .stats import UsageMeter
+from .table_outputs import Wanted
 
 _QUICK_TYPES = (pa.large_string(), pa.string(), pa.int64(), pa.uint64(), pa.float64())
 
@@ -40,6 +42,8 @@ class SampleReader:
         fields: Sequence[str] | None,
         mixed: bool,
         weighting: Weighting | None = None,
+        wanted: Wanted | None = None,
+        fill: Any = None,
     ) -> None:
         self.view = view = chain(sources)
         self.aspects: AspectPacker | None = None
@@ -59,13 +63,19 @@ class SampleReader:
         spans = list(map(range, firsts, firsts[1:]))
         self.catalog = Catalog(starts, sizes, spans, weighting=weighting)
         self._reorders = any(store.computed_fields for store in view.stores)
-        self._fields, names = _resolve(view, fields)
+        self._fields, names = _resolve(
+            view, () if fields is None and wanted is not None else fields
+        )
         self._selector = partial(columns.select, None if self._fields is None else (*self._fields,))
         needs_blocks = self._fields != []
-        names = names if needs_blocks else list(dict.fromkeys([*names, "key"]))
+        self.table = None if wanted is None else ColumnReader(view, wanted, fill, not needs_blocks)
+        for name in set(self.table.names if self.table else ()) & {*self.field_names, *names}:
+            raise OptionError(f"Both fields and columns give {name!r}. Rename it in columns=.")
+        needs_keys = not needs_blocks and self.table is None
+        names = list(dict.fromkeys([*names, "key"])) if needs_keys else names
         table = view.columns(names).combine_chunks() if names else None
         self.columns = {name: table[name] for name in names if table is not None}
-        self._keys = None if needs_blocks else self.columns["key"]
+        self._keys = self.columns["key"] if needs_keys else None
         if fields is not None and "key" not in ([fields] if isinstance(fields, str) else fields):
             self.columns.pop("key", None)
         self._source_starts = starts[firsts]
@@ -74,6 +84,16 @@ class SampleReader:
     def field_names(self) -> list[str]:
         """The stored fields that samples may have."""
         return self.view.field_names if self._fields is None else self._fields
+
+    @property
+    def plain_names(self) -> list[str]:
+        """The entries of a sample that hold values, and not a field's bytes."""
+        return [*self.columns, *(self.table.names if self.table else ())]
+
+    @property
+    def index_values(self) -> dict[str, pa.ChunkedArray]:
+        """The index columns that reach the samples, with a value for each position."""
+        return self.columns | (self.table.held if self.table else {})
 
     @property
     def repeats_rows(self) -> bool:
@@ -95,21 +115,34 @@ class SampleReader:
         """Read the samples `ids`, which ascend and lie in one block and one pass."""
         if self._keys is not None:  # All that is wanted is in the index.
             return None
-        rows = self.view.rows_at(ids % self.catalog.positions) - self._first_rows[block]
+        positions = ids - ids[0] // self.catalog.positions * self.catalog.positions
+        rows = self.view.rows_at(positions) - self._first_rows[block]
         store, number = self.view.home_of(block if self._blocks is None else self._blocks[block])
-        return store.scan(number, rows, self._selector, meter)
+        if self.table is None:
+            return store.scan(number, rows, self._selector, meter)
+        records = self.table.scan(store, number, rows, positions, meter)
+        return (
+            (store.scan(number, rows, self._selector, meter), records) if self._fields else records
+        )
 
     def batch(
         self, ids: Ints, scanned: list[ScannedBlock], rows: Ints, seeding: Seeding | None
     ) -> Batch:
         """Take the samples `ids` out of their blocks, and add what the index and the plan know."""
         positions = ids % self.catalog.positions
-        if self._keys is None:
+        records = scanned
+        if self.table is not None and self._fields:
+            scanned, records = map(list, zip(*scanned, strict=True))
+        if self._fields != []:
             found, has_gaps = columns.gather(scanned, rows, release=True)
+        elif self._keys is None:
+            found, has_gaps = {}, False
         else:
             found, has_gaps = {"__key__": _values_at(self._keys, positions)}, False
         if has_gaps or self._reorders:  # Or neighbours and shards would decide the fields' order.
             found = {name: found[name] for name in sorted(found, key=self._place_of)}
+        if self.table is not None:
+            found |= self.table.gather(records, rows, positions)
         if self.aspects is not None:
             buckets = self.aspects.buckets[positions].tolist()
             found["__shape__"] = [self.aspects.shapes[bucket] for bucket in buckets]
@@ -129,9 +162,9 @@ class SampleReader:
     def _seeds(self, ids: Ints, seeding: Seeding) -> list[int]:
         """Each sample's seed, which follows from the stream's seed, the pass and the stored row."""
         passes, positions = np.divmod(ids, self.catalog.positions)
-        keys = np.array(
-            [_transform_key(seeding.seed, number) for number in passes.tolist()], np.uint64
-        )
+        numbers = sorted(set(passes.tolist()))
+        keys = np.array([_transform_key(seeding.seed, number) for number in numbers], np.uint64)
+        keys = keys[np.searchsorted(numbers, passes)]
         rows = self.view.rows_at(positions)
         if self.catalog.weighting is not None:
             keys ^= scramble(positions, 0)
@@ -167,6 +200,8 @@ def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None
     indexed = set(view.column_names)
     for name in names:
         if name not in stored and name not in indexed and view.stored_rows:
+            if name in view.readable_columns:
+                raise OptionError(f"{name!r} is a column of the table. Ask for it with columns=.")
             raise OptionError(
                 f"There is no field or column {name!r}. The fields are {', '.join(stored)}, "
                 f"and the columns are {', '.join(view.column_names)}."

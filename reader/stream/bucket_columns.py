@@ -42,7 +42,7 @@ def with_sizes_read(view: View, buckets: Buckets | AspectBuckets | None) -> View
     names = ["height", "width"]
     if isinstance(buckets, Buckets):
         names = [*buckets.by, *edges_by_column(buckets)]
-    table = view.columns([name for name in dict.fromkeys(names) if name in view.column_names])
+    table = view.columns([name for name in dict.fromkeys(names) if name in view.readable_columns])
     return view.with_columns(dict(zip(table.column_names, table.columns, strict=True)))
 
 

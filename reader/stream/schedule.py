@@ -17,6 +17,7 @@ from shards.threads import in_threads
 from ..dataset.dataset import Dataset
 from ..dataset.view import View
 from ..pipeline.sample_reader import SampleReader
+from ..pipeline.table_outputs import Wanted
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
@@ -57,6 +58,8 @@ class Schedule:
         steps_per_epoch: int | None,
         fields: Sequence[str] | None = None,
         weights: Any = None,
+        columns: Wanted | None = None,
+        fill: Any = None,
     ) -> None:
         self.layout = _layout(batch_size, buckets, window, drop_last)  # Of one rank and worker.
         seed = whole("seed", seed, 0)
@@ -71,10 +74,13 @@ class Schedule:
             "seed": seed,
             "window": window,
             "fields": fields,
+            "columns": columns,
+            "fill": fill,
         }
-        views = [
-            view.reading([fields] if isinstance(fields, str) else fields) for view in mixed.views
-        ]
+        if fill is not None and columns is None:
+            raise OptionError("fill says what stands for a null in columns=, so it needs those.")
+        read = [fields] if isinstance(fields, str) else fields
+        views = [view.reading(_with_table(view, read, columns)) for view in mixed.views]
         if weights is not None:
             if self.is_mix:
                 raise OptionError(
@@ -91,7 +97,7 @@ class Schedule:
         if weighting is not None:
             chances = manifest.digest(weighting.chances.astype("<i4").tobytes())
             self._weighting = manifest.combine([chances, str(seed)])
-        self.reader = SampleReader(views, fields, self.is_mix, weighting)
+        self.reader = SampleReader(views, fields, self.is_mix, weighting, columns, fill)
         self._check_weights(mixed.weights)
         packer, self._buckets = None, None
         if buckets is not None:
@@ -124,7 +130,7 @@ class Schedule:
     def settings_of_samples(self) -> list[Any]:
         """The options that decide what a sample looks like when it reaches its batch."""
         shapes = self.buckets if isinstance(self.buckets, AspectBuckets) else None
-        return [self._options["fields"], self._options["seed"], shapes]
+        return [*(self._options[name] for name in ("fields", "columns", "fill", "seed")), shapes]
 
     def once_over(self, view: View) -> "Schedule":
         """A schedule with the same batches and fields, for all of another view in stored order."""
@@ -248,6 +254,16 @@ class Schedule:
             and all(len(leg.starts) > 1 or leg.stops[0] - leg.starts[0] <= sizes[0] for leg in legs)
             and marks == sorted(marks)
         )
+
+
+def _with_table(
+    view: View, fields: Sequence[str] | None, columns: Wanted | None
+) -> Sequence[str] | None:
+    """The fields whose shards a stream reads. A table's columns lie where its `json` does."""
+    if columns is None:
+        return fields
+    tabled = any(store.layout for store in view.stores)
+    return [*(fields or ()), "json"] if tabled else fields or ()
 
 
 def _layout(

@@ -24,6 +24,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.view import View
 from ..decode.decoder import Decoder, Handler, mask_fields
 from ..pipeline.stages import Pipeline, SampleStage, Stage, checked, regroup
+from ..pipeline.table_outputs import Wanted
 from ..pipeline.worker import Steps, Worker
 from ..plan.options import AspectBuckets, Buckets
 from ..plan.records import Layout, Position, WorkerId
@@ -57,6 +58,8 @@ class Stream(IterableDataset[Any]):
         pad: bool = True,
         steps_per_epoch: int | None = None,
         fields: Sequence[str] | None = None,
+        columns: Wanted | None = None,
+        fill: Any = None,
         weights: str | ArrayLike | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -86,6 +89,8 @@ class Stream(IterableDataset[Any]):
             steps_per_epoch=steps_per_epoch,
             fields=fields,
             weights=weights,
+            columns=columns,
+            fill=fill,
         )
         self._worker = Worker(
             reader=schedule.reader,
@@ -166,7 +171,7 @@ class Stream(IterableDataset[Any]):
             pre=pre,
             post=post,
             only=only,
-            columns=reader.columns,
+            columns=reader.plain_names,
             allow_pickle=allow_pickle,
             masks=mask_fields(masks, reader.view, fields),
         )

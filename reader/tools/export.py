@@ -16,6 +16,7 @@ from shards.format.blocks import Sample
 from shards.storage import Location
 
 from ..dataset.dataset import Dataset
+from ..plan.arrays import run_edges, slices
 from .filenames import FileNames
 
 _GROUP_BYTES = 16 << 20
@@ -78,19 +79,34 @@ def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.T
     joined = [name for name in dataset.columns if name not in derived or name in edited]
     columns = {name: dataset.index(name)[name] for name in joined}
     gained = rows.fields_beyond(dataset.fields, description)
-    for start, group in _groups(dataset):
-        table = rows.restore(group, description)
-        for field in gained:
-            values = pa.array([sample.get(field) for sample in group], pa.binary())
-            table = table.append_column(_free(field, "field_", table.column_names), values)
+    for start, table in _tables(dataset, description, gained):
         for name, column in columns.items():
-            values = column.slice(start, len(group))
+            values = column.slice(start, len(table))
             if name in edited:
                 place = table.column_names.index(copies[name])
                 table = table.set_column(place, copies[name], values)
             else:
                 table = table.append_column(_free(name, "index_", table.column_names), values)
         yield table
+
+
+def _tables(
+    dataset: Dataset, description: Mapping[str, Any], fields: list[str]
+) -> Iterator[tuple[int, pa.Table]]:
+    """The rows of each row group with some more fields, and the row at which it starts."""
+    (store,) = dataset._view.stores
+    if store.layout is not None and len(dataset) and not fields:
+        sizes = store.blocks["raw_size"]
+        for run in slices(run_edges(sizes.cumsum() // (4 * _GROUP_BYTES))):
+            blocks = [store.readers[None].rows(n, None, None) for n in range(run.start, run.stop)]
+            yield int(store.first_rows[run.start]), store.layout.as_given(pa.concat_tables(blocks))
+        return
+    for start, group in _groups(dataset):
+        table = rows.restore(group, description)
+        for field in fields:
+            values = pa.array([sample.get(field) for sample in group], pa.binary())
+            table = table.append_column(_free(field, "field_", table.column_names), values)
+        yield start, table
 
 
 def _as_stored(dataset: Dataset, labelled: int) -> Iterator[pa.Table]:

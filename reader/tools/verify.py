@@ -101,6 +101,12 @@ class _Check(NamedTuple):
                 self.sound[own] = False
                 continue
             digests.append(manifest.digest(raw))
+            if reader.layout is not None:
+                keys = None if self.rows is None else self.rows["key"][own[0] : own[-1] + 1]
+                if keys is not None and not keys.equals(reader.layout.keys(samples)):
+                    damage.append(f"{url}: the index has other keys than block {number:,} has.")
+                    self.sound[own] = False
+                continue
             indexed: list[dict[str, object]] = [{}] * len(own)
             if self.rows is not None:
                 indexed = self.rows[own[0] : own[-1] + 1].take(own - own[0]).to_pylist()

@@ -50,6 +50,7 @@ def convert(
     index: Annotated[
         list[str] | None, option("Put a column in the index. Repeatable.", metavar="COLUMN")
     ] = None,
+    columnar: Annotated[bool, option("Store a table by columns, for speed.", "--columnar")] = False,
     delimiter: Annotated[str | None, option("A CSV file's separator.")] = None,
     decimal: Annotated[str | None, option("A CSV file's decimal mark: . or ,")] = None,
     header: Annotated[

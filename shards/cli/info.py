@@ -22,7 +22,7 @@ def info(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset holds, from its manifest alone."""
-    from shards.format import manifest, versions
+    from shards.format import columnar, manifest, versions
     from shards.storage import open_storage
 
     storage = open_storage(dataset, storage_options(storage_option))
@@ -32,6 +32,8 @@ def info(
     size, raw_size = sum(s.size for s in shards), sum(s.raw_size for s in shards)
     compression = " and ".join(sorted({shard.compression for shard in shards})) or "none"
     pattern = _pattern([shard.path for shard in found.shards])
+    schema = columnar.layout_of(found.columnar).schema if found.columnar else ()
+    table = {field.name: str(field.type) for field in schema}
     result = {
         "url": storage.url(),
         "version": version,
@@ -46,6 +48,7 @@ def info(
         "fields": found.fields,
         "computed_fields": computed,
         "columns": found.columns,
+        "table": table or None,
         "metadata": found.metadata,
     }
     fields = [f if n == found.samples else f"{f} (in {n:,})" for f, n in found.fields.items()]
@@ -60,6 +63,7 @@ def info(
         "fields": ", ".join(fields),
         "computed": ", ".join(computed),
         "columns": ", ".join(f"{name} ({kind})" for name, kind in found.columns.items()),
+        "table": ", ".join(f"{name} ({kind})" for name, kind in table.items()),
         "metadata": "; ".join(f"{name}: {_brief(value)}" for name, value in metadata.items()),
         "content id": f"{found.content_id} (format version {found.version})",
     }

@@ -18,7 +18,7 @@ from shards.storage import Location, open_storage
 from shards.writer.publish import checked_metadata
 from shards.writer.transaction import Transaction
 
-from . import matching, new_columns, table_rows, updates
+from . import columnar_blocks, matching, new_columns, table_rows, updates
 from .changes import Cells, Changes
 from .next_version import NextVersion
 
@@ -84,7 +84,7 @@ class Editor:
         if not names:
             raise OptionError(f"The table has no column but {on!r}, so there is nothing to add.")
         for name in names:
-            new_columns.check_name(name, self._fields)
+            new_columns.check_name(name, self._fields, self._store.table_columns)
             in_every_index = name in index.SAMPLE_SCHEMA.names
             unused = in_every_index and self._column(name).null_count == len(self._deleted)
             if name in self._columns and not replace and not unused:
@@ -126,10 +126,13 @@ class Editor:
             label = columns.pop("cls")
             if fields.setdefault("cls", label) != label:
                 raise OptionError(f"Sample {key!r}: the field cls and the column cls differ.")
+        tabled = {n: columns.pop(n) for n in list(columns) if n in self._store.table_columns}
         for name in columns:
             self._check_known(name)
             new_columns.check_name(name, self._fields)
-        changed, derived = self._changed_fields(row, fields) if fields else ({}, {})
+        changed, derived = (
+            self._changed_fields(row, fields, tabled) if fields or tabled else ({}, {})
+        )
         cells = {name: self._cell(name, values) for name, values in derived.items()}
         cells |= {
             n: self._cell(n, new_columns.array_of(n, [value])) for n, value in columns.items()
@@ -161,7 +164,7 @@ class Editor:
         self._check_open()
         self._check_ours()
         if isinstance(keys, pc.Expression):
-            rows = meeting(keys, list(self._columns), self._table, len(self._deleted))
+            rows = meeting(keys, self._readable, self._table, len(self._deleted))
             rows = rows[~self._deleted[rows]]
         else:
             places = matching.matches(self._column("key"), matching.keys_of(keys), "key", self._url)
@@ -189,6 +192,11 @@ class Editor:
                 raise OptionError(
                     f"The field {name!r} is stored inside the samples, so only writing all of them "
                     "again can drop it. Leave it out when reading, with Stream(fields=...)."
+                )
+            if name in self._store.table_columns and name not in self._columns:
+                raise OptionError(
+                    f"The column {name!r} is stored in the blocks, so only converting again can "
+                    "drop it. A Stream decodes only the columns that it is asked for."
                 )
             if name not in self._computed:
                 self._check_known(name)
@@ -244,6 +252,11 @@ class Editor:
         elif self._state == "open":
             self._state = "abandoned after an error"
 
+    @property
+    def _readable(self) -> list[str]:
+        """The index's columns, and those of a columnar dataset's table."""
+        return [*self._columns, *(n for n in self._store.table_columns if n not in self._columns)]
+
     def _description(self) -> str:
         """What the version changes, for `shards history`."""
         changes, old = self._changes, self._store.manifest
@@ -261,7 +274,7 @@ class Editor:
         return " ".join(phrase for phrase, applies in phrases.items() if applies)
 
     def _changed_fields(
-        self, row: int, fields: dict[str, Any]
+        self, row: int, fields: dict[str, Any], tabled: dict[str, Any]
     ) -> tuple[dict[str, bytes | None], dict[str, pa.Array]]:
         """The fields of a sample that get other bytes, and the index values that follow them."""
         self._check_ours()
@@ -276,7 +289,11 @@ class Editor:
             for name in fields.keys() & self._columns.keys() - self._fields - {"cls", images.MAIN}:
                 raise SampleError(f"{name!r} is an index column. Give it under columns=")
             new = updates.updated(old, fields, self._computed)
+            if (layout := self._store.layout) and tabled:
+                new["json"] = columnar_blocks.with_values(new, tabled, layout)
             copies = table_rows.follow(old, new, self._store.manifest.metadata)
+            if layout:
+                columnar_blocks.check_fields(new, self._computed, layout)
         except SampleError as error:
             raise SampleError(f"Sample {old['__key__']!r}: {error}.") from error.__cause__
         columns = {name: values for name, values in copies.items() if name in self._columns}
@@ -311,6 +328,14 @@ class Editor:
 
     def _column(self, name: str) -> pa.ChunkedArray:
         """A column as it is now, with the deleted samples still in it."""
+        if (
+            (layout := self._store.layout)
+            and name in layout.schema.names
+            and name not in self._columns
+        ):
+            return columnar_blocks.as_updated(
+                name, self._whole_column(name), self._changes.samples, layout
+            )
         self._check_known(name)
         column = self._whole_column(name)
         return self._cells_of(name).put_into(column) if name in self._cells else column

@@ -8,16 +8,20 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shards.errors import OptionError, SampleError
-from shards.format import images, index
-from shards.writer.sources.formats.table import indexing
+from shards.format import images, index, rows
 
 _UNUSABLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-def check_name(name: Any, fields: Collection[str]) -> None:
-    """Refuse a name that no column may have beside these fields."""
+def check_name(name: Any, fields: Collection[str], tabled: Collection[str] = ()) -> None:
+    """Refuse a name that no index column may have beside these fields and a table's columns."""
     if not isinstance(name, str) or name in ("", "key") or name.startswith("__"):
         raise OptionError(f"{name!r} cannot name a new column: 'key' and '__...' are reserved.")
+    if name in tabled:
+        raise OptionError(
+            f"{name!r} is a column in the table's blocks. Change its rows with update, or give the "
+            "new column another name."
+        )
     main = images.main_field(fields)
     if name in fields or (main and name == images.MAIN):
         raise OptionError(
@@ -32,7 +36,7 @@ def storable(name: str, column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
     """The same values in the type that the Writer would give them, so that more can be appended."""
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     try:
-        column = pa.chunked_array([indexing.plain(c) for c in chunks or [pa.nulls(0, column.type)]])
+        column = pa.chunked_array([rows.plain(c) for c in chunks or [pa.nulls(0, column.type)]])
         if name in index.SAMPLE_SCHEMA.names:
             return fitted(name, column, index.SAMPLE_SCHEMA.field(name).type)
         if types.is_float16(column.type):

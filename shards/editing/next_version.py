@@ -78,6 +78,7 @@ class NextVersion:
                 samples=samples,
                 old=samples,
                 is_computed=False,
+                layout=self._store.layout,
                 kept=kept,
                 updates=updates,
             )
@@ -95,7 +96,8 @@ class NextVersion:
             f: self._field(f, part, rows, span, samples, kept) for f in sorted(self._computed)
         }
         fields_present = {name: field for name, field in fields.items() if field is not None}
-        return Part(int(kept.sum()), blocks, self._index(part, rows, kept), fields_present)
+        files = self._index(part, rows, kept)
+        return Part(int(kept.sum()), blocks, files, fields_present, part.key_digits)
 
     def _updates(self, rows: range, field: str | None) -> dict[int, Fields]:
         """The changes within some rows to a computed field, or with None to the samples' own."""
@@ -162,7 +164,7 @@ class NextVersion:
         """Some columns of a part with their new values, before any row is deleted."""
         changes = self._changes
         stored = [n for n in names if n in self._old.columns and n not in changes.dropped]
-        table = index.read_part(self._store.storage, part, stored)
+        table = index.read_part(self._store.storage, part, stored, as_stored=True)
         found = dict(zip(stored, table.columns, strict=True))
         found |= {name: column[rows.start : rows.stop] for name, column in changes.columns.items()}
         for name in names:

@@ -10,14 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
-from shards.format import blocks, computed, index
+from shards.format import blocks, computed, index, tar
 from shards.format.blocks import Block, Sample
+from shards.format.columnar import Layout
 from shards.format.computed import Layer
 from shards.format.manifest import Shard
 from shards.reader.plan.arrays import edges_of, run_edges, slices
 from shards.writer.transaction import Transaction
 
+from . import columnar_blocks
 from .changes import Fields
 from .new_shards import NewBlock, write_shard
 
@@ -32,6 +35,7 @@ class Rewrite:
     samples: Layer  # The samples' own shards, which say what the blocks are.
     old: Layer
     is_computed: bool
+    layout: Layout | None = None  # If the layer is columnar.
     kept: np.ndarray  # For each row, whether it stays in the dataset.
     updates: dict[int, Fields]  # Of this layer's fields.
     outdated: np.ndarray | None = None  # For each row, whether `incoming` takes its place.
@@ -76,7 +80,8 @@ class Rewrite:
         spans = [span for span in spans if stale[span].any()]
 
         def write(span: slice) -> tuple[Shard, np.ndarray] | None:
-            compression = self.samples.shards[self.samples.blocks["shard"][span.start]].compression
+            own = self.samples.shards[self.samples.blocks["shard"][span.start]]
+            compression = own.compression
             contents = self._contents(span, changed, table, shards, compression)
             if not counts[span].any():
                 list(contents)  # There is nothing to write, but there are fields to count.
@@ -84,7 +89,8 @@ class Rewrite:
             kind = "field" if self.is_computed else "shard"
             written = write_shard(self.transaction, kind, compression, contents)
             self.transaction.unpublished[written[0].path] = written[0].size
-            return written
+            row_bytes = None if self.is_computed else own.row_bytes
+            return replace(written[0], row_bytes=row_bytes), written[1]
 
         _ = self.transaction.first  # Here, and not in each thread.
         with ThreadPoolExecutor(_THREADS, "shards-rewrite") as threads:
@@ -107,7 +113,9 @@ class Rewrite:
         compression: str,
     ) -> Iterator[NewBlock]:
         for number in range(span.start, span.stop):
-            if changed[number]:
+            if changed[number] and self.layout is not None:
+                yield from self._changed_table(number, self.layout, compression)
+            elif changed[number]:
                 if samples := self._changed_samples(number):
                     yield NewBlock.of(samples)
             elif (block := Block(*table[number].item())).samples:
@@ -116,6 +124,21 @@ class Rewrite:
                 yield NewBlock(
                     raw, block.samples, stored if shard.compression == compression else None
                 )
+
+    def _changed_table(self, number: int, layout: Layout, compression: str) -> Iterator[NewBlock]:
+        block, storage = Block(*self.old.blocks[number].item()), self.transaction.storage
+        shard, rows = self.old.shards[block.shard], range(*self._starts[number : number + 2])
+        _, raw = blocks.read(storage, shard, block)
+        with blocks.naming(storage.url(shard.path), block, False):
+            before = layout.decode(raw, block.samples)
+        updates = {row - rows.start: each for row, each in self.updates.items() if row in rows}
+        after = columnar_blocks.changed(before, updates, self.kept[rows.start : rows.stop], layout)
+        self._gains.append(gains := Counter(layout.field_counts(after)))
+        gains.subtract(layout.field_counts(before))
+        if len(after):
+            stem = tar.members(raw, 0).names[0].decode(errors="replace").partition(".")[0]
+            raw = layout.encode(after, stem, compression, layout.mostly_unique(after))
+            yield NewBlock(raw, len(after))
 
     def _changed_samples(self, number: int) -> list[Sample]:
         before = self._read(self.old, number)

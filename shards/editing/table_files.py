@@ -12,7 +12,6 @@ from shards.errors import OptionError, SourceError
 from shards.format import codecs, rows
 from shards.writer.sources.base import Options
 from shards.writer.sources.formats import table as tables
-from shards.writer.sources.formats.table import indexing
 from shards.writer.sources.formats.table.base import listed, named
 
 from . import matching
@@ -68,14 +67,14 @@ def add_columns(edit: Editor, file: TableFile, on: str, replacing: bool) -> None
 
 def update(edit: Editor, file: TableFile) -> None:
     """Set the values that a file has for fields and index columns."""
-    known = sorted({*edit._fields, *edit._columns})
+    known = sorted({*edit._fields, *edit._readable})
 
     def is_field(name: str) -> bool:
-        return name in edit._fields or (name not in edit._columns and codecs.has_codec(name))
+        return name in edit._fields or (name not in edit._readable and codecs.has_codec(name))
 
     def is_text(name: str) -> bool:
         name = named(name, known) or name
-        return is_field(name) or (name in edit._columns and rows.is_text(edit._column(name).type))
+        return is_field(name) or (name in edit._readable and rows.is_text(edit._column(name).type))
 
     keys = edit._column("key")
     table = _with_our_spelling(file.read("key", is_text), "key", keys)
@@ -83,7 +82,7 @@ def update(edit: Editor, file: TableFile) -> None:
     if len(names) < 2 or len(set(names)) < len(names):
         raise SourceError(f"{file.path} needs one column for each field or column to be set.")
     for name in names:
-        if not is_field(name) and name not in edit._columns:
+        if not is_field(name) and name not in edit._readable:
             raise OptionError(
                 f"{file.path} has a column {name!r}, but the dataset's fields and columns are "
                 f"{listed(known, 30)}. Rename it, or add it with `shards add-columns`."
@@ -117,7 +116,7 @@ def _with_our_spelling(table: pa.Table, on: str, ours: pa.ChunkedArray) -> pa.Ta
     """Whole numbers become keys as in `convert`. Stray spaces and accents' forms may differ."""
     if not rows.is_text(ours.type):
         return table
-    theirs = indexing.plain(table[on].combine_chunks())
+    theirs = rows.plain(table[on].combine_chunks())
     if pa.types.is_integer(theirs.type) or rows.is_text(theirs.type):
         theirs = theirs.cast(ours.type)
         if not pc.all(known := pc.is_in(theirs, ours), min_count=0).as_py():

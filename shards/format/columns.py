@@ -12,11 +12,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shards import native
-from shards.format import blocks, images
+from shards.format import blocks, columnar, images
 from shards.format.blocks import Sample
+from shards.format.columnar import TableRows
 
 Columns: TypeAlias = dict[str, Any]  # For each name, a list or a tensor with a value for each row.
-# The core's own object, or a list of samples. With computed fields, a tuple of these, side by side.
+# The core's own object, a list of samples, or a columnar block's TableRows. With computed fields, a
+# tuple of these, side by side.
 ScannedBlock: TypeAlias = Any
 # From the fields that a sample has, to the names to deliver and the place of each among them.
 Selector = Callable[[tuple[str, ...]], tuple[tuple[str, ...], tuple[int, ...]]]
@@ -50,7 +52,7 @@ def scan(
     if scans and (scanned := native.core.scan_block(raw, count, rows, selector)) is not None:
         return scanned
     samples = blocks.samples(bytes(raw), count, foreign=foreign)
-    return [_selected(samples[row], selector) for row in rows.tolist()]
+    return [selected(samples[row], selector) for row in rows.tolist()]
 
 
 def scan_start(raw: blocks.Bytes, rows: np.ndarray, selector: Selector) -> ScannedBlock | None:
@@ -63,8 +65,15 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> t
 
     With `release`, the blocks let go of these samples, so that each can be gathered only once.
     """
-    if tuple in map(type, scanned):
+    kinds = set(map(type, scanned))
+    if tuple in kinds:
         return _gather_side_by_side(scanned, rows, release)
+    if TableRows in kinds:
+        places = [place for place, block in enumerate(scanned) if type(block) is TableRows]
+        made = columnar.as_samples([scanned[place] for place in places], rows[places])
+        scanned, rows = list(scanned), rows.copy()
+        for row, place in enumerate(places):
+            scanned[place], rows[place] = made, row
     if native.core:
         return native.core.gather(scanned, rows, MISSING, release)
     samples = []
@@ -118,7 +127,8 @@ def samples_of(columns: Columns, has_gaps: bool) -> list[Sample]:
     return samples
 
 
-def _selected(sample: Sample, selector: Selector) -> Sample:
+def selected(sample: Sample, selector: Selector) -> Sample:
+    """A sample with only the fields that a selector chooses."""
     _, *fields = sample
     names, places = selector(tuple(fields))
     selected = {"__key__": sample["__key__"]}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shards.errors import CorruptError, SampleError
@@ -35,7 +36,9 @@ SAMPLE_SCHEMA = pa.schema(
 def encode(table: pa.Table) -> bytes:
     """A table as an index file."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table.combine_chunks().replace_schema_metadata(MARK), sink, **_PARQUET)
+    numbered = "key" in table.column_names and pa.types.is_integer(table["key"].type)
+    options = _PARQUET | ({"column_encoding": {"key": "DELTA_BINARY_PACKED"}} if numbered else {})
+    pq.write_table(table.combine_chunks().replace_schema_metadata(MARK), sink, **options)
     return sink.getvalue().to_pybytes()
 
 
@@ -49,13 +52,16 @@ def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
     # Grown in place: for the largest datasets, a second copy would take hundreds of megabytes.
     blocks = np.empty(0, BLOCK_ROW)
     for part in manifest.parts:
-        rows = read_block_file(storage, part.blocks, part.samples, len(manifest.shards))
+        shards, columnar = len(manifest.shards), manifest.columnar is not None
+        rows = read_block_file(storage, part.blocks, part.samples, shards, columnar)
         blocks.resize(len(blocks) + len(rows), refcheck=False)
         blocks[len(blocks) - len(rows) :] = rows
     return blocks
 
 
-def read_block_file(storage: Storage, file: File, samples: int, shards: int) -> np.ndarray:
+def read_block_file(
+    storage: Storage, file: File, samples: int, shards: int, columnar: bool = False
+) -> np.ndarray:
     """One block table, which must hold that many samples within that many shards."""
     table = read_file(storage, file, _BLOCK_SCHEMA.names)
     if not table.schema.equals(_BLOCK_SCHEMA) or any(each.null_count for each in table.columns):
@@ -65,17 +71,17 @@ def read_block_file(storage: Storage, file: File, samples: int, shards: int) -> 
         # `to_numpy` would import pandas, which takes longer than the first batch does.
         chunks = [np.from_dlpack(chunk) for chunk in table[name].chunks if len(chunk)]
         np.concatenate(chunks or [rows[name]], out=rows[name])
-    if not _plausible(rows, samples, shards):
+    if not _plausible(rows, samples, shards, columnar):
         raise damaged(storage, file, "does not agree with the manifest")
     return rows
 
 
-def _plausible(rows: np.ndarray, samples: int, shards: int) -> bool:
+def _plausible(rows: np.ndarray, samples: int, shards: int, columnar: bool) -> bool:
     return bool(
         rows["samples"].sum() == samples
         and all((rows[name] > 0).all() for name in ("size", "raw_size", "samples"))
         and all((rows[name] >= 0).all() for name in ("shard", "offset"))
-        and (rows["samples"] <= rows["raw_size"] // 512).all()
+        and (rows["samples"] <= (limits.BLOCK_ROWS if columnar else rows["raw_size"] // 512)).all()
         and all((rows[name] <= 2 * limits.SAMPLE_BYTES).all() for name in ("size", "raw_size"))
         and (rows["shard"] < shards).all()
     )
@@ -87,8 +93,13 @@ def blocks_by_part(parts: Sequence[Part], sizes: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
 
 
-def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
-    """Some columns of one part's samples. Those that the part lacks are null."""
+def read_part(
+    storage: Storage, part: Part, columns: Sequence[str], *, as_stored: bool = False
+) -> pa.Table:
+    """Some columns of one part's samples. Those that the part lacks are null.
+
+    Keys that are stored as whole numbers come as text, unless they are wanted `as_stored`.
+    """
     found: dict[str, pa.ChunkedArray] = {}
     for file in part.index:
         missing = [name for name in columns if name not in found]
@@ -97,9 +108,18 @@ def read_part(storage: Storage, part: Part, columns: Sequence[str]) -> pa.Table:
             if table.num_columns and len(table) != part.samples:
                 raise damaged(storage, file, "does not agree with the manifest")
             found.update(zip(table.column_names, table.columns, strict=True))
+    if "key" in found and not as_stored:
+        found["key"] = key_texts(found["key"], part.key_digits)
     return pa.table(
         {name: found[name] if name in found else pa.nulls(part.samples) for name in columns}
     )
+
+
+def key_texts(keys: Any, digits: int | None) -> Any:
+    """An Arrow array of stored keys as text. Unless `digits` is None, they are whole numbers."""
+    if digits is None:
+        return keys
+    return pc.utf8_lpad(keys.cast(pa.string()), digits, "0")
 
 
 def array_of(values: Any) -> pa.Array:

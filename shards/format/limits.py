@@ -9,6 +9,7 @@ SAMPLE_BYTES = 16 << 30
 BLOCK_SIZE_BYTES = 1 << 30  # For the option. A larger sample is still a block of its own.
 IMAGE_PIXELS = 1 << 28  # A 200-megapixel camera fits.
 MANIFEST_BYTES = 512 << 20  # Over two million shards.
+BLOCK_ROWS = 1 << 24  # In a columnar dataset.
 JSON_DEPTH = 256
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)

@@ -17,8 +17,10 @@ VERSION = 1
 FOREIGN = "foreign-tars"  # Another program wrote the shards: their keys are not escaped.
 ELSEWHERE = "data-elsewhere"  # The shards do not lie beside the manifest.
 COMPUTED = "computed-fields"  # Some fields lie in shards of their own.
+COLUMNAR = "columnar"  # A block is one table of many rows.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Digits = Annotated[int, msgspec.Meta(ge=0, le=20)]
 
 _USUAL_BYTES = 4 << 20
 _TOO_LARGE = f"larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
@@ -34,13 +36,15 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True):
     columns: list[str] | None = None  # If they are given, nobody has to open it to find out.
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     path: str
     compression: Literal["zstd", "none"]
     size: Count
     raw_size: Count
     samples: Count
     digest: str  # Of its uncompressed blocks.
+    # In a columnar dataset, about how much memory one of its rows takes.
+    row_bytes: Annotated[int, msgspec.Meta(ge=0, le=limits.SAMPLE_BYTES)] | None = None
 
 
 class Computed(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -58,6 +62,17 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     blocks: File
     index: list[File]  # Row-aligned files, each with some of the columns.
     computed: dict[str, Computed] = {}
+    key_digits: Digits | None = None  # As in `Columnar`.
+
+
+class Columnar(msgspec.Struct, frozen=True):
+    """What the blocks of a columnar dataset hold."""
+
+    schema: str  # The table's, as an Arrow message in base64.
+    key: str  # The name of the column of keys.
+    key_digits: Digits | None  # If the keys are whole numbers, the least digits of their text.
+    label: str | None  # The name of the column for `cls`.
+    text: str | None  # The table's column that gives `txt`.
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +87,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     next_shard: Count
     parts: list[Part]
     shards: list[Shard]
+    columnar: Columnar | None = None
     lineage: str | None = None  # Set by the first edit, so that `lineage_of` stays the same.
     # Release fbee7ac wrote none of these.
     revision: Annotated[int, msgspec.Meta(ge=1, le=2**59)] | None = None  # The user's "version".
@@ -79,7 +95,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     checksum: str | None = None
 
 
-_KNOWN = {name for kind in (File, Part, Manifest) for name in kind.__struct_fields__}
+_KNOWN = {name for kind in (File, Shard, Part, Manifest) for name in kind.__struct_fields__}
 
 
 class _Preamble(msgspec.Struct):
@@ -193,7 +209,11 @@ def decode(data: bytes, url: str) -> Manifest:
         if len(data) > limits.MANIFEST_BYTES:
             raise ValueError(f"it is {_TOO_LARGE}")
         preamble = msgspec.json.decode(data, type=_Preamble)
-        unknown = [need for need in preamble.requires if need not in (FOREIGN, ELSEWHERE, COMPUTED)]
+        unknown = [
+            need
+            for need in preamble.requires
+            if need not in (FOREIGN, ELSEWHERE, COMPUTED, COLUMNAR)
+        ]
         if preamble.version != VERSION or unknown:
             need = ", ".join(map(repr, unknown)) or f"format version {preamble.version}"
             raise ShardsError(f"{url} requires {need}. Upgrade shardstream to read it.")
@@ -219,6 +239,8 @@ def _check(manifest: Manifest) -> None:
     in_parts = sum(part.samples for part in manifest.parts)
     if not manifest.samples == in_parts == sum(shard.samples for shard in manifest.shards):
         raise ValueError("its sample counts disagree")
+    if (manifest.columnar is None) == (COLUMNAR in manifest.requires):
+        raise ValueError("its members 'columnar' and 'requires' disagree")
     for field in computed_fields(manifest):
         if manifest.fields.get(field) != sum(s.samples for s in shards_of(manifest.parts, field)):
             raise ValueError(f"its counts of the field {field!r} disagree")

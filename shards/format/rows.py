@@ -61,6 +61,23 @@ def is_list(kind: pa.DataType) -> bool:
     ) and not types.is_map(kind)
 
 
+def plain(array: pa.Array) -> pa.Array:
+    """The same values, in an encoding whose slices do not hold the whole."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return plain(array.storage)
+    if types.is_dictionary(array.type):
+        return plain(array.dictionary_decode())
+    whole = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return array.cast(whole[array.type]) if array.type in whole else array
+
+
+def key_text(value: Any) -> str:
+    """The key that a spelled value stands for."""
+    if isinstance(value, float) and value.is_integer():  # As pandas has them once one is missing.
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def check(schema: pa.Schema, where: str) -> None:
     """Refuse a schema whose values would not come back as they are."""
     for field in schema:

@@ -31,6 +31,7 @@ extern PyTypeObject *scanned_block_type;
 
 PyObject *core_scan_block(PyObject *module, PyObject *args);
 PyObject *core_gather(PyObject *module, PyObject *args);
+PyObject *core_gather_spans(PyObject *module, PyObject *args);
 PyObject *core_encode_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *core_pack_block(PyObject *module, PyObject *args);
 PyObject *core_jpeg_header(PyObject *module, PyObject *data);

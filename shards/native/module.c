@@ -21,6 +21,10 @@ static PyMethodDef functions[] = {
      "gather(blocks, rows, missing, release)\n--\n\n"
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
      "whether any list holds `missing`. With `release`, the blocks let go of these samples."},
+    {"gather_spans", core_gather_spans, METH_VARARGS,
+     "gather_spans(blocks, starts, sizes, out)\n--\n\n"
+     "Fill `out` with sizes[n] bytes from starts[n] of the bytearray blocks[n], for each n.\n"
+     "Return False to decline spans that do not lie in their blocks, or do not fill `out`."},
     {"encode_plain", (PyCFunction)(void (*)(void))core_encode_plain, METH_FASTCALL,
      "encode_plain(sample, fields, plain_types)\n--\n\n"
      "The contents of a sample's members and their size in a tar. None unless the sample is a\n"

@@ -35,6 +35,7 @@ class _Share(Struct):
     metadata: str  # As JSON.
     schema: bytes
     receipts: dict[int, _Name]  # By task.
+    columnar: manifest.Columnar | None = None
 
 
 class Finished(Struct):
@@ -83,6 +84,7 @@ def run_part(
             json.dumps(publication.metadata),
             receipts.packed(publication.schema.empty_table()),
             done,
+            publication.columnar,
         )
         shares.append(share)
         digests += [share.identity, share.base, settings.mode, share.metadata]
@@ -153,7 +155,7 @@ def complete(root: Storage, found: list[R]) -> list[R]:
 
 def _gathered(storage: Storage, mode: str, shares: tuple[_Share, ...]) -> jobs.Target:
     first = shares[0]
-    publication = Publication(storage, mode, first.identity)
+    publication = Publication(storage, mode, first.identity, first.columnar)
     if publication.base != first.base:
         raise ConflictError(
             f"{storage.url()} was changed by another writer after the parts began. Run them again: "

@@ -102,7 +102,7 @@ class Target:
         self.skipped += map(tasks.Problem._make, receipt.skipped)
         for written in receipt.written:
             self.publication.add(written)
-            self.publication.keys.add_all(written.samples["key"].to_pylist())
+            self.publication.add_keys(written.samples["key"])
             self.added += written.shard.samples
 
 
@@ -121,7 +121,8 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
             (identity, source.format, source.stamp, split.name, repr(settings.packing))
         )
         storage = storage_of(settings.dst, folder, settings.storage_options)
-        publication = Publication(storage, settings.mode, own)
+        columnar = split.layout.stored if split.layout else None
+        publication = Publication(storage, settings.mode, own, columnar)
         _describe(publication, split, settings.metadata)
         if split.unique is not None:
             split.unique.reserve(publication.keys)
@@ -174,6 +175,8 @@ def outcomes(
         schema=_schema(split),
         sized=sized,
         keeps_earlier_work=target.unreadable is None,
+        layout=split.layout,
+        first_number=target.publication.first_number,
     )
     engine = engines.ENGINES[settings.engine]
     total = split.count and -(-split.count // (settings.part[1] if settings.part else 1))

@@ -7,15 +7,17 @@ never replaces a file, so it may run twice, even at the same time.
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from shards.errors import ConflictError, NotFoundError, SampleError, SourceError
 from shards.format import blocks
+from shards.format.columnar import Layout
 from shards.storage import Storage
 
 from .. import leftovers
+from ..columnar_shard import ColumnarShardWriter, RowBlock
 from ..encoding import Encoded, Encoder
 from ..shard import Packing, ShardWriter, Written
 from . import fingerprints, receipts
@@ -38,7 +40,7 @@ class Problem(NamedTuple):
 
 
 Record = tuple[Mapping[str, Any], Mapping[str, Any] | None]  # A sample and its columns.
-Make = Callable[[Any], Iterable[Record | Problem]]
+Make = Callable[[Any], Iterable[Record | RowBlock | Problem]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,13 @@ class Job:
     schema: pa.Schema
     sized: bool  # Whether the items' sizes were known, so that a task fits one shard.
     keeps_earlier_work: bool
+    layout: Layout | None  # Of a columnar dataset.
+    first_number: int  # The key of its first new row, if the keys number the rows.
+
+    def shard_writer(self, file: IO[bytes], path: str) -> Any:
+        if self.layout is None:
+            return ShardWriter(file, path, self.packing, self.schema)
+        return ColumnarShardWriter(file, path, self.packing, self.layout, self.first_number)
 
 
 class Task(NamedTuple):
@@ -88,7 +97,9 @@ def run(job: Job, task: Task) -> Outcome:
     """Write a task's shards, unless a receipt shows that the same items have been written."""
     values = [item.value for item in task.items]
     files = None if job.sized else [fingerprints.of_file(value) for value in values]
-    name = f"{job.name}-task-{task.number}-{fingerprints.of_values((values, files))}"
+    name = (
+        f"{job.name}-task-{task.number}-{fingerprints.of_values((values, files, job.first_number))}"
+    )
     done = sum(item.samples for item in task.items)
     receipt = receipts.load(job.storage, name) if job.keeps_earlier_work else None
     if receipt is not None and (job.skip or not receipt.skipped):
@@ -111,7 +122,7 @@ def _write(job: Job, task: Task, attempt: int) -> receipts.Receipt:
             path = job.packing.shard_name(job.first + task.number, len(written), attempt)
             try:
                 with job.storage.create(path) as file:
-                    shard = ShardWriter(file, path, job.packing, job.schema)
+                    shard = job.shard_writer(file, path)
                     while sample and (shard.raw_size + sample.size <= room or not shard.raw_size):
                         shard.add(sample)
                         sample = next(samples, None)
@@ -136,7 +147,7 @@ def _is_there(storage: Storage, written: Written) -> bool:
 
 def _samples(
     job: Job, task: Task, skipped: list[tuple[str, str]]
-) -> Generator[Encoded, None, None]:
+) -> Generator[Encoded | RowBlock, None, None]:
     def leave_out(where: str, reason: str, cause: BaseException | None = None) -> None:
         if not job.skip:
             way = "--on-error skip" if job.sized else "on_error='skip'"
@@ -151,6 +162,8 @@ def _samples(
                 try:
                     if isinstance(made, Problem):
                         leave_out(*made)
+                    elif isinstance(made, RowBlock):
+                        yield made
                     else:
                         yield encode(*made)
                 except SampleError as error:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from shards.checks import whole
 from shards.errors import OptionError
 from shards.format import images
+from shards.format.columnar import Layout
 
 from ..encoding import Picture
 from ..jobs.tasks import Item, Make
@@ -36,6 +37,7 @@ class Options:
     key_column: str | None = None
     field: Mapping[str, str] | Sequence[str] | None = None
     index: Sequence[str] | None = None
+    columnar: bool = False
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
@@ -43,6 +45,7 @@ class Options:
     max_side: int | None = None
     quality: int | None = None
     storage_options: Mapping[str, Any] | None = None
+    block_bytes: int = 1 << 20  # From `block_size`, for a source that cuts its own blocks.
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)
@@ -86,6 +89,7 @@ class Split:
     may_be_empty: bool = False
     unique: UniqueKeys | None = None  # What renames its repeated keys, if they may be renamed.
     names_files: bool = False  # Whether the account is complete only once `items` has been read.
+    layout: Layout | None = None  # With one, `make` yields whole blocks of a columnar dataset.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ FORMATS = {
     )
 }
 
-_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality")
+_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality", "block_bytes")
 
 
 class Recognised(NamedTuple):
@@ -80,7 +80,7 @@ def check_options(name: str, options: Options) -> None:
 
 
 def _names_columns(options: Options) -> set[str]:
-    return set(options.given()).intersection(COLUMN_OPTIONS)
+    return set(options.given()).intersection([*COLUMN_OPTIONS, "columnar"])
 
 
 def _fitting(files: Files, options: Options) -> list[Format]:

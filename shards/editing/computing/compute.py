@@ -118,7 +118,7 @@ class _Job:
         self, stream: Stream, fn: Any, record: function_record.FunctionRecord, replace: bool
     ) -> None:
         self._stream, self._fn, self._record, self._replace = stream, fn, record, replace
-        view, columns = stream._schedule.view, stream._schedule.reader.columns
+        view, columns = stream._schedule.view, stream._schedule.reader.index_values
         if stream._schedule.reader.repeats_rows:
             assert view.rows is not None
             firsts = run_edges(view.rows)[:-1]

@@ -43,7 +43,7 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
     fields = [name for name in names if isinstance(name, str) and is_field(name)]
     for name in names:
         if name not in fields:
-            new_columns.check_name(name, {*found.fields, *fields})
+            new_columns.check_name(name, {*found.fields, *fields}, store.table_columns)
             values = store.columns([name], rows)[name] if name in found.columns else pa.nulls(0)
             taken = values.null_count < len(values)
         elif name in computed:

@@ -97,7 +97,7 @@ def _read_tables(src: Any, options: Options) -> Iterator[Source]:
             raise OptionError(f"{split!r} cannot name a split's folder. Use letters and digits.")
         found[label], groups[split] = _rows_of(value, label), [label]
         rows.check(found[label].schema, label)
-    schema = typed.shared_schema({label: each.schema for label, each in found.items()})
+    schema = typed.shared_schema({label: each.schema for label, each in found.items()}, options)
 
     def read(label: str, columns: Sequence[str]) -> Iterator[Batch]:
         done, wanted = 0, pa.schema(map(schema.field, columns))

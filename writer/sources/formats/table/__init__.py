@@ -11,12 +11,12 @@ from shards.errors import SourceError
 from shards.format import rows
 from shards.storage import Storage
 
-from ....jobs.tasks import Problem
+from ....jobs.tasks import Item, Problem
 from ...base import COLUMN_OPTIONS, Options, Source, Split
 from ...files import listing, names, splits
 from ...files.source_files import Files
 from ...source_format import Format
-from . import delimited, jsonl, partitions, roles, typed
+from . import delimited, jsonl, partitions, roles, row_blocks, typed
 from .base import Table, listed
 from .items import first_paths, items
 from .linked import Linked
@@ -69,15 +69,28 @@ def splits_of(
 ) -> list[Split]:
     """The splits that groups of a table's files make. What is assumed joins the table's notes."""
     found = roles.assign(table, options, table.notes)
+    if options.columnar:
+        found = row_blocks.restricted(found, options, table.notes)
+    else:
+        table.notes.extend(row_blocks.hint(table, found))
     linked = Linked.of(files, first_paths(table, found), table.in_memory)
     metadata: dict[str, Any] = {rows.METADATA: found.describe(table.schema)}
     if found.classes is not None:
         metadata["classes"] = found.classes
+    layout = row_blocks.layout_for(table.schema, found) if options.columnar else None
+
+    def items_of(group: Sequence[str]) -> Iterator[Item]:
+        if layout is None:
+            return items(table, group, found, linked, files)
+        urls = {name: linked.where(name) for name in group}
+        return row_blocks.items(table, group, found, layout, urls, options.block_bytes)
+
     return [
         Split(
             name=split,
-            items=items(table, group, found, linked, files),
-            make=Maker(found, linked),
+            items=items_of(group),
+            make=Maker(found, linked) if layout is None else row_blocks.Maker(found.index),
+            layout=layout,
             count=sum(table.counts[name] for name in group),
             metadata=metadata,
             schema=found.index_schema,
@@ -207,5 +220,5 @@ FORMAT = Format(
     evidence="files are named as tables",
     recognise=recognise,
     read=read,
-    options=("images", *COLUMN_OPTIONS, *_CSV_OPTIONS),
+    options=("images", "columnar", *COLUMN_OPTIONS, *_CSV_OPTIONS),
 )

@@ -9,6 +9,7 @@ import pyarrow as pa
 from ....jobs.tasks import Problem
 
 BATCH_ROWS = 4096
+MOST_ROWS = 1 << 14  # In a columnar block. More would save little, and shuffle worse.
 BATCH_BYTES = 4 << 20
 
 

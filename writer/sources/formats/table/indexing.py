@@ -58,7 +58,7 @@ def choose(
 
 def values(array: pa.Array, entry: Indexed) -> list[Any]:
     """What a column of the table puts in the index."""
-    array = plain(array)
+    array = rows.plain(array)
     if entry.length:
         return pc.utf8_length(array).to_pylist()
     return for_writer(array.cast(entry.type, safe=not types.is_floating(entry.type)))
@@ -70,16 +70,6 @@ def for_writer(array: pa.Array) -> list[Any]:
     if types.is_temporal(array.type) or types.is_nested(array.type) or array.type == pa.uint64():
         return [value if value.is_valid else None for value in array]
     return array.to_pylist()
-
-
-def plain(array: pa.Array) -> pa.Array:
-    """The same values, in an encoding whose slices do not hold the whole."""
-    if isinstance(array.type, pa.BaseExtensionType):
-        return plain(array.storage)
-    if types.is_dictionary(array.type):
-        return plain(array.dictionary_decode())
-    whole = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return array.cast(whole[array.type]) if array.type in whole else array
 
 
 def _type(column: str, kind: pa.DataType) -> pa.DataType:

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shards.format import rows, tar
+from shards.format.rows import plain
 
 from ....jobs.tasks import Item, Problem
 from ...files.source_files import Files
 from .base import BATCH_ROWS, Batch, Table
-from .indexing import plain
 from .linked import Linked
 from .roles import Roles
 

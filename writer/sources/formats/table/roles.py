@@ -201,7 +201,7 @@ def _is_picture(table: Table, field: pa.Field, feature: Mapping[str, Any]) -> bo
 def _first_values(table: Table, columns: list[str]) -> dict[str, Any]:
     first = table.first_rows(next(iter(table.counts)), columns) if columns else None
     values = {
-        column: indexing.plain(first[column]).drop_null() for column in columns if first is not None
+        column: rows.plain(first[column]).drop_null() for column in columns if first is not None
     }
     return {column: own[0].as_py() for column, own in values.items() if len(own)}
 

@@ -78,8 +78,7 @@ class Maker:
         key = row[self.roles.key]
         if key is None or not str(key).strip():
             raise SampleError(f"it has no key in column {self.roles.key!r}")
-        # Whole numbers become floats in pandas as soon as one is missing.
-        return str(int(key)) if isinstance(key, float) and key.is_integer() else _text(key)
+        return rows.key_text(key)
 
     def _field(
         self, filled: Filled, row: dict[str, Any], batch: pa.RecordBatch, at: int, table: str

@@ -13,7 +13,7 @@ from shards.format import rows
 from shards.storage import Storage
 
 from ...base import Options
-from .base import BATCH_BYTES, BATCH_ROWS, Batch, Table
+from .base import BATCH_BYTES, BATCH_ROWS, MOST_ROWS, Batch, Table
 
 HUGGING_FACE = b"huggingface"
 
@@ -32,7 +32,10 @@ class _Look(NamedTuple):
 def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     """Find the schema that holds the rows of all the files."""
     looks = {name: _look(storage, name) for name in names}
-    schema = shared_schema({storage.url(name): look.schema for name, look in looks.items()})
+    schema = shared_schema(
+        {storage.url(name): look.schema for name, look in looks.items()}, options
+    )
+    most = MOST_ROWS if options.columnar else BATCH_ROWS
     notes = [note for look in looks.values() for note in look.notes]
     notes += [
         f"Column {field.name!r} keeps its values, but not the order of its categories."
@@ -45,7 +48,7 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
         wanted = pa.schema(map(schema.field, columns))
         done = 0
         with storage.open(name) as file:
-            batches = _parquet(file, present) if _is_parquet(name) else _arrow(file)
+            batches = _parquet(file, present, most) if _is_parquet(name) else _arrow(file)
             while True:
                 with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
                     if (batch := next(batches, None)) is None:
@@ -64,11 +67,13 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     )
 
 
-def shared_schema(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
+def shared_schema(schemas: Mapping[str, pa.Schema], options: Options) -> pa.Schema:
     """The schema that holds the rows of several tables, each given under its name for messages."""
     schema = next(iter(schemas.values()))
     for where, other in schemas.items():
         if not other.equals(schema):
+            if options.columnar:
+                _check_same_types(schema, other, where)
             schema = _joined(schema, other, where)
     # Other metadata, such as pandas', describes one file, and would keep a second from appending.
     features = (schema.metadata or {}).get(HUGGING_FACE)
@@ -132,6 +137,18 @@ def _overflowing(file: IO[bytes], parquet: pq.ParquetFile) -> list[str]:
     ]
 
 
+def _check_same_types(first: pa.Schema, second: pa.Schema, url: str) -> None:
+    """A columnar dataset keeps the stored types, so it widens none. Encodings may differ."""
+    for name in set(first.names) & set(second.names):
+        kinds = [rows.plain(pa.nulls(0, each.field(name).type)).type for each in (first, second)]
+        alike = any(all(map(test, kinds)) for test in (rows.is_text, rows.is_bytes))
+        if kinds[0] != kinds[1] and not alike and pa.null() not in kinds:
+            raise SourceError(
+                f"{url}: column {name!r} is {kinds[1]}, but {kinds[0]} in the files before it. "
+                "Give it one type in all files."
+            )
+
+
 def _joined(first: pa.Schema, second: pa.Schema, url: str) -> pa.Schema:
     try:
         schema = pa.unify_schemas([first, second], promote_options="permissive")
@@ -155,7 +172,7 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.record_batch(arrays, schema)
 
 
-def _parquet(file: IO[bytes], columns: list[str]) -> Iterator[pa.RecordBatch]:
+def _parquet(file: IO[bytes], columns: list[str], most: int) -> Iterator[pa.RecordBatch]:
     # Without threads, since workers are forked meanwhile; in pieces, since a group can be huge.
     parquet = pq.ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
@@ -164,7 +181,7 @@ def _parquet(file: IO[bytes], columns: list[str]) -> Iterator[pa.RecordBatch]:
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        size = min(max(fitting, 1), BATCH_ROWS)
+        size = min(max(fitting, 1), most)
         yield from parquet.iter_batches(size, [number], wanted, use_threads=False)
 
 

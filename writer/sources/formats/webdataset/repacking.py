@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from shards.errors import SourceError
 from shards.format import blocks, computed, index, manifest, tar
 from shards.format.blocks import Block, Sample
+from shards.format.columnar import Layout, layout_of
+from shards.format.rows import plain
 from shards.storage import Storage
 
 from ....jobs.tasks import Item, Record
@@ -44,6 +46,9 @@ def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Sp
         raise SourceError(f"{url} is only an index of tars that lie elsewhere. Convert the tars.")
     foreign = manifest.FOREIGN in found.requires
     names = list(found.columns)
+    layout = layout_of(found.columnar) if found.columnar else None
+    if layout is not None:
+        notes.append(f"{url} is columnar, but this copy of it has a tar member for each row.")
     schema = _schema(index.read_part(storage, part, names).schema for part in found.parts)
 
     def items() -> Iterator[Item]:
@@ -68,13 +73,14 @@ def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Sp
                     keys = unique.of(keys, archives.SUFFIX.sub("", shard.path[len(folder) :]))
                 piece = _Piece(places, keys, _columns(own, schema))
                 size = sum(place.block.raw_size for place in places)
+                size += block.samples * (tar.RECORD + 3 * shard.row_bytes) if shard.row_bytes else 0
                 yield Item(storage.url(shard.path), size, piece, block.samples)
         notes.extend(unique.notes())
 
     return Split(
         name=name,
         items=items(),
-        make=partial(_make, partial(_read_blocks, storage)),
+        make=partial(_make, partial(_read_blocks, storage, layout)),
         count=found.samples,
         metadata=found.metadata,
         schema=schema,
@@ -120,11 +126,11 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
         return manifest.Computed(shards, below(field.blocks), below(field.present))
 
     parts = [
-        manifest.Part(
-            part.samples,
-            below(part.blocks),
-            list(map(below, part.index)),
-            {name: field_below(field) for name, field in part.computed.items()},
+        replace(
+            part,
+            blocks=below(part.blocks),
+            index=list(map(below, part.index)),
+            computed={name: field_below(field) for name, field in part.computed.items()},
         )
         for part in found.parts
     ]
@@ -133,7 +139,7 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
 
 def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     plain = [
-        pa.schema((field.name, indexing.plain(pa.nulls(0, field.type)).type) for field in schema)
+        pa.schema((field.name, plain(pa.nulls(0, field.type)).type) for field in schema)
         for schema in schemas
     ]
     return index.unify([index.SAMPLE_SCHEMA, *plain])
@@ -141,7 +147,7 @@ def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 def _columns(rows: pa.Table, schema: pa.Schema) -> bytes:
     arrays = {
-        field.name: indexing.plain(rows[field.name].combine_chunks()).cast(field.type, safe=False)
+        field.name: plain(rows[field.name].combine_chunks()).cast(field.type, safe=False)
         for field in schema
         if field.name != "key" and field.name in rows.column_names
     }
@@ -158,13 +164,16 @@ def _mean_tar_bytes(dataset: Any) -> int:
     return total // probes
 
 
-def _read_blocks(storage: Storage, places: list[_Place]) -> list[Sample]:
+def _read_blocks(storage: Storage, layout: Layout | None, places: list[_Place]) -> list[Sample]:
     """The samples of a block, with their computed fields."""
     samples: list[Sample] = []
     for shard, block, foreign, having in places:
         _, raw = blocks.read(storage, shard, block, foreign)
         with blocks.naming(storage.url(shard.path), block, foreign):
-            found = blocks.samples(raw, block.samples, foreign=foreign)
+            if layout is not None and having is None:
+                found = layout.samples(layout.decode(raw, block.samples))
+            else:
+                found = blocks.samples(raw, block.samples, foreign=foreign)
         if having is None:
             samples = found
         else:

@@ -1,0 +1,185 @@
+"""The blocks of a columnar dataset. Each is one tar member: a Parquet or Arrow file of many rows.
+
+Beside the table's own columns, a member has one for the keys and maybe one for `cls`. Its columns
+are compressed one by one, so that a reader decodes only those that it asks for.
+"""
+
+import base64
+import json
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from shards.errors import CorruptError
+from shards.format import index, manifest, rows, tar
+from shards.format.blocks import Sample
+
+NUMBER_DIGITS = 9  # Of a key that is a row's number.
+
+# Parquet is smaller and quicker, but gives back only these types just as it got them.
+_PARQUET_TYPES = (pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.binary(), pa.date32())
+
+
+class Layout:
+    """What a manifest says of its blocks, parsed."""
+
+    def __init__(self, stored: manifest.Columnar) -> None:
+        self.stored = stored
+        self.schema = rows.schema_of({"schema": stored.schema})  # Of the table, as it was given.
+        fields = [f.with_type(rows.plain(pa.nulls(0, f.type)).type) for f in self.schema]
+        fields.append(
+            pa.field(stored.key, pa.string() if stored.key_digits is None else pa.int64())
+        )
+        if stored.label is not None:
+            fields.append(pa.field(stored.label, pa.int64()))
+        self.block_schema = pa.schema(field.with_nullable(True) for field in fields)
+        self._as_parquet = all(
+            "." not in field.name and (types.is_integer(field.type) or field.type in _PARQUET_TYPES)
+            for field in fields
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_of, (self.stored,)
+
+    def encode(
+        self, table: pa.Table, stem: str, compression: str, unique: Collection[str]
+    ) -> bytes:
+        """Some rows as a block's tar bytes. The columns in `unique` have few repeated values."""
+        sink, codec = pa.BufferOutputStream(), None if compression == "none" else "zstd"
+        table = table.combine_chunks().replace_schema_metadata()
+        if self._as_parquet:
+            kinds = {name: table[name].type for name in unique}
+            encodings = {
+                n: "BYTE_STREAM_SPLIT" for n, kind in kinds.items() if types.is_floating(kind)
+            }
+            encodings |= {
+                n: "DELTA_BINARY_PACKED" for n, kind in kinds.items() if types.is_integer(kind)
+            }
+            pq.write_table(
+                table,
+                sink,
+                compression=codec or "none",
+                use_dictionary=[name for name in table.column_names if name not in unique],
+                column_encoding=encodings,
+                write_statistics=False,
+                store_schema=False,
+            )
+        else:
+            options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+            with pa.ipc.new_file(sink, table.schema, options=options) as file:
+                file.write_table(table)
+        name = f"{stem}.{'parquet' if self._as_parquet else 'arrow'}"
+        return tar.pack([name.encode()], [sink.getvalue().to_pybytes()])
+
+    def mostly_unique(self, table: pa.Table) -> list[str]:
+        """The columns for which a dictionary would take more room than it saves."""
+        names = table.column_names if self._as_parquet else []
+        return [name for name in names if 2 * len(table[name].unique()) > len(table)]
+
+    def decode(self, raw: bytes, count: int, names: Sequence[str] | None = None) -> pa.Table:
+        """Some columns of a block's `count` rows, or all."""
+        found = tar.members(raw, 0)
+        if len(found.names) != 1:
+            raise CorruptError(f"it holds {len(found.names)} members, and not one table")
+        member = pa.py_buffer(raw)[found.starts[0] : found.ends[0]]
+        wanted = self.block_schema
+        if names is not None:
+            wanted = pa.schema(map(wanted.field, names))
+        try:
+            # Without threads: Arrow's pool does not outlive a fork.
+            if found.names[0].endswith(b".parquet"):
+                table = pq.ParquetFile(pa.BufferReader(member)).read(
+                    wanted.names, use_threads=False
+                )
+            else:
+                places = sorted(map(self.block_schema.get_field_index, wanted.names))
+                options = pa.ipc.IpcReadOptions(included_fields=places, use_threads=False)
+                table = pa.ipc.open_file(member, options=options).read_all()
+            table = table.select(wanted.names)
+            table.validate(full=True)
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise CorruptError(f"its table cannot be read ({error})") from None
+        if len(table) != count or table.schema.types != wanted.types:
+            raise CorruptError("its table does not have the rows and types that the manifest says")
+        return pa.Table.from_arrays(table.columns, schema=wanted)
+
+    def keys(self, table: pa.Table) -> pa.ChunkedArray:
+        """The keys of some rows, as text."""
+        return index.key_texts(table[self.stored.key], self.stored.key_digits)
+
+    def field_counts(self, table: pa.Table) -> dict[str, int]:
+        """How many of some rows have each field, when they are read as samples."""
+        copies = {"cls": self.stored.label, "txt": self.stored.text}
+        counts = {f: len(table) - table[c].null_count for f, c in copies.items() if c is not None}
+        return {field: count for field, count in ({"json": len(table)} | counts).items() if count}
+
+    def samples(self, table: pa.Table) -> list[Sample]:
+        """Rows as the samples that they would be in a dataset that is not columnar."""
+        stored, batches = self.stored, table.select(self.schema.names).combine_chunks().to_batches()
+        spelled = [row for batch in batches for row in rows.spell(batch)]
+        labels = [None] * len(table) if stored.label is None else table[stored.label].to_pylist()
+        samples = []
+        for key, label, row in zip(self.keys(table).to_pylist(), labels, spelled, strict=True):
+            sample = {"__key__": key} | ({} if label is None else {"cls": b"%d" % label})
+            sample["json"] = msgspec.json.encode(row)
+            if stored.text is not None and (text := row[stored.text]) is not None:
+                sample["txt"] = (text if isinstance(text, str) else json.dumps(text)).encode()
+            samples.append(sample)
+        return samples
+
+    def as_given(self, table: pa.Table) -> pa.Table:
+        """Rows with the columns and types of the table that was converted."""
+        columns = []
+        for field in self.schema:
+            column = table[field.name].combine_chunks()
+            if types.is_dictionary(field.type):
+                column = column.dictionary_encode()
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        return pa.Table.from_arrays(columns, schema=self.schema)
+
+
+@lru_cache(maxsize=1024)
+def layout_of(stored: manifest.Columnar) -> Layout:
+    return Layout(stored)
+
+
+def describe(schema: pa.Schema, key_digits: int | None, labelled: bool, text: str | None) -> Layout:
+    """The layout for a table. With `key_digits` its keys are stored as whole numbers."""
+
+    def free(name: str) -> str:
+        return free(f"_{name}") if name in schema.names else name
+
+    encoded = base64.b64encode(schema.serialize()).decode()
+    label = free("__cls__") if labelled else None
+    return layout_of(manifest.Columnar(encoded, free("__key__"), key_digits, label, text))
+
+
+class TableRows:
+    """Rows of a block that wait to become samples, which takes many times their memory."""
+
+    def __init__(self, table: pa.Table, layout: Layout, select: Callable[[Sample], Sample]) -> None:
+        self.table, self.layout, self.select = table, layout, select
+
+    def __sizeof__(self) -> int:
+        return self.table.nbytes
+
+
+def as_samples(blocks: Sequence[TableRows], places: np.ndarray) -> list[Sample]:
+    """Row `places[n]` of `blocks[n]` as a sample, for each n."""
+    asked: dict[Layout, dict[TableRows, list[int]]] = {}
+    for n, block in enumerate(blocks):
+        asked.setdefault(block.layout, {}).setdefault(block, []).append(n)
+    found: dict[int, Sample] = {}
+    for layout, own in asked.items():
+        table = pa.concat_tables(
+            block.table.take(places[numbers]) for block, numbers in own.items()
+        )
+        order = (n for numbers in own.values() for n in numbers)
+        found.update(zip(order, layout.samples(table), strict=True))
+    return [block.select(found[n]) for n, block in enumerate(blocks)]

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import IO, NamedTuple
+from dataclasses import dataclass
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,18 +11,20 @@ from msgspec.structs import replace
 
 from shards.format import blocks, manifest
 from shards.format.columnar import Layout
+from shards.lazy import cached_property
 
 from .shard import BlockWriter, Packing, Written
 
 
-class RowBlock(NamedTuple):
+@dataclass(frozen=True)
+class RowBlock:
     """The rows of one block, which a source gives in the place of single samples."""
 
     table: pa.Table  # With the layout's `block_schema`.
     first: int  # The number of its first row in the source.
     indexed: Mapping[str, pa.ChunkedArray]  # Its index columns, but for the key and the label.
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.table.nbytes
 

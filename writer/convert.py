@@ -69,10 +69,9 @@ def convert(
         storage_options=storage_options,
     )
     for name in options:
-        known = [f.name for f in dataclasses.fields(Options) if f.name != "block_bytes"]
+        known = [f.name for f in dataclasses.fields(Options) if f.name != "packing"]
         choice("An option of convert", name, known)
-    block_bytes = settings.packing.block_bytes
-    wanted = Options(storage_options=storage_options, block_bytes=block_bytes, **options)
+    wanted = Options(storage_options=storage_options, packing=settings.packing, **options)
     root = open_storage(dst, storage_options) if dry_run else settings.check_destination()
     with sources.read(src, wanted, root.url()) as source:
         if dry_run:

@@ -24,7 +24,7 @@ from .cache import Cache
 
 _JOINED_BYTES = 1 << 20  # A computed field's small blocks are read together, up to about this much.
 _LEAST_JOINED_BLOCKS = 32  # In a small dataset fewer are joined, so that workers can share them.
-_LEAST_ROW_BYTES = 128  # Shuffling a row takes about this much, however narrow it is.
+_SHUFFLING_BYTES = 80  # What the shuffle takes for each row, however narrow that is.
 
 
 class Store:
@@ -111,9 +111,11 @@ class Store:
             return self.sample_blocks
         table = self.sample_blocks[self._edges[:-1]]
         table["samples"] = np.diff(self.first_rows[self._edges])
-        if self.layout is not None:  # What counts for a window is the rows' size in memory.
+        if self.layout is not None:
+            # What counts is the rows' size in memory. A block is freed only with its last row, so
+            # the window that empties and the one that fills are both held.
             widths = np.array(
-                [max(s.row_bytes or 0, _LEAST_ROW_BYTES) for s in self.manifest.shards]
+                [2 * (s.row_bytes or 0) + _SHUFFLING_BYTES for s in self.manifest.shards]
             )
             table["raw_size"] = widths.astype(np.int64)[table["shard"]] * table["samples"]
         if not self.computed_fields:

@@ -50,14 +50,14 @@ class ColumnReader:
         outputs = table_outputs.outputs_for(entries, kinds, fill, url)
         self.names = [output.name for output in outputs]
         self._records = Records(outputs, keyed, self._digits)
-        self._whole: bytearray | None = None  # The records of all positions.
+        self._whole: bytes | None = None  # The records of all positions.
         if not self._in_blocks and len(view):
             keys = {KEY: view.stored_keys()} if keyed else {}
             self._whole = self._records.pack(self.held | keys, lambda: f"the index of {url}")
 
     def scan(
         self, store: Store, number: int, rows: Ints, positions: Ints, meter: UsageMeter | None
-    ) -> bytearray | None:
+    ) -> bytes | None:
         """The records for some rows of a block, unless the index has given all."""
         if self._whole is not None:
             return None

@@ -7,9 +7,12 @@ import numpy as np
 
 from shards.format.columns import ScannedBlock
 
-from ..plan.arrays import Ints, counting, run_edges, slices
+from ..plan.arrays import Ints
 from ..plan.passes import Catalog
 from ..plan.records import Window
+
+_ROW_BITS = 32
+_ROWS = (1 << _ROW_BITS) - 1
 
 
 @dataclass(slots=True, eq=False)
@@ -54,57 +57,84 @@ class ShuffleBuffer:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._waiting = Positions(np.empty(0, np.int64), np.empty(0, object), np.empty(0, np.int64))
-        self._waiting_sizes = np.empty(0)
+        # The samples that wait: their ids, and for each its read's place in `_reads` and its row.
+        self._ids = self._codes = np.empty(0, np.int64)
+        self._reads, self._sample_bytes = np.empty(0, object), np.empty(0)
         self._handed_on = 0
 
     def arrange(self, window: Window) -> ShuffledWindow:
         """Work out the reads of the next window, and the order of its samples."""
-        reads = reads_of(window.load, self._catalog)
-        counts = np.array([len(read.ids) for read in reads], np.int64)
-        read_sizes = np.array([read.size for read in reads])
-        held = Positions(
-            np.concatenate([self._waiting.ids, *(read.ids for read in reads)]),
-            np.concatenate([self._waiting.reads, np.fromiter(reads, object).repeat(counts)]),
-            np.concatenate([self._waiting.rows, counting(counts)]),
-        )
-        sizes = np.concatenate([self._waiting_sizes, (read_sizes / counts).repeat(counts)])
-        places, count = _places_of(window.emit, held.ids), len(window.emit)
+        emitted, rising = _sorted(window.emit)
+        loaded = emitted if window.load is window.emit else np.sort(window.load)
+        new = _reads_of_sorted(loaded, self._catalog)
+        counts = np.array([len(read.ids) for read in new], np.int64)
+        read_sizes, firsts = np.array([read.size for read in new]), counts.cumsum() - counts
+        waiting_bytes = float(self._sample_bytes[self._codes >> _ROW_BITS].sum())
+        # A read and a row in one number, so that a large window is put in order only once.
+        numbers = np.arange(len(new)) + len(self._reads)
+        codes = ((numbers << _ROW_BITS) - firsts).repeat(counts) + np.arange(len(loaded))
+        reads = np.concatenate([self._reads, np.fromiter(new, object)])
+        sample_bytes = np.concatenate([self._sample_bytes, read_sizes / counts])
 
-        turns = np.full(len(sizes), count)  # When each held sample is handed on.
-        turns[places] = np.arange(count)
-        dues = np.minimum.reduceat(turns, len(self._waiting_sizes) + counts.cumsum() - counts)
+        in_order, count = np.empty_like(rising), len(rising)
+        if loaded is emitted:
+            in_order[rising], turns = codes, rising
+        else:
+            ids, codes = np.concatenate([self._ids, loaded]), np.concatenate([self._codes, codes])
+            places = _places_of(emitted, ids)
+            in_order[rising] = codes[places]
+            turns = np.full(len(ids), count)  # When each held sample is handed on.
+            turns[places] = rising
+            self._ids, self._codes = ids[turns == count], codes[turns == count]
+            turns = turns[len(ids) - len(loaded) :]
+        # Reads with no waiting sample are let go, so that they are freed with their last batch.
+        used = np.bincount(owners := self._codes >> _ROW_BITS, minlength=len(reads)) > 0
+        self._codes = (used.cumsum() - 1)[owners] << _ROW_BITS | self._codes & _ROWS
+        self._reads, self._sample_bytes = reads[used], sample_bytes[used]
+
+        dues = np.minimum.reduceat(turns, firsts)
         order = dues.argsort(kind="stable")
-        for read, due in zip(reads, dues.tolist(), strict=True):
+        for read, due in zip(new, dues.tolist(), strict=True):
             read.due = self._handed_on + due
-        bytes_before = np.append(0, sizes[places].cumsum())
+        owners, bytes_before = in_order >> _ROW_BITS, np.zeros(count + 1)
+        np.cumsum(sample_bytes[owners], out=bytes_before[1:])
         gains = read_sizes[order].cumsum() - bytes_before[dues[order]]
-        peak_bytes = float(self._waiting_sizes.sum() + gains.max(initial=0))
-
-        left = np.flatnonzero(turns == count)
-        self._waiting, self._waiting_sizes = held.pick(left), sizes[left]
         self._handed_on += count
-        in_order = [reads[n] for n in order.tolist()]
-        return ShuffledWindow(held.pick(places), in_order, bytes_before, peak_bytes)
+        positions = Positions(window.emit, reads[owners], in_order & _ROWS)
+        peak_bytes = waiting_bytes + float(gains.max(initial=0))
+        return ShuffledWindow(positions, [new[n] for n in order.tolist()], bytes_before, peak_bytes)
 
 
 def reads_of(ids: Ints, catalog: Catalog) -> list[BlockRead]:
     """The reads that some samples need: one for each block in each pass."""
-    ids = np.sort(ids)
-    blocks = catalog.blocks_of(ids)
-    reads = []
-    for run in slices(run_edges(ids // catalog.positions * len(catalog.starts) + blocks)):
-        block = int(blocks[run.start])
-        size = (run.stop - run.start) * float(catalog.sample_bytes[block])
-        reads.append(BlockRead(block, ids[run], size))
+    return _reads_of_sorted(np.sort(ids), catalog)
+
+
+def _reads_of_sorted(ids: Ints, catalog: Catalog) -> list[BlockRead]:
+    reads, start = [], 0
+    while start < len(ids):
+        first, position = divmod(ids.item(start), catalog.positions)
+        block = int(catalog.starts.searchsorted(position, "right")) - 1
+        stop = int(ids.searchsorted(first * catalog.positions + catalog.starts.item(block + 1)))
+        size = (stop - start) * catalog.sample_bytes.item(block)
+        reads.append(BlockRead(block, ids[start:stop], size))
+        start = stop
     return reads
 
 
+def _sorted(ids: Ints) -> tuple[Ints, Ints]:
+    """Some ids in ascending order, and where each of them was."""
+    bits = len(ids).bit_length()
+    if not len(ids) or int(ids.max()).bit_length() + bits > 63:
+        return np.sort(ids), ids.argsort()
+    both = ids << bits | np.arange(
+        len(ids)
+    )  # One sort of these takes a third of an argsort's time.
+    both.sort()
+    return both >> bits, both & (1 << bits) - 1
+
+
 def _places_of(wanted: Ints, ids: Ints) -> Ints:
-    """Where each of the wanted ids is among `ids`."""
+    """Where each of some ascending ids is among `ids`."""
     order = ids.argsort(kind="stable")  # Quick, since they are a few ascending runs.
-    places = np.empty_like(wanted)
-    rising = wanted.argsort()  # A search for ids in their shuffled order would miss the cache.
-    everything = len(wanted) == len(ids)
-    places[rising] = order if everything else order[ids[order].searchsorted(wanted[rising])]
-    return places
+    return order if len(wanted) == len(ids) else order[ids[order].searchsorted(wanted)]

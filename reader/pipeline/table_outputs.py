@@ -28,7 +28,7 @@ class Output(NamedTuple):
     type: pa.DataType  # Of its first column.
     dtype: np.dtype | None  # Of its numbers, if it has any.
     shape: tuple[int, ...]  # Of one row, or of one element of a ragged list.
-    fills: tuple[Any, ...]  # For each column, what stands for a null. None refuses nulls.
+    fills: tuple[Any, ...]  # For each column, what stands for a null. None or an error refuses it.
 
 
 def names_in(wanted: Wanted) -> dict[str, str | list[str]]:
@@ -117,7 +117,10 @@ def _fill_for(fill: Any, name: str, column: str, dtype: np.dtype | None) -> Any:
             dtype.kind == "f" and np.isfinite(stored) == np.isfinite(float(value))
         ):
             return stored
-    raise OptionError(
+    error = OptionError(
         f"Column {column!r} is {dtype}, which cannot hold the fill {value!r}. Give each column a "
         f"value of its own, as in fill={{{column!r}: 0}}."
     )
+    if named:
+        raise error
+    return error  # One value for all need only suit the columns that have nulls.

@@ -41,47 +41,46 @@ class Records:
             if key_digits is not None:
                 key = key._replace(kind="fixed", type=pa.int64(), dtype=np.dtype(np.int64))
             self._outputs.insert(0, key)
-        formats = [(o.dtype, o.shape) if o.kind == "fixed" else _SPAN for o in self._outputs]
-        self._record = np.dtype([(f"f{n}", *each) for n, each in enumerate(formats)], align=True)
+        self._forms: list[tuple[Any, tuple[int, ...]]] = [
+            (output.dtype, output.shape) if output.kind == "fixed" else _SPAN
+            for output in self._outputs
+        ]
+        self._size = sum(np.dtype(kind).itemsize * math.prod(shape) for kind, shape in self._forms)
 
-    def pack(self, columns: Mapping[str, pa.ChunkedArray], where: Callable[[], str]) -> bytearray:
+    def pack(self, columns: Mapping[str, pa.ChunkedArray], where: Callable[[], str]) -> bytes:
         """The records for some rows. `where` names their file, for an error."""
         arrays = {name: _one_array(column) for name, column in columns.items()}
         count = len(next(iter(arrays.values())))
-        fixed: dict[str, Any] = {}
-        pieces, end = [], count * self._record.itemsize
-        for field, output in zip(self._record.names or (), self._outputs, strict=True):
-            own = zip(output.columns, output.fills, strict=True)
-            if output.kind == "fixed":
-                values = [_numbers(arrays[c], output, _Nulls(c, fill, where)) for c, fill in own]
-                # Stacked first, since a transposing copy is quicker than one for each column.
-                fixed[field] = np.stack(values).T if output.is_matrix else values[0]
-            else:
-                ((column, fill),) = own
-                data, starts, sizes = _spans(arrays[column], output, _Nulls(column, fill, where))
-                fixed[field] = np.stack([starts + end, sizes], axis=1)
-                pieces.append(data)
-                end += len(data)
-        packed = bytearray(end)
-        records = np.frombuffer(packed, self._record, count)
-        for field, values in fixed.items():
-            records[field] = values
-        if pieces:
-            np.concatenate(pieces, out=np.frombuffer(packed, np.uint8)[records.nbytes :])
-        return packed
+        fixed, varying, end = [], [], count * self._size
+        for output in self._outputs:
+            for column, fill in zip(output.columns, output.fills, strict=True):
+                nulls = _Nulls(column, fill, where)
+                if output.kind == "fixed":
+                    fixed.append(np.ascontiguousarray(_numbers(arrays[column], output, nulls)))
+                else:
+                    data, starts, sizes = _spans(arrays[column], output, nulls)
+                    fixed.append(np.stack([starts + end, sizes], axis=1))
+                    varying.append(data.data)
+                    end += len(data)
+        tail = b"".join(varying)
+        if native.core and (packed := native.core.pack_records(tuple(fixed), count, tail)):
+            return packed
+        return (
+            np.hstack([each.reshape(count, -1).view(np.uint8) for each in fixed]).tobytes() + tail
+        )
 
-    def gather(self, blocks: list[bytearray], places: Ints) -> Columns:
+    def gather(self, blocks: Sequence[bytes], places: Ints) -> Columns:
         """The outputs for row `places[n]` of `blocks[n]`, for each n."""
-        size = self._record.itemsize
-        records = _gathered(blocks, places * size, np.full(len(places), size))
-        records = records.view(self._record) if size else np.zeros(len(places), self._record)
-        found: Columns = {}
-        for field, output in zip(self._record.names or (), self._outputs, strict=True):
+        blocks, found = tuple(blocks), dict[str, Any]()
+        parts = tuple(np.empty((len(places), *shape), kind) for kind, shape in self._forms)
+        _gather(blocks, places * self._size, None, parts)
+        for output, fixed in zip(self._outputs, parts, strict=True):
             if output.kind == "fixed":
-                found[output.name] = records[field].copy()
+                found[output.name] = fixed
                 continue
-            starts, sizes = records[field].T.copy()
-            data = _gathered(blocks, starts, sizes.clip(min=0))
+            starts, sizes = fixed.T
+            data = np.empty(sizes.clip(min=0).sum(), np.uint8)
+            _gather(blocks, starts, sizes.clip(min=0), (data,))
             if output.kind == "ragged":
                 lengths = sizes // max(np.dtype((output.dtype, output.shape)).itemsize, 1)
                 values = data.view(np.dtype(output.dtype)).reshape(lengths.sum(), *output.shape)
@@ -100,6 +99,8 @@ class _Nulls:
         self._column, self._fill, self._where = column, fill, where
 
     def filling(self) -> Any:
+        if isinstance(self._fill, OptionError):
+            raise OptionError(f"{self._where()} has nulls. {self._fill}")
         if self._fill is None:
             raise OptionError(
                 f"Column {self._column!r} has nulls in {self._where()}. Say what stands for them "
@@ -144,7 +145,10 @@ def _spans(array: pa.Array, output: Output, nulls: _Nulls) -> tuple[np.ndarray, 
         sizes = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64) * size
         return values.reshape(-1).view(np.uint8), edges_of(sizes)[:-1], sizes
     if output.kind == "objects":  # These pickles never leave the process that makes them.
-        array = pa.array(map(pickle.dumps, array.to_pylist()), pa.large_binary())
+        array = pa.array(
+            map(pickle.dumps, array.cast(rows.retyped(array.type, _as_count)).to_pylist()),
+            pa.large_binary(),
+        )
     array = array.cast(pa.large_binary())
     if isinstance(fill, str | bytes):
         array = array.fill_null(fill.encode() if isinstance(fill, str) else fill)
@@ -152,6 +156,13 @@ def _spans(array: pa.Array, output: Output, nulls: _Nulls) -> tuple[np.ndarray, 
     edges = np.frombuffer(offsets, np.int64, array.offset + len(array) + 1)[array.offset :]
     sizes = np.where(array.is_null().to_numpy(zero_copy_only=False), -1, np.diff(edges))
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]], edges[:-1] - edges[0], sizes
+
+
+def _as_count(kind: pa.DataType) -> pa.DataType:
+    """A count takes the place of a time, which Python's own would round or refuse."""
+    if types.is_temporal(kind):
+        return pa.int32() if kind.bit_width == 32 else pa.int64()
+    return kind
 
 
 def _values(data: np.ndarray, sizes: Ints, output: Output) -> Any:
@@ -166,10 +177,16 @@ def _values(data: np.ndarray, sizes: Ints, output: Output) -> Any:
     return list(map(pickle.loads, values)) if output.kind == "objects" else values
 
 
-def _gathered(blocks: list[bytearray], starts: Ints, sizes: Ints) -> np.ndarray:
-    """The bytes of some spans, one after another."""
-    data = np.empty(sizes.sum(), np.uint8)
-    if not (native.core and native.core.gather_spans(blocks, starts, sizes, data)):
-        spans = zip(blocks, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        data[:] = np.frombuffer(b"".join([block[a:b] for block, a, b in spans]), np.uint8)
-    return data
+def _gather(
+    blocks: tuple[bytes, ...], starts: Ints, sizes: Ints | None, outputs: tuple[np.ndarray, ...]
+) -> None:
+    """Fill a row of every output from each start. With `sizes`, join the spans in one output."""
+    given = None if sizes is None else sizes.tobytes()
+    if native.core and native.core.gather_records(blocks, starts.tobytes(), given, outputs):
+        return
+    for output in outputs:
+        stops = starts + (output.nbytes // len(starts) if sizes is None else sizes)
+        spans = zip(blocks, starts.tolist(), stops.tolist(), strict=True)
+        data = b"".join([block[start:stop] for block, start, stop in spans])
+        output[...] = np.frombuffer(data, output.dtype).reshape(output.shape)
+        starts = stops

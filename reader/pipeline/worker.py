@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ from .stats import Usage, UsageMeter
 
 _PARCEL_BYTES = 2 << 20  # Of tar. Messages of twice the size were no faster.
 _GROUP_BYTES = 1 << 20  # An unbatched stream's samples go through the batch stages in such groups.
+_SCANNED = attrgetter("scanned")
 
 
 class Steps(NamedTuple):
@@ -136,7 +138,7 @@ class Worker:
 
         def read(count: int) -> Batch:
             ids, reads, rows = samples.take(count)
-            return self.reader.batch(ids, [each.scanned for each in reads.tolist()], rows, seeding)
+            return self.reader.batch(ids, list(map(_SCANNED, reads.tolist())), rows, seeding)
 
         with threads:
             yield read

@@ -110,9 +110,11 @@ def read_part(
             found.update(zip(table.column_names, table.columns, strict=True))
     if "key" in found and not as_stored:
         found["key"] = key_texts(found["key"], part.key_digits)
-    return pa.table(
-        {name: found[name] if name in found else pa.nulls(part.samples) for name in columns}
-    )
+    for name in columns:
+        if name not in found:
+            kind = SAMPLE_SCHEMA.field(name).type if name in SAMPLE_SCHEMA.names else pa.null()
+            found[name] = pa.nulls(part.samples, kind)
+    return pa.table({name: found[name] for name in columns})
 
 
 def key_texts(keys: Any, digits: int | None) -> Any:

@@ -218,9 +218,16 @@ def _array(values: list[Any], field: pa.Field) -> pa.Array:
 
 def _storage(kind: pa.DataType) -> pa.DataType:
     """The type without extensions, inside which `pa.array` cannot build."""
+    return retyped(kind, lambda own: own)
+
+
+def retyped(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """A type without extensions, and with `change` applied to the single values in it."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _storage(kind.storage_type)
-    inner = [kind.field(n).with_type(_storage(kind.field(n).type)) for n in range(kind.num_fields)]
+        return retyped(kind.storage_type, change)
+    if not kind.num_fields:
+        return change(kind)
+    inner = [f.with_type(retyped(f.type, change)) for f in map(kind.field, range(kind.num_fields))]
     if all(field.type == kind.field(n).type for n, field in enumerate(inner)):
         return kind
     if types.is_map(kind):

@@ -159,7 +159,7 @@ static bool allocate(Scan *scan) {
 }
 
 /* Map new memory with one system call, which takes half as long as a fault for every page. */
-static void prefault(char *memory, size_t size) {
+void prefault(char *memory, size_t size) {
 #ifdef MADV_POPULATE_WRITE
     if (size < SMALLEST_PREFAULTED) return;
     size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)memory % page;

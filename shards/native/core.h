@@ -26,12 +26,15 @@ static inline size_t tar_padded(size_t size) {
     return (size + TAR_RECORD - 1) / TAR_RECORD * TAR_RECORD;
 }
 
+void prefault(char *memory, size_t size);
+
 extern PyType_Spec scanned_block_spec;
 extern PyTypeObject *scanned_block_type;
 
 PyObject *core_scan_block(PyObject *module, PyObject *args);
 PyObject *core_gather(PyObject *module, PyObject *args);
-PyObject *core_gather_spans(PyObject *module, PyObject *args);
+PyObject *core_pack_records(PyObject *module, PyObject *args);
+PyObject *core_gather_records(PyObject *module, PyObject *args);
 PyObject *core_encode_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *core_pack_block(PyObject *module, PyObject *args);
 PyObject *core_jpeg_header(PyObject *module, PyObject *data);

@@ -21,10 +21,15 @@ static PyMethodDef functions[] = {
      "gather(blocks, rows, missing, release)\n--\n\n"
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
      "whether any list holds `missing`. With `release`, the blocks let go of these samples."},
-    {"gather_spans", core_gather_spans, METH_VARARGS,
-     "gather_spans(blocks, starts, sizes, out)\n--\n\n"
-     "Fill `out` with sizes[n] bytes from starts[n] of the bytearray blocks[n], for each n.\n"
-     "Return False to decline spans that do not lie in their blocks, or do not fill `out`."},
+    {"pack_records", core_pack_records, METH_VARARGS,
+     "pack_records(columns, rows, tail)\n--\n\n"
+     "Bytes with each row's values of all columns side by side, and then `tail`. None unless\n"
+     "each of the buffers in `columns` divides into `rows` values."},
+    {"gather_records", core_gather_records, METH_VARARGS,
+     "gather_records(blocks, starts, sizes, outputs)\n--\n\n"
+     "Fill row n of each output from the bytes at starts[n] of blocks[n]. With `sizes`, join that\n"
+     "many bytes from each place in the one output. Starts and sizes are the bytes of int64\n"
+     "arrays. Return False to decline spans that leave their blocks or do not fill the outputs."},
     {"encode_plain", (PyCFunction)(void (*)(void))core_encode_plain, METH_FASTCALL,
      "encode_plain(sample, fields, plain_types)\n--\n\n"
      "The contents of a sample's members and their size in a tar. None unless the sample is a\n"

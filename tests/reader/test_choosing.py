@@ -14,7 +14,7 @@ import torch
 
 import shards
 from shards import Loader, ShardsError, Stream
-from tests.support.common import all_keys, image_bytes, keys, numbered
+from tests.support.common import all_keys, image_bytes, keys, numbered, take_steps
 
 
 @pytest.fixture(scope="module")
@@ -102,23 +102,6 @@ def test_class_weights_are_one_over_a_power_of_the_size(data):
 def test_wrong_choices_are_refused(call, said, data):
     with pytest.raises(ShardsError, match=said):
         call(data)
-
-
-def take_steps(stream_of, ranks, state, epoch, share):
-    """Some of an epoch's steps on every rank, and the state after them."""
-    batches, states = [], set()
-    for rank in range(ranks):
-        loader = Loader(stream_of(rank=rank, world_size=ranks))
-        if state is not None:
-            loader.load_state_dict(json.loads(state))
-        loader.set_epoch(epoch)
-        left = len(loader) - loader.state_dict()["step"]
-        own = list(islice(loader, int(share * left)))
-        assert len(own) == int(share * left)
-        batches += own
-        states.add((len(own), json.dumps(loader.state_dict())))
-    ((_, state),) = states
-    return batches, state
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -1,9 +1,11 @@
 """Small helpers that many tests share."""
 
 import io
+import json
 import os
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -61,11 +63,28 @@ def all_keys(dataset):
     return sorted(dataset.index("key")["key"].to_pylist())
 
 
+def take_steps(stream_of, ranks, state, epoch, share):
+    """Some of an epoch's steps on every rank, and the state after them."""
+    batches, states = [], set()
+    for rank in range(ranks):
+        loader = shards.Loader(stream_of(rank=rank, world_size=ranks))
+        if state is not None:
+            loader.load_state_dict(json.loads(state))
+        loader.set_epoch(epoch)
+        left = len(loader) - loader.state_dict()["step"]
+        own = list(islice(loader, int(share * left)))
+        assert len(own) == int(share * left)
+        batches += own
+        states.add((len(own), json.dumps(loader.state_dict())))
+    ((_, state),) = states
+    return batches, state
+
+
 def torchrun(ranks, script, *args):
-    """Run a script of tests/scripts on real gloo ranks."""
+    """Run a module, or a script of tests/scripts, on real gloo ranks."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", f"tests.scripts.{script}", *map(str, args)]
+    command += ["-m", script if "." in script else f"tests.scripts.{script}", *map(str, args)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, **pipes) as process:

@@ -115,7 +115,7 @@ def run(job: Job, task: Task) -> Outcome:
 
 def _write(job: Job, task: Task, attempt: int) -> receipts.Receipt:
     written, skipped = receipt = receipts.Receipt([], [])
-    room = float("inf") if job.sized else job.packing.shard_bytes
+    room = float("inf") if job.sized and job.layout is None else job.packing.shard_bytes
     with closing(_samples(job, task, skipped)) as samples:
         sample = next(samples, None)
         while sample is not None:

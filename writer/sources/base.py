@@ -15,6 +15,7 @@ from shards.format.columnar import Layout
 
 from ..encoding import Picture
 from ..jobs.tasks import Item, Make
+from ..shard import Packing
 from .files.account import Account
 from .unique import UniqueKeys
 
@@ -45,7 +46,7 @@ class Options:
     max_side: int | None = None
     quality: int | None = None
     storage_options: Mapping[str, Any] | None = None
-    block_bytes: int = 1 << 20  # From `block_size`, for a source that cuts its own blocks.
+    packing: Packing | None = None  # For a source that cuts its own blocks.
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)

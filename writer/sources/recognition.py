@@ -30,7 +30,7 @@ FORMATS = {
     )
 }
 
-_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality", "block_bytes")
+_FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality", "packing")
 
 
 class Recognised(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 from shards.errors import OptionError, SampleError, SourceError
 from shards.format import bands, codecs, images, label_maps
 
+from ...columnar_shard import RowBlock
 from ...encoding import Picture
 from ...jobs.tasks import Item, Make, Problem, Record
 from ..base import Options, Split, picture
@@ -65,6 +66,7 @@ class _Scaling:
     def __call__(self, placed: tuple[str, Any]) -> Iterator[Record | Problem]:
         where, value = placed
         for made in self.make(value):
+            assert not isinstance(made, RowBlock)  # A columnar source takes no --max-side.
             if not isinstance(made, Problem):
                 name = f"sample {made[0].get('__key__')!r:.200}"
                 try:

@@ -1,5 +1,6 @@
 """Tables: CSV, TSV, JSON, Parquet and Arrow. Each row becomes a sample, in order."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from shards.errors import SourceError
 from shards.format import rows
 from shards.storage import Storage
 
-from ....jobs.tasks import Item, Problem
+from ....jobs.tasks import Problem
 from ...base import COLUMN_OPTIONS, Options, Source, Split
 from ...files import listing, names, splits
 from ...files.source_files import Files
@@ -79,26 +80,30 @@ def splits_of(
         metadata["classes"] = found.classes
     layout = row_blocks.layout_for(table.schema, found) if options.columnar else None
 
-    def items_of(group: Sequence[str]) -> Iterator[Item]:
-        if layout is None:
-            return items(table, group, found, linked, files)
-        urls = {name: linked.where(name) for name in group}
-        return row_blocks.items(table, group, found, layout, urls, options.block_bytes)
-
-    return [
-        Split(
+    def split_of(split: str, group: Sequence[str]) -> Split:
+        plain = Split(
             name=split,
-            items=items_of(group),
-            make=Maker(found, linked) if layout is None else row_blocks.Maker(found.index),
-            layout=layout,
+            items=items(table, group, found, linked, files),
+            make=Maker(found, linked),
             count=sum(table.counts[name] for name in group),
             metadata=metadata,
             schema=found.index_schema,
             may_be_empty=table.typed,
             names_files=bool(found.linking) and len(files.seen) > len(table.counts),
         )
-        for split, group in groups.items()
-    ]
+        if layout is None or options.packing is None:
+            return plain
+        cutter = row_blocks.Cutter(
+            roles=found,
+            layout=layout,
+            urls={name: linked.where(name) for name in group},
+            count=plain.count or 0,
+            packing=options.packing,
+            read_groups=table.groups.read if table.groups else None,
+        )
+        return dataclasses.replace(plain, items=cutter.items(table), make=cutter, layout=layout)
+
+    return [split_of(split, group) for split, group in groups.items()]
 
 
 def rows_of(

@@ -21,6 +21,13 @@ class Batch(NamedTuple):
     places: Sequence[int]  # Of each row in its file, from 1.
 
 
+class RowGroups(NamedTuple):
+    """The parts of Parquet files that workers can read by themselves."""
+
+    sizes: Mapping[str, Sequence[tuple[int, int]]]  # Of each group: its rows, and about its bytes.
+    read: Callable[[str, range], Iterator[Batch]]  # Some groups of a file. It can be pickled.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Table:
     """Files of one kind, after a first look has fixed the schema that they share."""
@@ -33,6 +40,7 @@ class Table:
     notes: list[str]
     typed: bool = False  # Whether the files state their types, and so mean something when empty.
     in_memory: bool = False  # Then its "files" are only names for messages.
+    groups: RowGroups | None = None
 
     def first_rows(self, name: str, columns: Sequence[str]) -> pa.RecordBatch | None:
         """The first batch of some columns of a file, if it has any rows."""

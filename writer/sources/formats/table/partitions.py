@@ -47,7 +47,7 @@ def added(table: Table) -> Table:
 
     table.notes.append(f"Took {listed([f.name for f in fields])} from the folders' names.")
     columns = {name: [*own, *values[name]] for name, own in table.columns.items()}
-    return replace(table, schema=schema, columns=columns, read=read)
+    return replace(table, schema=schema, columns=columns, read=read, groups=None)
 
 
 def _pairs(name: str) -> Iterator[tuple[str, str | None]]:

@@ -1,9 +1,10 @@
 """A table cut into the blocks of a columnar dataset, without a Python object for any row."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,9 @@ from shards.format.columnar import Layout
 from ....columnar_shard import RowBlock
 from ....jobs import receipts
 from ....jobs.tasks import Item, Problem
+from ....shard import Packing
 from ...base import Options
-from . import indexing, labels
+from . import labels
 from .base import MOST_ROWS, Batch, Table, named
 from .roles import Roles
 
@@ -82,48 +84,109 @@ def layout_for(schema: pa.Schema, roles: Roles) -> Layout:
     return columnar.describe(schema, digits, "cls" in roles.fields, text)
 
 
-def items(
-    table: Table,
-    names: Sequence[str],
-    roles: Roles,
-    layout: Layout,
-    urls: dict[str, str],
-    block_bytes: int,
-) -> Iterator[Item]:
-    """An item for each block. A bad row takes a number too, so mending it moves no key."""
-    count = sum(table.counts[name] for name in names)
-    most = min(max(-(-count // _LEAST_BLOCKS), _LEAST_ROWS), MOST_ROWS)
-    waiting, number, written = layout.block_schema.empty_table(), 0, 0
+class _Groups(NamedTuple):
+    """Consecutive row groups of a Parquet file, which a worker reads by itself."""
 
-    def blocks(where: str, ending: bool) -> Iterator[Item]:
-        nonlocal waiting, written
-        while len(waiting):
-            size = min(
-                max(_SHRINKAGE * block_bytes * len(waiting) // max(waiting.nbytes, 1), 1), most
-            )
-            if len(waiting) < size and not ending:
-                return
-            block, waiting = waiting[:size], waiting[size:]
-            data = receipts.packed(block)
-            yield Item(where, len(data), (written, data), len(block))
-            written += len(block)
+    file: str
+    groups: range
+    first: int  # The number of their first row in the split.
 
-    for name in names:
-        for batch in table.read(name, table.schema.names):
+
+class _Rows(NamedTuple):
+    """The rows of one block, on their way to a worker."""
+
+    data: bytes  # An Arrow stream.
+    first: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cutter:
+    """Makes one split's items, and in a worker their blocks."""
+
+    roles: Roles
+    layout: Layout
+    urls: dict[str, str]  # Of the split's files, in order.
+    count: int  # Of its rows.
+    packing: Packing
+    read_groups: Callable[[str, range], Iterator[Batch]] | None
+
+    def items(self, table: Table) -> Iterator[Item]:
+        """Row groups. If those are far larger than a shard, or the files tiny, single blocks."""
+        sizes = {name: table.groups.sizes[name] for name in self.urls} if table.groups else {}
+        largest = max((size for own in sizes.values() for _, size in own), default=0)
+        if 0 < largest <= 8 * self.packing.shard_bytes and self.count >= 4 * self._most * len(
+            sizes
+        ):
+            return self._group_items(sizes)
+        batches = ((name, b) for name in self.urls for b in table.read(name, table.schema.names))
+        return map(self._item, self._blocks(batches, 0))
+
+    def __call__(self, item: _Groups | _Rows | Problem) -> Iterator[RowBlock | Problem]:
+        if isinstance(item, _Groups):
+            assert self.read_groups is not None
+            batches = zip(repeat(item.file), self.read_groups(item.file, item.groups))
+            yield from map(self._indexed, self._blocks(batches, item.first))
+        elif isinstance(item, _Rows):
+            yield self._indexed(RowBlock(receipts.unpacked(item.data), item.first, {}))
+        else:
+            yield item
+
+    @property
+    def _most(self) -> int:
+        return min(max(-(-self.count // _LEAST_BLOCKS), _LEAST_ROWS), MOST_ROWS)
+
+    def _group_items(self, sizes: dict[str, Sequence[tuple[int, int]]]) -> Iterator[Item]:
+        number = 0
+        for name, groups in sizes.items():
+            start = count = size = 0
+            for stop, (more_rows, more_bytes) in enumerate(groups, 1):
+                count, size = count + more_rows, size + more_bytes
+                if stop == len(groups) or size + groups[stop][1] > self.packing.shard_bytes:
+                    where = f"{self.urls[name]}, row groups {start + 1} to {stop}"
+                    yield Item(where, size, _Groups(name, range(start, stop), number), count)
+                    start, number, count, size = stop, number + count, 0, 0
+
+    def _item(self, block: RowBlock | Problem) -> Item:
+        if isinstance(block, Problem):
+            return Item(block.where, 0, block, 0)
+        data, count = receipts.packed(block.table), len(block.table)
+        where = f"Rows {block.first + 1:,} to {block.first + count:,}"
+        return Item(where, len(data), _Rows(data, block.first), count)
+
+    def _indexed(self, block: RowBlock | Problem) -> RowBlock | Problem:
+        if isinstance(block, Problem):
+            return block
+        columns = {
+            name: block.table[entry.column].cast(entry.type, safe=not types.is_floating(entry.type))
+            for name, entry in self.roles.index.items()
+        }
+        return dataclasses.replace(block, indexed=columns)
+
+    def _blocks(
+        self, batches: Iterable[tuple[str, Batch | Problem]], number: int
+    ) -> Iterator[RowBlock | Problem]:
+        """Cut rows into blocks. A bad row takes a number too, so mending it moves no key."""
+        waiting, first, size = self.layout.block_schema.empty_table(), number, 1
+        for name, batch in batches:
             if isinstance(batch, Problem):
-                yield Item(batch.where, 0, batch, 0)
+                yield batch
                 number += 1
                 continue
-            stored, faults = _as_stored(batch, number, roles, layout)
+            stored, faults = _as_stored(batch, number, self.roles, self.layout)
             for place, reason in sorted(faults.items()):
-                where = f"{urls[name]}, {batch.unit} {batch.places[place]}"
-                yield Item(where, 0, Problem(where, reason), 0)
+                yield Problem(f"{self.urls[name]}, {batch.unit} {batch.places[place]}", reason)
             if faults:
                 stored = stored.filter(~np.isin(np.arange(len(stored)), list(faults)))
             number += len(batch.rows)
-            waiting = pa.concat_tables([waiting, stored]) if len(waiting) else stored
-            yield from blocks(urls[name], False)
-    yield from blocks(urls[names[-1]], True)
+            if len(stored):
+                room = _SHRINKAGE * self.packing.block_bytes
+                size = min(max(room * len(stored) // stored.nbytes, 1), self._most)
+                waiting = pa.concat_tables([waiting, stored]) if len(waiting) else stored
+            while len(waiting) >= size:
+                yield RowBlock(waiting[:size], first, {})
+                waiting, first = waiting[size:], first + size
+        if len(waiting):
+            yield RowBlock(waiting, first, {})
 
 
 def _as_stored(
@@ -171,21 +234,3 @@ def _keys(array: pa.Array, layout: Layout) -> pa.Array:
     if rows.is_text(array.type) or types.is_integer(array.type):
         return array.cast(pa.string())
     return pa.array([None if v is None else rows.key_text(v) for v in _spelled(array)], pa.string())
-
-
-@dataclass(frozen=True)
-class Maker:
-    """Turns an item back into its rows, in a worker."""
-
-    index: dict[str, indexing.Indexed]
-
-    def __call__(self, item: tuple[int, bytes] | Problem) -> Iterator[RowBlock | Problem]:
-        if isinstance(item, Problem):
-            yield item
-            return
-        table = receipts.unpacked(item[1])
-        index = {
-            name: table[entry.column].cast(entry.type, safe=not types.is_floating(entry.type))
-            for name, entry in self.index.items()
-        }
-        yield RowBlock(table, item[0], index)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, NamedTuple
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from shards.format import rows
 from shards.storage import Storage
 
 from ...base import Options
-from .base import BATCH_BYTES, BATCH_ROWS, MOST_ROWS, Batch, Table
+from .base import BATCH_BYTES, BATCH_ROWS, MOST_ROWS, Batch, RowGroups, Table
 
 HUGGING_FACE = b"huggingface"
 
@@ -27,6 +28,7 @@ class _Look(NamedTuple):
     schema: pa.Schema
     length: int
     notes: list[str]
+    groups: list[tuple[int, int]]
 
 
 def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
@@ -44,19 +46,12 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
     ]
 
     def read(name: str, columns: Sequence[str]) -> Iterator[Batch]:
-        present = [column for column in columns if column in looks[name].schema.names]
-        wanted = pa.schema(map(schema.field, columns))
-        done = 0
-        with storage.open(name) as file:
-            batches = _parquet(file, present, most) if _is_parquet(name) else _arrow(file)
-            while True:
-                with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
-                    if (batch := next(batches, None)) is None:
-                        return
-                    batch = conformed(batch, wanted)
-                yield Batch(batch, "row", range(done + 1, done + len(batch) + 1))
-                done += len(batch)
+        return _batches(storage, pa.schema(map(schema.field, columns)), most, name, None)
 
+    groups = None
+    if all(map(_is_parquet, names)):
+        sizes = {name: look.groups for name, look in looks.items()}
+        groups = RowGroups(sizes, partial(_batches, storage, schema, most))
     return Table(
         schema=schema,
         counts={name: look.length for name, look in looks.items()},
@@ -64,7 +59,28 @@ def survey(storage: Storage, names: Sequence[str], options: Options) -> Table:
         read=read,
         notes=notes,
         typed=True,
+        groups=groups,
     )
+
+
+def _batches(
+    storage: Storage, wanted: pa.Schema, most: int, name: str, groups: range | None
+) -> Iterator[Batch]:
+    """Some columns of a file, or of some of a Parquet file's row groups."""
+    done = 0
+    with storage.open(name) as file:
+        if groups is not None:
+            with _reading(storage.url(name)):
+                before = map(pq.read_metadata(file).row_group, range(groups.start))
+                done = sum(group.num_rows for group in before)
+        batches = _parquet(file, wanted.names, most, groups) if _is_parquet(name) else _arrow(file)
+        while True:
+            with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
+                if (batch := next(batches, None)) is None:
+                    return
+                batch = conformed(batch, wanted)
+            yield Batch(batch, "row", range(done + 1, done + len(batch) + 1))
+            done += len(batch)
 
 
 def shared_schema(schemas: Mapping[str, pa.Schema], options: Options) -> pa.Schema:
@@ -97,11 +113,19 @@ def _reading(where: str) -> Iterator[None]:
 
 def _look(storage: Storage, name: str) -> _Look:
     url = storage.url(name)
-    notes = []
+    notes, groups = [], []
     with storage.open(name) as file, _reading(url):
         if _is_parquet(name):
             parquet = pq.ParquetFile(file)
             schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+            # Repeated values are stored once, but take their room in memory.
+            width = sum(
+                field.type.bit_width // 8
+                for field in schema
+                if pa.types.is_primitive(field.type) and field.type != pa.null()
+            )
+            found = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            groups = [(g.num_rows, max(g.total_byte_size, g.num_rows * width)) for g in found]
             notes += [
                 f"Warning: {url}: column {column!r} has INT96 times outside the years 1677 to "
                 "2262, which Arrow reads as other times. Save it with TIMESTAMP_MICROS."
@@ -119,7 +143,7 @@ def _look(storage: Storage, name: str) -> _Look:
     rows.check(schema, url)
     if not schema.names:
         raise SourceError(f"{url} has no columns. Leave it out.")
-    return _Look(schema, count, notes)
+    return _Look(schema, count, notes, groups)
 
 
 def _overflowing(file: IO[bytes], parquet: pq.ParquetFile) -> list[str]:
@@ -172,13 +196,17 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.record_batch(arrays, schema)
 
 
-def _parquet(file: IO[bytes], columns: list[str], most: int) -> Iterator[pa.RecordBatch]:
+def _parquet(
+    file: IO[bytes], columns: list[str], most: int, groups: range | None
+) -> Iterator[pa.RecordBatch]:
     # Without threads, since workers are forked meanwhile; in pieces, since a group can be huge.
     parquet = pq.ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
+    present = set(parquet.schema_arrow.names)
+    columns = [column for column in columns if column in present]
     wanted = None if len(columns) == len(parquet.schema_arrow) else columns
-    for number in range(parquet.num_row_groups):
+    for number in groups or range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         size = min(max(fitting, 1), most)

@@ -138,11 +138,11 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
 
 
 def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    plain = [
+    own = [
         pa.schema((field.name, plain(pa.nulls(0, field.type)).type) for field in schema)
         for schema in schemas
     ]
-    return index.unify([index.SAMPLE_SCHEMA, *plain])
+    return index.unify([index.SAMPLE_SCHEMA, *own])
 
 
 def _columns(rows: pa.Table, schema: pa.Schema) -> bytes:

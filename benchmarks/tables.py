@@ -54,7 +54,7 @@ def make(path: Path, count: int) -> None:
 
 def _tensors(columns: Any) -> Batch:
     dense, sparse = (np.stack([np.asarray(columns[n]) for n in own], 1) for own in (DENSE, SPARSE))
-    label = np.array(columns["clicked"])
+    label = np.asarray(columns["clicked"]).copy()
     return {
         n: torch.from_numpy(v)
         for n, v in {"dense": dense, "sparse": sparse, "label": label}.items()

@@ -125,3 +125,5 @@ def test_a_release_reads_an_edited_dataset_rightly_or_refuses_it(release, tmp_pa
             edit.drop("new.txt")
         check_same()
         assert edit.version == 6
+        columnar = str(ROOT / "tests/stored/columnar")
+        assert "requires 'columnar'" in theirs(f"shards.Dataset({columnar!r})")

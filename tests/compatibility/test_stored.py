@@ -142,3 +142,13 @@ def test_a_state_with_weights_and_a_computed_field_goes_on_as_it_did():
     resumed = weighted_latents()
     resumed.load_state_dict(stored["state"])
     assert two_epochs(resumed) == stored["batches"]
+
+
+def test_columnar_datasets_give_their_tables_rows_and_tensors(tmp_path):
+    nested, plain = V1.parent / "columnar", V1.parent / "columnar-parquet"
+    assert cli("export", nested, tmp_path / "rows.parquet").returncode == 0
+    assert pq.read_table(tmp_path / "rows.parquet").equals(TABLE)
+    assert list(shards.Dataset(nested)) == list(shards.Dataset(V1 / "table"))
+    (batch,) = shards.Stream(plain, batch_size=3, columns=["x", "cls"])
+    assert (batch["__key__"], batch["x"].tolist()) == (["7", "-1", "30"], [0.5, 1.5, 2.5])
+    assert batch["cls"].tolist() == [1, 0, 1] and damage(nested) == damage(plain) == []

@@ -7,6 +7,8 @@ import signal
 from contextlib import contextmanager, suppress
 from functools import partial
 
+import pyarrow as pa
+
 import shards
 from tests.soak.model import sample
 from tests.support.servers import S3_KEY, S3_SECRET, S3Proxy, WebServer
@@ -79,6 +81,19 @@ def write_source(chance, source, size, dst, options, marker, events):
         job = partial(shards.write, numbers, make, dst, workers=1, fn_version=1, **settings)
         _killed_and_rerun(job, marker)
         events["killed writers"] += 1
+
+
+def write_table(chance, source, size, dst, options, marker, events):
+    """Write the same samples as a columnar dataset."""
+    rows = [
+        {"id": fields["__key__"], "text": fields["txt"], "label": fields["cls"], **columns}
+        for fields, columns in map(partial(sample, source), range(size))
+    ]
+    settings = {"key_column": "id", "text_column": "text", "label_column": "label"}
+    settings |= {"block_size": chance.choice([1, 500]), "shard_size": chance.choice([4000, 10**6])}
+    table = pa.Table.from_pylist(rows)
+    shards.convert(table, dst, columnar=True, workers=1, storage_options=options, **settings)
+    events["columnar datasets"] += 1
 
 
 def _killed_and_rerun(job, marker):

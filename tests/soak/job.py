@@ -19,12 +19,14 @@ from tests.soak.model import Model
 def run_job(seed, folder, s3_server):
     """Run the job that a seed gives, check it against the model, and count what it met."""
     chance, events, marker = random.Random(seed), Counter(jobs=1), folder / "kill"
+    columnar = chance.random() < 0.25
     cache = chance.choice([None, folder / "cache"])
     with faults.storage(chance, folder, s3_server, events) as (dst, src, options):
         datasets, kept = [], []
         for source in range(chance.choice([1, 1, 2, 5])):
             size = chance.choice([1, 7, 60, 150])
-            faults.write_source(chance, source, size, f"{dst}/{source}", options, marker, events)
+            write = faults.write_table if columnar else faults.write_source
+            write(chance, source, size, f"{dst}/{source}", options, marker, events)
             deleted = faults.edit_source(chance, source, f"{dst}/{source}", options, marker, events)
             dataset = shards.Dataset(f"{src}/{source}", storage_options=options, cache_dir=cache)
             if chance.random() < 0.3:  # The job must go on with the version that it has opened.
@@ -41,6 +43,8 @@ def run_job(seed, folder, s3_server):
         stream = partial(
             shards.Stream, data, shuffle=chance.random() < 0.8, seed=seed, weights=expected
         )
+        if columnar and chance.random() < 0.7:
+            stream = partial(stream, columns={"txt": "text", "cls": "label"})
         _train(chance, stream, Model(kept, weights, expected), marker, events)
     return events
 

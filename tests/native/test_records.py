@@ -1,0 +1,54 @@
+"""The core packs and gathers table rows as NumPy does, and declines spans that leave a block."""
+
+import numpy as np
+import pytest
+
+from shards import native
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_records_come_back_as_the_rows_that_were_packed(seed):
+    chance = np.random.default_rng(seed)
+    rows, widths = int(chance.integers(1, 200)), chance.choice([0, 1, 2, 4, 8, 13], 5)
+    columns = [chance.integers(0, 256, (rows, width), np.uint8) for width in widths]
+    tail = chance.bytes(int(chance.integers(0, 9)))
+    packed = native.core.pack_records(tuple(columns), rows, tail)
+    assert packed == np.hstack(columns).tobytes() + tail
+
+    places = chance.integers(0, rows, 50)
+    blocks, starts = (packed,) * 50, (places * widths.sum()).tobytes()
+    outputs = tuple(np.empty((50, width), np.uint8) for width in widths)
+    assert native.core.gather_records(blocks, starts, None, outputs)
+    assert all((out == own[places]).all() for out, own in zip(outputs, columns, strict=True))
+
+    sizes = chance.integers(0, widths.sum() + 1, 50)
+    joined = np.empty(sizes.sum(), np.uint8)
+    assert native.core.gather_records(blocks, starts, sizes.tobytes(), (joined,))
+    spans = zip(places * widths.sum(), sizes, strict=True)
+    assert joined.tobytes() == b"".join(packed[start:][:size] for start, size in spans)
+
+
+@pytest.mark.parametrize(
+    ("block", "starts", "sizes", "room"),
+    [
+        (b"abcd", [3], None, 2),
+        (b"abcd", [-1], None, 2),
+        (b"abcd", [2**63 - 1], None, 2),
+        (b"abcd", [0, 0], None, 2),
+        (bytearray(4), [0], None, 2),
+        (b"abcd", [0], [3], 2),
+        (b"abcd", [0], [1], 2),
+        (b"abcd", [0], [-1], 0),
+        (b"abcd", [1], [2**63 - 1], 2),
+    ],
+)
+def test_spans_that_do_not_fit_are_declined(block, starts, sizes, room):
+    given = sizes and np.array(sizes).tobytes()
+    outputs = (np.empty(room, np.uint8),)
+    assert not native.core.gather_records((block,), np.array(starts).tobytes(), given, outputs)
+
+
+def test_columns_that_do_not_divide_into_rows_are_declined():
+    assert all(native.core.pack_records((b"abc",), rows, b"") is None for rows in (2, 0, -1))
+    with pytest.raises(TypeError):
+        native.core.pack_records((b"ab", None), 2, b"")

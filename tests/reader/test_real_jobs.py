@@ -235,7 +235,9 @@ def test_index_columns_alone_fetch_no_block(tmp_path, web):
 
 def test_a_bucketed_stream_reads_the_index_once(data, monkeypatch):
     reads, read_part = Counter(), index.read_part
-    monkeypatch.setattr(index, "read_part", lambda *a: reads.update(["index"]) or read_part(*a))
+    monkeypatch.setattr(
+        index, "read_part", lambda *a, **k: reads.update(["index"]) or read_part(*a, **k)
+    )
     Stream(data, buckets=Buckets(budget=20_000, edges={"n": 50}, oversize="drop"))
     assert reads["index"] == 1
 

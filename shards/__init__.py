@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shards.reader.pipeline.collate import pad_collate as pad_collate
     from shards.reader.plan.options import AspectBuckets as AspectBuckets
     from shards.reader.plan.options import Buckets as Buckets
+    from shards.reader.plan.options import Pack as Pack
     from shards.reader.stream.mix import mix as mix
     from shards.reader.stream.stream import Stream as Stream
     from shards.writer.convert import convert as convert
@@ -35,6 +36,7 @@ _HOMES = {
     "Editor": "editing.editor",
     "FitBucket": "reader.decode.crops",
     "Loader": "reader.loader.loader",
+    "Pack": "reader.plan.options",
     "RandomResizedCrop": "reader.decode.crops",
     "Resize": "reader.decode.crops",
     "ShardsError": "errors",

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from shards.checks import byte_size
 from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
+from shards.format import tokens
 from shards.format.blocks import Sample
 from shards.lazy import cached_property
 from shards.storage import Location, open_storage
@@ -317,6 +318,13 @@ def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
     opened = in_threads(lambda d: d if isinstance(d, Dataset) else Dataset(d), list(datasets))
     if not opened:
         raise OptionError("Expected at least one dataset, got none.")
+    recorded = {str(t["digest"]): (d, t) for d in opened if (t := tokens.tokenizer_of(d.metadata))}
+    if len(recorded) > 1:
+        (one, first), (other, second), *_ = recorded.values()
+        raise OptionError(
+            f"{one!r} has the tokenizer {first.get('name')!r}, and {other!r} another, "
+            f"{second.get('name')!r}. Their tokens mean different things, so convert both with one."
+        )
     for name in _LABEL_LISTS:
         lists = [found for each in opened if (found := each.metadata.get(name)) is not None]
         if any(found != lists[0] for found in lists):

@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..pipeline.packed_batch import PackedBatch
+
 _INLINE_BYTES = 128 << 10  # Up to here, a copy through the pipe is quickest.
 _HEADER_BYTES = 64
 _FOLDER = "/dev/shm"
@@ -56,6 +58,9 @@ class BatchSender:
     def _packed(self, batch: Any) -> Any:
         if type(batch) is dict:
             return {name: self._packed(value) for name, value in batch.items()}
+        if type(batch) is PackedBatch:
+            batch.update(self._packed(dict(batch)))
+            return batch
         if type(batch) is tuple:
             return tuple(map(self._packed, batch))
         if type(batch) is list and batch and type(batch[0]) in (torch.Tensor, dict, tuple):

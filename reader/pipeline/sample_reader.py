@@ -15,6 +15,7 @@ from shards.threads import in_threads
 from ..dataset.store import Store
 from ..dataset.view import View, chain
 from ..plan.arrays import Ints, Purpose, edges_of, generator, run_edges, scramble
+from ..plan.options import Pack
 from ..plan.packing import AspectPacker
 from ..plan.passes import Catalog
 from ..plan.weighting import Weighting
@@ -46,6 +47,7 @@ class SampleReader:
         fill: Any = None,
     ) -> None:
         self.view = view = chain(sources)
+        self.pack: Pack | None = None
         self.aspects: AspectPacker | None = None
         self._mixed = mixed
         self._blocks: Ints | None = None  # The stored block behind each of the catalog's.
@@ -163,7 +165,7 @@ class SampleReader:
         """Each sample's seed, which follows from the stream's seed, the pass and the stored row."""
         passes, positions = np.divmod(ids, self.catalog.positions)
         numbers = sorted(set(passes.tolist()))
-        keys = np.array([_transform_key(seeding.seed, number) for number in numbers], np.uint64)
+        keys = np.array([transform_key(seeding.seed, number) for number in numbers], np.uint64)
         keys = keys[np.searchsorted(numbers, passes)]
         rows = self.view.rows_at(positions)
         if self.catalog.weighting is not None:
@@ -184,7 +186,8 @@ def _values_at(column: pa.ChunkedArray, positions: Ints) -> list[Any]:
 
 
 @lru_cache(maxsize=4096)
-def _transform_key(seed: int, number: int) -> int:
+def transform_key(seed: int, number: int) -> int:
+    """What all the random numbers of one pass follow from."""
     return int(generator(seed, Purpose.TRANSFORM, number).randint(1 << 62, dtype=np.int64))
 
 

@@ -73,14 +73,14 @@ class Records:
         """The outputs for row `places[n]` of `blocks[n]`, for each n."""
         blocks, found = tuple(blocks), dict[str, Any]()
         parts = tuple(np.empty((len(places), *shape), kind) for kind, shape in self._forms)
-        _gather(blocks, places * self._size, None, parts)
+        gather_spans(blocks, places * self._size, None, parts)
         for output, fixed in zip(self._outputs, parts, strict=True):
             if output.kind == "fixed":
                 found[output.name] = fixed
                 continue
             starts, sizes = fixed.T
             data = np.empty(sizes.clip(min=0).sum(), np.uint8)
-            _gather(blocks, starts, sizes.clip(min=0), (data,))
+            gather_spans(blocks, starts, sizes.clip(min=0), (data,))
             if output.kind == "ragged":
                 lengths = sizes // max(np.dtype((output.dtype, output.shape)).itemsize, 1)
                 values = data.view(np.dtype(output.dtype)).reshape(lengths.sum(), *output.shape)
@@ -177,7 +177,7 @@ def _values(data: np.ndarray, sizes: Ints, output: Output) -> Any:
     return list(map(pickle.loads, values)) if output.kind == "objects" else values
 
 
-def _gather(
+def gather_spans(
     blocks: tuple[bytes, ...], starts: Ints, sizes: Ints | None, outputs: tuple[np.ndarray, ...]
 ) -> None:
     """Fill a row of every output from each start. With `sizes`, join the spans in one output."""

@@ -21,6 +21,7 @@ from shards.threads import ReadingThreads
 from ..plan.arrays import Ints
 from ..plan.planner import Planner
 from ..plan.records import Layout, Plan, Position, Share, WorkerId
+from . import packed_batch
 from .batch import Allocator, Batch
 from .collate import as_columns, collate
 from .padding import PaddingSample
@@ -206,6 +207,8 @@ class Worker:
     def _delivered(self, collated: Any, batch: Batch, *, is_pad: bool = False) -> Any:
         if isinstance(collated, dict):
             collated["__pad__"] = is_pad
+        if self.reader.pack is not None:
+            collated = packed_batch.finished(collated, self.reader.pack.flatten)
         return self.pipeline.run_on_collated(collated, batch)
 
     def _pads(self, layout: Layout) -> bool:

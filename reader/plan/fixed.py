@@ -125,8 +125,10 @@ class FixedPlan:
     def _shuffled(self, window: Stretch) -> Ints:
         ids = window.ids()
         if self._seed is not None:
+            block = int(self._catalog.blocks_of(ids[-1:])[0]) if self._catalog.last else -1
+            ending = block in self._catalog.last
             where = (window.of.source, window.of.number, window.low)
-            generator(self._seed, Purpose.WINDOW, *where).shuffle(ids)
+            generator(self._seed, Purpose.WINDOW, *where).shuffle(ids[:-1] if ending else ids)
         return ids
 
 

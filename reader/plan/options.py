@@ -1,16 +1,19 @@
-"""How a user asks for batches of similar samples."""
+"""How a user asks for batches of similar samples, or for packed sequences."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from numbers import Real
 from typing import Any
 
 from shards.checks import choice, whole
 from shards.errors import OptionError
+from shards.format import tokens
 
 Edges = float | Sequence[float]  # A step, or the boundaries themselves.
+
+_LONGEST_SEQUENCE = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,46 @@ class Buckets:
             whole("max_batch_size", self.max_batch_size)
         choice("oversize", self.oversize, ("alone", "drop", "raise"))
         edges_by_column(self)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Packs a tokenised dataset's documents into sequences, for `Stream(pack=...)`.
+
+    `batch_size` then counts sequences. A batch has int64 `input_ids`, `labels` and `position_ids`
+    of the shape [batch, length]. Positions restart with each document, or piece of one. Labels are
+    not shifted, and are -100 on its first token, on padding and outside the loss mask.
+
+    Args:
+        length: The tokens in a sequence.
+        split: Whether documents run on across sequences, as for pretraining. If not, each stays
+            whole, and sequences are filled by best fit.
+        oversize: Without `split`, what becomes of a document that is longer than a sequence:
+            "truncate", "drop" or "raise". A warning counts the first two.
+        flatten: Give [1, total] without padding, with `cu_seq_lens_q`, `cu_seq_lens_k`,
+            `max_length_q` and `max_length_k`, for variable-length attention.
+        field: The `npy` field that holds the tokens.
+        by: The index column that holds their number.
+
+    Example:
+        >>> shards.Stream("data/web", batch_size=8, shuffle=True, pack=shards.Pack(length=2048))
+    """
+
+    length: int
+    _: KW_ONLY
+    split: bool = True
+    oversize: str = "truncate"
+    flatten: bool = False
+    field: str = tokens.FIELD
+    by: str = tokens.COLUMN
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "length", whole("length", self.length))
+        if self.length > _LONGEST_SEQUENCE:
+            raise OptionError(f"length must be at most {_LONGEST_SEQUENCE:,}, got {self.length:,}.")
+        object.__setattr__(self, "split", bool(choice("split", self.split, (True, False))))
+        choice("flatten", self.flatten, (True, False))
+        choice("oversize", self.oversize, ("truncate", "drop", "raise"))
 
 
 @dataclass(frozen=True, kw_only=True)

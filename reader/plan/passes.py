@@ -32,6 +32,9 @@ class Catalog:
     # Whether a source's order is the same wherever its blocks lie, as it is from planner 2 on.
     movable: bool = True
     weighting: Weighting | None = None  # With one, each pass takes only some of the positions.
+    last: frozenset[int] = (
+        frozenset()
+    )  # Blocks of one sample, each of which ends its source's passes.
 
     @property
     def samples(self) -> int:
@@ -83,7 +86,7 @@ class Pass:
         if self.seed is None:
             return order, 1, 0
         chance = generator(self.seed, Purpose.BLOCK_ORDER, self.source, self.arrangement)
-        chance.shuffle(order)
+        chance.shuffle(order[:-1] if blocks.stop - 1 in self.catalog.last else order)
         return order, _STRIDES[chance.randint(len(_STRIDES))], int(chance.randint(1 << 31))
 
     @property

@@ -17,6 +17,7 @@ class Mix:
 
     views: tuple[View, ...]
     weights: tuple[float, ...]
+    by_size: bool = False  # Whether no weights were given.
 
     def __repr__(self) -> str:
         pairs = zip(self.views, self.weights, strict=True)
@@ -27,10 +28,12 @@ def mix(datasets: Iterable[Dataset | Location], weights: Sequence[float] | None 
     """Draw samples from datasets in the shares of `weights`, by default those of their sizes.
 
     An epoch has as many samples as all of them together. A sample's "__source__" is the number
-    of its dataset, and each dataset runs through all its samples before it repeats one.
+    of its dataset, and each dataset runs through all its samples before it repeats one. In a
+    packed stream, the shares and the sizes count tokens.
     """
     views = views_of(datasets)
-    return Mix(tuple(views), shares_of(map(len, views) if weights is None else weights, len(views)))
+    shares = shares_of(map(len, views) if weights is None else weights, len(views))
+    return Mix(tuple(views), shares, weights is None)
 
 
 def shares_of(weights: Iterable[float], count: int) -> tuple[float, ...]:

@@ -13,16 +13,18 @@ from ..plan.records import Position, Source
 _log = logging.getLogger("shards")
 
 
-def sources_of(views: Sequence[View], bucket_digests: Sequence[str]) -> tuple[Source, ...]:
-    """Name each view by its content, and by its values in the buckets' columns."""
+def sources_of(
+    views: Sequence[View], digests: Sequence[str], sizes: Sequence[int]
+) -> tuple[Source, ...]:
+    """Name each view by its content, and by a digest of what buckets or packing make of it."""
     copies: Counter[str] = Counter()  # A mix may hold one dataset twice.
     sources = []
-    for view, values in zip(views, bucket_digests, strict=True):
+    for view, values, size in zip(views, digests, sizes, strict=True):
         content = view.fingerprint() + values
         copies[content] += 1
         name = manifest.combine([content, str(copies[content])])[:16]
         lineage = "".join(manifest.lineage_of(store.manifest) for store in view.stores)
-        sources.append(Source(name, lineage[:8], len(view)))
+        sources.append(Source(name, lineage[:8], size))
     return tuple(sources)
 
 
@@ -31,8 +33,8 @@ def enrolled(position: Position, sources: Sequence[Source], *, bucketed: bool) -
     known, present = set(position.sources), set(sources)
     if known.isdisjoint(present):
         raise StateError(
-            "The state comes from another dataset or view, or from other values in the buckets' "
-            "columns. Resume with at least one of its sources."
+            "The state comes from another dataset or view, or from other packing or values in the "
+            "buckets' columns. Resume with at least one of its sources."
         )
     joined = {number: source for number, source in enumerate(sources) if source not in known}
     left = {n: source for n, source in enumerate(position.sources) if source not in present}

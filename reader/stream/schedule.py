@@ -9,7 +9,7 @@ import msgspec
 
 from shards.checks import choice, whole
 from shards.errors import OptionError, StateError
-from shards.format import manifest
+from shards.format import manifest, tokens
 from shards.lazy import cached_property
 from shards.storage import Location
 from shards.threads import in_threads
@@ -17,19 +17,21 @@ from shards.threads import in_threads
 from ..dataset.dataset import Dataset
 from ..dataset.view import View
 from ..pipeline.sample_reader import SampleReader
+from ..pipeline.sequence_reader import SequenceReader
 from ..pipeline.table_outputs import Wanted
-from ..plan.options import AspectBuckets, Buckets
+from ..plan.options import AspectBuckets, Buckets, Pack
 from ..plan.packing import AspectPacker
 from ..plan.planner import Planner
 from ..plan.records import PLANNER_VERSIONS, Layout, Position, Source
 from . import bucket_columns, roster, sample_weights, state_versions
 from .mix import Mix, mix, shares_of
+from .packed_sources import PackedSource
 
 _MISMATCHES = {
     "data": "dataset or view. Resume with the same one",
     "weights": "seed or other weights for the samples. Resume with the same ones",
     "seed": "seed or shuffle setting. Resume with the same one",
-    "buckets": "kind of buckets, or other values in their columns. Resume with the same ones",
+    "buckets": "kind of buckets or packing, or other values in their columns. Resume with the same",
 }
 
 
@@ -60,6 +62,7 @@ class Schedule:
         weights: Any = None,
         columns: Wanted | None = None,
         fill: Any = None,
+        pack: Pack | None = None,
     ) -> None:
         self.layout = _layout(batch_size, buckets, window, drop_last)  # Of one rank and worker.
         seed = whole("seed", seed, 0)
@@ -80,6 +83,11 @@ class Schedule:
         if fill is not None and columns is None:
             raise OptionError("fill says what stands for a null in columns=, so it needs those.")
         read = [fields] if isinstance(fields, str) else fields
+        if pack is not None:
+            _check_packing(
+                pack, batch_size, buckets=buckets, fields=fields, columns=columns, weights=weights
+            )
+            read = [pack.field, tokens.MASK]
         views = [view.reading(_with_table(view, read, columns)) for view in mixed.views]
         if weights is not None:
             if self.is_mix:
@@ -97,8 +105,18 @@ class Schedule:
         if weighting is not None:
             chances = manifest.digest(weighting.chances.astype("<i4").tobytes())
             self._weighting = manifest.combine([chances, str(seed)])
-        self.reader = SampleReader(views, fields, self.is_mix, weighting, columns, fill)
-        self._check_weights(mixed.weights)
+        self.reader: SampleReader
+        self.packed: list[PackedSource] = []
+        if pack is None:
+            self.reader = SampleReader(views, fields, self.is_mix, weighting, columns, fill)
+        else:
+            self.reader = SequenceReader(views, pack, self.is_mix, seed if shuffle else None)
+            self.packed = self.reader.packed
+        shares = mixed.weights
+        if self.packed and self.is_mix:
+            counts = [source.sequences.tokens for source in self.packed]
+            shares = self.mix_weights(counts if mixed.by_size else shares)
+        self._check_weights(shares)
         packer, self._buckets = None, None
         if buckets is not None:
             packer, self._buckets = bucket_columns.packer_for(self.reader.view, buckets)
@@ -109,15 +127,21 @@ class Schedule:
         self.planner = Planner(
             catalog=self.reader.catalog,
             seed=seed if shuffle else None,
-            weights=mixed.weights,
+            weights=shares,
             packer=packer,
             steps_per_epoch=steps_per_epoch,
-            version=2 if self.is_mix or weighting or self.reader.repeats_rows else 1,
+            version=2 if self.is_mix or weighting or pack or self.reader.repeats_rows else 1,
             sources=self._sources(views) if self.is_mix else (),
         )
         batching = [f"batches of {batch_size}"] * bool(batch_size) + [repr(buckets)] * bool(buckets)
         order = f"shuffled with seed {seed}" if shuffle else "unshuffled"
-        self._summary = ", ".join([f"{self.reader.catalog.samples:,} samples", *batching, order])
+        self._summary = ", ".join(
+            [
+                f"{self.reader.catalog.samples:,} {'sequences' if pack else 'samples'}",
+                *batching,
+                order,
+            ]
+        )
 
     def __str__(self) -> str:
         return self._summary
@@ -145,7 +169,12 @@ class Schedule:
                 "set_weights changes the shares of a shards.mix. For other weights of single "
                 "samples, make a new Stream(weights=...)."
             )
-        return self._check_weights(shares_of(weights, len(self.planner.weights)))
+        count = len(self.reader.catalog.sources)
+        shares = self._check_weights(shares_of(weights, count))
+        if self.packed:  # The planner deals sequences, so a source with emptier ones needs more.
+            sizes = [(s.sequences.edges[-1], max(s.sequences.tokens, 1)) for s in self.packed]
+            shares = shares_of((w * n / t for w, (n, t) in zip(shares, sizes, strict=True)), count)
+        return shares
 
     def _check_weights(self, weights: tuple[float, ...]) -> tuple[float, ...]:
         for number, weight in enumerate(weights):
@@ -156,7 +185,8 @@ class Schedule:
     def _sources(self, views: Sequence[View]) -> tuple[Source, ...]:
         spans = map(self.reader.catalog.span, range(len(views)))
         values = [self._buckets.digest_of_values(span) if self._buckets else "" for span in spans]
-        return roster.sources_of(views, values)
+        sizes = list(map(self.reader.catalog.size, range(len(views))))
+        return roster.sources_of(views, [each.digest for each in self.packed] or values, sizes)
 
     @cached_property
     def _whole_identity(self) -> dict[str, str]:
@@ -164,7 +194,9 @@ class Schedule:
         sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
         return {
             "data": manifest.combine([self.reader.view.fingerprint(), repr(sizes)]),
-            "buckets": self._buckets.digest() if self._buckets else "",
+            "buckets": self._buckets.digest()
+            if self._buckets
+            else "".join(s.digest for s in self.packed),
         }
 
     def _identity(self, position: Position) -> dict[str, Any]:
@@ -254,6 +286,18 @@ class Schedule:
             and all(len(leg.starts) > 1 or leg.stops[0] - leg.starts[0] <= sizes[0] for leg in legs)
             and marks == sorted(marks)
         )
+
+
+def _check_packing(pack: Pack, batch_size: int | None, **others: Any) -> None:
+    if not isinstance(pack, Pack) or batch_size is None:
+        raise OptionError(
+            "pack takes a shards.Pack, and needs a batch_size, which counts sequences."
+        )
+    for name, value in others.items():
+        if value is not None:
+            raise OptionError(
+                f"{name} cannot go with pack, whose samples are sequences and not documents."
+            )
 
 
 def _with_table(

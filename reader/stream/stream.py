@@ -26,7 +26,7 @@ from ..decode.decoder import Decoder, Handler, mask_fields
 from ..pipeline.stages import Pipeline, SampleStage, Stage, checked, regroup
 from ..pipeline.table_outputs import Wanted
 from ..pipeline.worker import Steps, Worker
-from ..plan.options import AspectBuckets, Buckets
+from ..plan.options import AspectBuckets, Buckets, Pack
 from ..plan.records import Layout, Position, WorkerId
 from . import ranks
 from .mix import Mix
@@ -61,6 +61,7 @@ class Stream(IterableDataset[Any]):
         columns: Wanted | None = None,
         fill: Any = None,
         weights: str | ArrayLike | None = None,
+        pack: Pack | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -69,6 +70,8 @@ class Stream(IterableDataset[Any]):
         batched = batch_size is not None or buckets is not None
         if collate is not None and not (batched and callable(collate)):
             raise OptionError("collate must be a function, and needs batch_size or buckets.")
+        if collate is not None and pack is not None:
+            raise OptionError("collate cannot go with pack. Change its batches with map_batch.")
         if (rank is None) != (world_size is None):
             raise OptionError("Give both rank and world_size, or neither.")
         self._given_rank = None
@@ -91,6 +94,7 @@ class Stream(IterableDataset[Any]):
             weights=weights,
             columns=columns,
             fill=fill,
+            pack=pack,
         )
         self._worker = Worker(
             reader=schedule.reader,
@@ -249,6 +253,11 @@ class Stream(IterableDataset[Any]):
         return self._with(self._worker.pipeline.then(stage))
 
     def _with(self, pipeline: Pipeline) -> Self:
+        if pipeline.stages and self._worker.reader.pack is not None:
+            raise OptionError(
+                "A packed stream gives whole batches, already decoded. Change them with map_batch, "
+                "and choose documents with Dataset.filter."
+            )
         stream = copy.copy(self)
         stream._worker = replace(self._worker, pipeline=pipeline)
         stream._epoch = SharedValue(int, self._epoch.get())

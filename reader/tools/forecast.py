@@ -66,6 +66,47 @@ def forecast(schedule: Schedule, layout: Layout, epoch: int, padded_by: Sequence
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackingForecast:
+    """Figures for one source of a packed stream."""
+
+    documents: int
+    tokens: int  # In one pass, without those that are lost.
+    sequences: int
+    fill: float  # The share of those sequences that is no padding.
+    empty: int  # Documents.
+    oversize: int  # Documents that are truncated or dropped.
+    lost_tokens: int
+    share: float  # Of an epoch's tokens.
+    steps: float  # Its share of an epoch's steps.
+    passes: float  # Over it in an epoch.
+
+
+def packing_forecast(schedule: Schedule, layout: Layout) -> tuple[int, list[PackingForecast]]:
+    """The steps in a packed stream's epoch, and what each source gives."""
+    planner, pack = schedule.planner, schedule.reader.pack
+    assert pack is not None
+    steps = planner.remaining(planner.origin(), layout)
+    counts = np.array([source.sequences.edges[-1] for source in schedule.packed])
+    tokens = np.array([source.sequences.tokens for source in schedule.packed])
+    passes = np.array(planner.weights) * counts.sum() / np.maximum(counts, 1)
+    return steps, [
+        PackingForecast(
+            documents=len(source.lengths),
+            tokens=int(tokens[n]),
+            sequences=int(counts[n]),
+            fill=float(tokens[n] / max(counts[n] * pack.length, 1)),
+            empty=source.empty,
+            oversize=source.oversize,
+            lost_tokens=source.lost_tokens,
+            share=float(passes[n] * tokens[n] / max(passes @ tokens, 1)),
+            steps=planner.weights[n] * steps,
+            passes=float(passes[n]),
+        )
+        for n, source in enumerate(schedule.packed)
+    ]
+
+
 def _shares(
     schedule: Schedule, plan: Plan, span: range, layout: Layout
 ) -> Iterator[tuple[int, range, Ints, Ints, Ints]]:

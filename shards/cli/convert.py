@@ -51,6 +51,12 @@ def convert(
         list[str] | None, option("Put a column in the index. Repeatable.", metavar="COLUMN")
     ] = None,
     columnar: Annotated[bool, option("Store a table by columns, for speed.", "--columnar")] = False,
+    tokenizer: Annotated[
+        str | None, option("Store tokens: a Hugging Face name, folder or file.")
+    ] = None,
+    chat: Annotated[
+        bool, option("The rows are chats: apply the tokenizer's template.", "--chat")
+    ] = False,
     delimiter: Annotated[str | None, option("A CSV file's separator.")] = None,
     decimal: Annotated[str | None, option("A CSV file's decimal mark: . or ,")] = None,
     header: Annotated[

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
 from shards.checks import byte_size, whole
 from shards.cli.common import (
-    DatasetArgument,
     JsonFlag,
     StorageOptions,
     amount,
@@ -15,11 +16,13 @@ from shards.cli.common import (
 from shards.errors import OptionError
 
 if TYPE_CHECKING:
-    from shards.reader.tools.forecast import Forecast
+    from shards.reader.tools.forecast import Forecast, PackingForecast
 
 
 def plan(
-    dataset: DatasetArgument,
+    dataset: Annotated[
+        list[str], typer.Argument(help="A dataset. With --pack, several are mixed.")
+    ],
     ranks: Annotated[int, option("Data-parallel ranks.")] = 1,
     workers: Annotated[int, option("Loader workers on each rank.")] = 0,
     batch_size: Annotated[int | None, option("Samples in a rank's batch.")] = None,
@@ -27,9 +30,14 @@ def plan(
     by: Annotated[str, option("The columns along which batches are padded.")] = "height,width",
     max_batch_size: Annotated[int | None, option("The most samples in a bucketed batch.")] = None,
     edges: Annotated[float | None, option("The step between the buckets' edges.")] = None,
-    oversize: Annotated[str | None, option("alone, drop or raise.")] = None,
+    oversize: Annotated[str | None, option("alone (with --pack, truncate), drop or raise.")] = None,
     aspect_area: Annotated[int | None, option("Use AspectBuckets with this area.")] = None,
     aspect_step: Annotated[int, option("The step of their sides.")] = 64,
+    pack: Annotated[int | None, option("Pack tokens into sequences of this length.")] = None,
+    split: Annotated[bool, option("Let documents run on across sequences.")] = True,
+    weight: Annotated[
+        list[float] | None, option("A dataset's share of the tokens. Repeatable.")
+    ] = None,
     shuffle: Annotated[bool, option("Plan a shuffled epoch.")] = True,
     seed: Annotated[int, option("The stream's seed.")] = 0,
     epoch: Annotated[int, option("The epoch to plan.")] = 0,
@@ -41,9 +49,9 @@ def plan(
     """Show what an epoch will be like on some ranks, from the index alone."""
     import msgspec
 
-    from shards import AspectBuckets, Buckets, Dataset
+    from shards import AspectBuckets, Buckets, Dataset, Pack, mix
     from shards.reader.stream.schedule import Schedule
-    from shards.reader.tools.forecast import forecast
+    from shards.reader.tools.forecast import forecast, packing_forecast
 
     columns = [name.strip() for name in by.split(",")]
     given = {"max_batch_size": max_batch_size, "edges": edges, "oversize": oversize}
@@ -51,14 +59,21 @@ def plan(
     buckets: Buckets | AspectBuckets | None = None
     if (budget is None) == (batch_size is None) or None not in (budget, aspect_area):
         raise OptionError("Give --batch-size, with or without --aspect-area, or else --budget.")
+    packing = None
+    if pack is not None:
+        packing = Pack(pack, split=split, oversize=extras.pop("oversize", "truncate"))
+    elif len(dataset) > 1 or weight or not split:
+        raise OptionError("Several datasets, --weight and --no-split go with --pack.")
     if budget is not None:
         buckets = Buckets(by=columns, budget=budget, **extras)
     elif extras:
         raise OptionError("--max-batch-size, --edges and --oversize go with --budget.")
     elif aspect_area is not None:
         buckets, columns = AspectBuckets(area=aspect_area, step=aspect_step), []
+    opened = [Dataset(url, storage_options=storage_options(storage_option)) for url in dataset]
     schedule = Schedule(
-        Dataset(dataset, storage_options=storage_options(storage_option)),
+        mix(opened, weight or None) if len(opened) > 1 else opened[0],
+        pack=packing,
         batch_size=batch_size,
         buckets=buckets,
         shuffle=shuffle,
@@ -70,8 +85,25 @@ def plan(
     layout = msgspec.structs.replace(
         schedule.layout, ranks=whole("ranks", ranks), workers=whole("workers", workers, 0) or 1
     )
+    if packing is not None:
+        steps, sources = packing_forecast(schedule, layout)
+        lines = {
+            f"{n} {url}": _packed(s)
+            for n, (url, s) in enumerate(zip(dataset, sources, strict=True))
+        }
+        result = {"steps": steps, "sources": [vars(source) for source in sources]}
+        report(result, {"steps": f"{steps:,} on each rank"} | lines, as_json)
+        return
     found = forecast(schedule, layout, whole("epoch", epoch, 0), columns)
     report(vars(found), _rows(found, columns), as_json)
+
+
+def _packed(source: "PackingForecast") -> str:
+    return (
+        f"{source.tokens:,} tokens in {source.sequences:,} sequences, {source.fill:.2%} full; "
+        f"{source.share:.1%} of the epoch's tokens, {source.steps:,.1f} steps, {source.passes:.2f} "
+        f"passes; {source.oversize:,} oversize documents lose {source.lost_tokens:,} tokens"
+    )
 
 
 def _rows(found: "Forecast", columns: list[str]) -> dict[str, str]:

@@ -30,6 +30,10 @@ static PyMethodDef functions[] = {
      "Fill row n of each output from the bytes at starts[n] of blocks[n]. With `sizes`, join that\n"
      "many bytes from each place in the one output. Starts and sizes are the bytes of int64\n"
      "arrays. Return False to decline spans that leave their blocks or do not fill the outputs."},
+    {"best_fit", core_best_fit, METH_VARARGS,
+     "best_fit(sizes, length, places)\n--\n\n"
+     "Put each size in turn into the fullest sequence that has room, and write its number to\n"
+     "`places`. Both are int64 arrays. Return False to decline a size outside 1 to `length`."},
     {"encode_plain", (PyCFunction)(void (*)(void))core_encode_plain, METH_FASTCALL,
      "encode_plain(sample, fields, plain_types)\n--\n\n"
      "The contents of a sample's members and their size in a tar. None unless the sample is a\n"

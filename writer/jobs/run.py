@@ -118,7 +118,13 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
     for split in source.splits:
         folder = split.name if several else ""
         own = fingerprints.of_values(
-            (identity, source.format, source.stamp, split.name, repr(settings.packing))
+            (
+                identity,
+                source.format,
+                source.stamp + split.stamp,
+                split.name,
+                repr(settings.packing),
+            )
         )
         storage = storage_of(settings.dst, folder, settings.storage_options)
         columnar = split.layout.stored if split.layout else None

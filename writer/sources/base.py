@@ -39,6 +39,8 @@ class Options:
     field: Mapping[str, str] | Sequence[str] | None = None
     index: Sequence[str] | None = None
     columnar: bool = False
+    tokenizer: Any = None
+    chat: bool = False
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
@@ -50,6 +52,11 @@ class Options:
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)
+        if self.chat and self.tokenizer is None:
+            raise OptionError("--chat needs a --tokenizer, whose template it applies.")
+        for name in ("columnar", "image_column", "images", "field", "max_side", "quality"):
+            if self.tokenizer is not None and name in self.given():
+                raise OptionError(f"--{name.replace('_', '-')} cannot go with --tokenizer.")
         if self.header is not None:
             whole("header", self.header, 0)
         if self.max_side is not None:
@@ -90,6 +97,7 @@ class Split:
     may_be_empty: bool = False
     unique: UniqueKeys | None = None  # What renames its repeated keys, if they may be renamed.
     names_files: bool = False  # Whether the account is complete only once `items` has been read.
+    stamp: str = ""  # Changes when what makes its samples does, such as a tokenizer.
     layout: Layout | None = None  # With one, `make` yields whole blocks of a columnar dataset.
 
 

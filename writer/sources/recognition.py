@@ -17,6 +17,7 @@ from .formats.images import images
 from .formats.segmentation import segmentation
 from .formats.structure import lrc, pubtabnet, scitsr
 from .formats.tfrecord import tfrecord
+from .formats.tokens import text_files
 from .formats.webdataset import webdataset
 from .source_format import Format
 
@@ -26,7 +27,7 @@ FORMATS = {
     for each in (
         *(mnist.FORMAT, cifar.FORMAT, svhn.FORMAT, stl10.FORMAT, lsun.FORMAT, tfrecord.FORMAT),
         *(pubtabnet.FORMAT, scitsr.FORMAT, lrc.FORMAT, coco.FORMAT, voc.FORMAT, yolo.FORMAT),
-        *(webdataset.FORMAT, segmentation.FORMAT, images.FORMAT, table.FORMAT),
+        *(webdataset.FORMAT, segmentation.FORMAT, images.FORMAT, table.FORMAT, text_files.FORMAT),
     )
 }
 
@@ -80,13 +81,16 @@ def check_options(name: str, options: Options) -> None:
 
 
 def _names_columns(options: Options) -> set[str]:
-    return set(options.given()).intersection([*COLUMN_OPTIONS, "columnar"])
+    return set(options.given()).intersection([*COLUMN_OPTIONS, "columnar", "tokenizer"])
 
 
 def _fitting(files: Files, options: Options) -> list[Format]:
     """The formats that recognise the files, of those that the options allow."""
     if options.format or (columns := _names_columns(options)):
         allowed = [FORMATS[options.format]] if options.format else [table.FORMAT, tfrecord.FORMAT]
+        if not options.format and columns == {"tokenizer"} and not options.chat:
+            mostly_text = 2 * len(text_files.documents(files)) >= len(files.entries)
+            allowed.insert(0 if mostly_text else len(allowed), text_files.FORMAT)
         if not options.format and columns == {"index"}:
             allowed.insert(0, webdataset.FORMAT)
         return next(([each] for each in allowed if each.recognise(files, options)), [])

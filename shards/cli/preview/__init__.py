@@ -23,6 +23,7 @@ def preview(
     ),
     samples: Annotated[int, option("How many samples to show.", min=0, max=1000)] = 24,
     seed: Annotated[int, option("Another seed shows other samples.", min=0)] = 0,
+    tokenizer: Annotated[str | None, option("The tokenizer that turns tokens into text.")] = None,
     version: VersionOption = None,
     data: DataOption = None,
     overwrite: Annotated[
@@ -32,7 +33,7 @@ def preview(
     as_json: JsonFlag = False,
 ) -> None:
     """Write one HTML page with samples, their annotations, and charts of the index."""
-    from shards.cli.preview import page
+    from shards.cli.preview import page, token_text
     from shards.cli.preview.gathering import Gathered
     from shards.cli.preview.saving import Destination
     from shards.reader.dataset.dataset import Dataset
@@ -41,7 +42,10 @@ def preview(
     options = storage_options(storage_option)
     opened = Dataset(dataset, version=version, data=data, storage_options=options)
     found = Gathered(opened, samples, seed)
-    html, cards = page.render(found)
+    decoder = token_text.tokenizer_for(found.manifest.metadata, tokenizer)
+    if isinstance(decoder, str):
+        say(decoder)
+    html, cards = page.render(found, None if isinstance(decoder, str) else decoder)
     destination.write(html)
     for card in cards:
         for problem in card.problems:

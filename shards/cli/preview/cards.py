@@ -4,13 +4,14 @@ from itertools import islice
 from typing import Any
 
 from shards.checks import counted
-from shards.cli.preview import annotations, fields
+from shards.cli.preview import annotations, fields, token_text
 from shards.cli.preview.annotations import Names, Table
 from shards.cli.preview.drawing import Picture, colour_class
 from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.errors import SampleError
-from shards.format import images, label_maps
+from shards.format import images, label_maps, tokens
 from shards.format.blocks import Sample
+from shards.writer.sources.formats.tokens.tokenizer import Tokenizer
 
 _SIDE, _TABLE_SIDE, _EXTRA_SIDE = 512, 900, 128
 _FIELDS, _MEMBERS, _CAPTIONS, _SOURCE = 16, 40, 5, 2000
@@ -19,7 +20,7 @@ _FIELDS, _MEMBERS, _CAPTIONS, _SOURCE = 16, 40, 5, 2000
 class Card:
     """It keeps none of the sample's bytes, so that many cards take little memory."""
 
-    def __init__(self, sample: Sample, names: Names) -> None:
+    def __init__(self, sample: Sample, names: Names, tokenizer: Tokenizer | None = None) -> None:
         self.key: str = sample["__key__"]
         self.problems: list[str] = []
         self.picture: Picture | None = None
@@ -43,6 +44,10 @@ class Card:
             self._notes += [note(f"{counted(len(others) - _FIELDS, 'more field')} not shown")]
         if isinstance(decoded.get("cls"), int):
             decoded["cls"] = tag("span", names.of_class(decoded["cls"]), class_="class")
+        ids, loss = decoded.get(tokens.FIELD), decoded.get(tokens.MASK)
+        if tokenizer and (text := token_text.shown(tokenizer, ids, loss)):
+            self.values["text", None] = text
+            decoded = {n: v for n, v in decoded.items() if n not in (tokens.FIELD, tokens.MASK)}
         self._failure: Content = note("No image")
         if main and self._annotate(main, stored[main], decoded.get("json"), names):
             del decoded["json"]

@@ -17,14 +17,15 @@ from shards.cli.preview.gathering import Gathered
 from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.cli.preview.saving import SIGNATURE
 from shards.format.manifest import Manifest, all_shards
+from shards.writer.sources.formats.tokens.tokenizer import Tokenizer
 
 _LISTED = 48  # Fields, columns and entries of the metadata.
 
 
-def render(found: Gathered) -> tuple[bytes, list[Card]]:
+def render(found: Gathered, tokenizer: Tokenizer | None) -> tuple[bytes, list[Card]]:
     """The page, and the samples on it."""
     names = Names(found.manifest.metadata)
-    cards = [Card(sample, names) for sample in found.samples()]
+    cards = [Card(sample, names, tokenizer) for sample in found.samples()]
     width, ratio = _tile(cards)
     style = files(__package__).joinpath("style.css").read_text("utf-8")
     style += f":root{{--tile:{width}px;--ratio:{ratio}}}"

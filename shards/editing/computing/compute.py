@@ -97,6 +97,8 @@ def _check(stream: Stream, fn: Callable[[Any], Any]) -> None:
         raise OptionError("compute takes one dataset, not a mix or a concat. Call it for each.")
     if schedule.reader.catalog.weighting is not None:
         raise OptionError("compute reads every sample once, so its Stream takes no weights.")
+    if schedule.packed:
+        raise OptionError("compute stores a value for each document, so its Stream takes no pack.")
     if not len(schedule.view):
         raise OptionError("The stream has no samples, so there is nothing to compute.")
 

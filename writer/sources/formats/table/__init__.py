@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from shards.errors import SourceError
-from shards.format import rows
+from shards.format import rows, tokens
 from shards.storage import Storage
 
 from ....jobs.tasks import Problem
@@ -17,6 +17,7 @@ from ...base import COLUMN_OPTIONS, Options, Source, Split
 from ...files import listing, names, splits
 from ...files.source_files import Files
 from ...source_format import Format
+from ..tokens import tables as token_tables
 from . import delimited, jsonl, partitions, roles, row_blocks, typed
 from .base import Table, listed
 from .items import first_paths, items
@@ -69,13 +70,20 @@ def splits_of(
     table: Table, groups: Mapping[str, Sequence[str]], files: Files, options: Options
 ) -> list[Split]:
     """The splits that groups of a table's files make. What is assumed joins the table's notes."""
-    found = roles.assign(table, options, table.notes)
+    tokenising = options.tokenizer is not None
+    asked = dataclasses.replace(options, text_column=None) if tokenising else options
+    found = roles.assign(table, asked, table.notes)
     if options.columnar:
         found = row_blocks.restricted(found, options, table.notes)
+    elif tokenising:
+        found = roles.only_asked(found, options, table.notes)
     else:
         table.notes.extend(row_blocks.hint(table, found))
     linked = Linked.of(files, first_paths(table, found), table.in_memory)
     metadata: dict[str, Any] = {rows.METADATA: found.describe(table.schema)}
+    maker = token_tables.Maker.of(table, found, linked, options) if tokenising else None
+    if maker is not None:
+        metadata = {tokens.METADATA: maker.tokenizer.describe()}
     if found.classes is not None:
         metadata["classes"] = found.classes
     layout = row_blocks.layout_for(table.schema, found) if options.columnar else None
@@ -91,6 +99,9 @@ def splits_of(
             may_be_empty=table.typed,
             names_files=bool(found.linking) and len(files.seen) > len(table.counts),
         )
+        if maker is not None:
+            stamp = maker.tokenizer.stamp()
+            return dataclasses.replace(plain, make=maker, schema=maker.schema, stamp=stamp)
         if layout is None or options.packing is None:
             return plain
         cutter = row_blocks.Cutter(
@@ -225,5 +236,5 @@ FORMAT = Format(
     evidence="files are named as tables",
     recognise=recognise,
     read=read,
-    options=("images", "columnar", *COLUMN_OPTIONS, *_CSV_OPTIONS),
+    options=("images", "columnar", "tokenizer", "chat", *COLUMN_OPTIONS, *_CSV_OPTIONS),
 )

@@ -96,6 +96,10 @@ def _readings(
     """The reading of each column that is not text, and notes on them."""
     columns = list(guesses)
     verbatim = {named(c, columns) for c in (options.text_column, options.image_column) if c}
+    if options.tokenizer is not None:
+        verbatim |= {
+            named(c, columns) for c in ("text", "instruction", "input", "output", "system")
+        }
     key = named(options.key_column, columns) if options.key_column else None
     mark = guessing.shown_mark(guesses.values())
     readings, notes = {}, []

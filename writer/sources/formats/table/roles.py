@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -100,6 +100,19 @@ def assign(table: Table, options: Options, notes: list[str]) -> Roles:
         class_numbers=numbers,
         any_json=[field.name for field in schema if field.metadata == rows.ANY_JSON],
     )
+
+
+def only_asked(roles: Roles, options: Options, notes: list[str]) -> Roles:
+    """The roles without an image or unasked index columns. The notes on those are taken back."""
+    copied = {name: entry for name, entry in roles.index.items() if not entry.length}
+    columns = list(dict.fromkeys(entry.column for entry in copied.values()))
+    asked = {named(str(name), columns) for name in _several(options.index)}
+    kept = {name: entry for name, entry in copied.items() if entry.column in asked}
+    stale = [f"as {name!r}, since that name is taken." for name in roles.index.keys() - kept]
+    stale += [f"fills {images.MAIN}.", "stays in json"]
+    notes[:] = [note for note in notes if not any(words in note for words in stale)]
+    fields = {field: filled for field, filled in roles.fields.items() if field != images.MAIN}
+    return replace(roles, fields=fields, index=kept)
 
 
 def _several(value: Sequence[str] | None) -> list[str]:

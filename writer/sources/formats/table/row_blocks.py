@@ -21,8 +21,8 @@ from ....jobs.tasks import Item, Problem
 from ....shard import Packing
 from ...base import Options
 from . import labels
-from .base import MOST_ROWS, Batch, Table, named
-from .roles import Roles
+from .base import MOST_ROWS, Batch, Table
+from .roles import Roles, only_asked
 
 _LEAST_ROWS, _LEAST_BLOCKS = 1 << 10, 32  # A small table gets smaller blocks, to shuffle well.
 _SHRINKAGE = 4  # About how much smaller a block's member is than its rows are in memory.
@@ -53,26 +53,16 @@ def restricted(roles: Roles, options: Options, notes: list[str]) -> Roles:
                 f"--{name.replace('_', '-')} cannot go with --columnar, whose rows have no files "
                 "beside them. Leave one of the two out."
             )
-    fields = dict(roles.fields)
-    if (picture := fields.pop(images.MAIN, None)) is not None:
-        notes[:] = [note for note in notes if f"fills {images.MAIN}." not in note]
+    if "txt" in roles.fields and roles.fields["txt"].holding != "text":
+        column = roles.fields["txt"].column
+        raise OptionError(f"With --columnar, --text-column must hold text. {column!r} does not.")
+    picture, roles = roles.fields.get(images.MAIN), only_asked(roles, options, notes)
+    if picture is not None:
         notes.append(
             f"Column {picture.column!r} holds images, which stay a column of bytes. To decode and "
             "crop them in a Stream, convert without --columnar."
         )
-    if "txt" in fields and fields["txt"].holding != "text":
-        raise OptionError(
-            f"With --columnar, --text-column must hold text. {fields['txt'].column!r} does not."
-        )
-    asked = [options.index] if isinstance(options.index, str) else options.index or ()
-    columns = [entry.column for entry in roles.index.values() if not entry.length]
-    wanted = {named(str(name), list(dict.fromkeys(columns))) for name in asked}
-    index = {
-        n: entry for n, entry in roles.index.items() if entry.column in wanted and not entry.length
-    }
-    unused = tuple(f"as {name!r}, since that name is taken." for name in roles.index.keys() - index)
-    notes[:] = [note for note in notes if not note.endswith(unused) and "stays in json" not in note]
-    return dataclasses.replace(roles, fields=fields, index=index)
+    return roles
 
 
 def layout_for(schema: pa.Schema, roles: Roles) -> Layout:

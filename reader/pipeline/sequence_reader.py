@@ -1,0 +1,148 @@
+"""The reader of a packed stream, whose samples are sequences made from pieces of documents."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from shards.errors import SampleError
+from shards.format import columns, tokens
+from shards.format.columns import MISSING, Columns
+from shards.threads import in_threads
+
+from ..dataset.view import View
+from ..plan.arrays import Ints, edges_of, run_edges, scramble, slices
+from ..plan.options import Pack
+from ..plan.passes import Catalog
+from ..stream import packed_sources
+from .batch import Batch
+from .sample_reader import SampleReader, Seeding, transform_key
+from .stats import UsageMeter
+from .table_records import gather_spans
+from .token_arrays import TokenArrays
+
+IGNORED = -100  # The label that torch's cross entropy leaves out.
+_BYTES_PER_TOKEN = 4  # Two as a rule, in the window that empties and in the one that fills.
+
+
+class _Read(NamedTuple):
+    """Some sequences of one group, one after another and without padding."""
+
+    tokens: np.ndarray
+    ignored: np.ndarray | None  # Where the loss mask is false.
+    token_edges: list[int]  # Of the sequences.
+    piece_edges: list[int]
+    sizes: Ints  # Of the pieces.
+    keys: list[str]  # Of each piece's document.
+    source: int
+
+
+class SequenceReader(SampleReader):
+    """Its catalog counts sequences and groups. `seed` shuffles documents, unless it is None."""
+
+    pack: Pack
+
+    def __init__(self, sources: Sequence[View], pack: Pack, mixed: bool, seed: int | None) -> None:
+        stored = {name for view in sources for name in view.field_names}
+        fields = [name for name in (pack.field, tokens.MASK) if name in stored]
+        super().__init__(sources, fields, mixed)
+        self.pack, self._seed = pack, seed
+        self._documents = SampleReader([replace(v, joined={}) for v in sources], fields, mixed)
+        documents = self._documents.catalog
+
+        def packed(number: int) -> packed_sources.PackedSource:
+            own = documents.sources[number]
+            blocks = documents.starts[own.start : own.stop + 1] - documents.starts[own.start]
+            return packed_sources.packed(sources[number], blocks, pack)
+
+        self.packed = in_threads(packed, range(len(sources)))
+        sizes = [np.diff(source.sequences.edges) for source in self.packed]
+        self._first_groups = edges_of(np.array(list(map(len, sizes)))).tolist()
+        spans = list(map(range, self._first_groups, self._first_groups[1:]))
+        sample_bytes = np.full(self._first_groups[-1], _BYTES_PER_TOKEN * pack.length, np.float32)
+        short = frozenset(
+            span.stop - 1
+            for span, source in zip(spans, self.packed, strict=True)
+            if pack.split and source.sequences.tokens % pack.length
+        )
+        self.catalog = Catalog(edges_of(np.concatenate(sizes)), sample_bytes, spans, last=short)
+        self._padding = [tokens.padding_of(view.stores[0].manifest.metadata) for view in sources]
+        self._ramp = np.arange(pack.length).tobytes()
+
+    def scan(self, block: int, ids: Ints, meter: UsageMeter | None = None) -> _Read:
+        number = bisect_right(self._first_groups, block) - 1
+        source, documents = self.packed[number], self._documents.catalog
+        turn, positions = np.divmod(ids, self.catalog.positions)
+        key = None if self._seed is None else transform_key(self._seed, int(turn[0]))
+        wanted = positions - self.catalog.span(number).start
+        pieces = source.sequences.pieces(block - self._first_groups[number], wanted, key)
+        needed, places = np.unique(pieces.documents, return_inverse=True)
+        lengths = source.lengths[needed].astype(np.int64)
+        found = self._fields_of(needed + documents.span(number).start, meter)
+        keys, field = found["__key__"], self.pack.field
+        values = found.get(field, [MISSING] * len(keys))
+        if MISSING in values:
+            raise SampleError(
+                f"Sample {keys[values.index(MISSING)]!r} has no {field}. Filter it out."
+            )
+        spans = places, pieces.starts, pieces.sizes
+        ignored = None
+        if tokens.MASK in found:
+            masks = found[tokens.MASK]
+            if MISSING in masks:
+                pairs = zip(masks, lengths.tolist(), strict=True)
+                masks = [tokens.full_mask(n) if mask is MISSING else mask for mask, n in pairs]
+            ignored = TokenArrays(tokens.MASK, keys, masks, lengths).joined(*spans) == 0
+        piece_edges = edges_of(pieces.counts)
+        return _Read(
+            TokenArrays(field, keys, values, lengths).joined(*spans),
+            ignored,
+            edges_of(pieces.sizes)[piece_edges].tolist(),
+            piece_edges.tolist(),
+            pieces.sizes,
+            np.array(keys, object)[places].tolist(),
+            number,
+        )
+
+    def _fields_of(self, positions: Ints, meter: UsageMeter | None) -> Columns:
+        """The stored bytes of some documents, in ascending order."""
+        blocks, scanned, rows = self._documents.catalog.blocks_of(positions), [], []
+        for run in slices(run_edges(blocks)):
+            block = self._documents.scan(int(blocks[run.start]), positions[run], meter)
+            scanned += [block] * (run.stop - run.start)
+            rows.append(np.arange(run.stop - run.start))
+        return columns.gather(scanned, np.concatenate(rows), release=True)[0]
+
+    def batch(self, ids: Ints, scanned: list[_Read], rows: Ints, seeding: Seeding | None) -> Batch:
+        length = self.pack.length
+        inputs, labels, positions = (np.empty((len(ids), length), np.int64) for _ in range(3))
+        sizes, keys, used = [], [], []
+        for place, (read, row) in enumerate(zip(scanned, rows.tolist(), strict=True)):
+            start, stop = read.token_edges[row : row + 2]
+            pieces = slice(*read.piece_edges[row : row + 2])
+            inputs[place, : stop - start] = read.tokens[start:stop]
+            labels[place] = inputs[place]
+            if read.ignored is not None:
+                np.putmask(labels[place, : stop - start], read.ignored[start:stop], IGNORED)
+            sizes.append(read.sizes[pieces])
+            if stop - start < length:  # The padding counts its positions as a document would.
+                inputs[place, stop - start :] = self._padding[read.source]
+                labels[place, stop - start :] = IGNORED
+                sizes.append(np.array([length - stop + start]))
+            keys.append(read.keys[pieces])
+            used.append(stop - start)
+        counts = np.concatenate(sizes)
+        gather_spans((self._ramp,) * len(counts), counts * 0, counts * 8, (positions,))
+        labels.ravel()[counts.cumsum() - counts] = IGNORED
+        found = {"__key__": keys, "input_ids": inputs, "labels": labels, "position_ids": positions}
+        found["__tokens__"] = np.array(used)
+        if self._mixed:
+            found["__source__"] = [read.source for read in scanned]
+        turns, own = np.divmod(ids, self.catalog.positions)
+        seeds = []
+        if seeding is not None:
+            salts = [transform_key(seeding.seed, turn) for turn in turns.tolist()]
+            seeds = scramble(own, np.array(salts, np.uint64)).tolist()
+        return Batch(found, [names[0] for names in keys], False, seeds, own)

@@ -1,0 +1,144 @@
+"""Which tokens of which documents form each sequence of one source.
+
+The sequences follow from the documents' lengths and from `Pack` alone, and not from the ranks,
+workers or batch size. So the planner can treat them as its samples: to deliver every sequence once
+is to deliver every token once, on any layout and after any resume.
+
+Consecutive blocks form a *group*, which the planner shuffles and reads as if it were one block.
+"""
+
+from bisect import bisect_left, insort
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shards import native
+
+from .arrays import Ints, counting, edges_of, order_by, scramble
+
+# A sequence that runs on into the next group needs a block of that too, which adds a tenth.
+_GROUP_BLOCKS = 10
+_LEAST_GROUPS = 8  # A small dataset gets smaller groups, so that workers can share it.
+_LEAST_FITTED = 200  # Sequences in a group of whole documents, whose last one is half empty.
+
+
+class Pieces(NamedTuple):
+    """The parts of documents that fill some sequences, in order."""
+
+    documents: Ints
+    starts: Ints  # Within its document.
+    sizes: Ints
+    counts: Ints  # Of the pieces in each sequence.
+
+
+class Sequences(Protocol):
+    edges: Ints  # The first sequence of each group, and then the number of sequences.
+    tokens: int  # In all the sequences.
+
+    def pieces(self, group: int, wanted: Ints, key: int | None) -> Pieces:
+        """What fills some ascending sequences of a group. `key` differs from pass to pass."""
+
+
+class RunOn:
+    """The documents are laid end to end, and cut every `length` tokens.
+
+    Each pass shuffles the documents within their blocks, which gives other cuts and neighbours but
+    leaves every sequence in the same blocks. A short last sequence is a group of its own.
+    """
+
+    def __init__(self, lengths: np.ndarray, blocks: Ints, length: int) -> None:
+        self._lengths, self._blocks, self._length = lengths, blocks, length
+        self._before = edges_of(_sums(lengths, blocks))
+        self.tokens = int(self._before[-1])
+        firsts = -(-self._before[:: _blocks_in_a_group(blocks)] // length)
+        self.edges = np.unique([*firsts.tolist(), self.tokens // length, -(-self.tokens // length)])
+
+    def pieces(self, group: int, wanted: Ints, key: int | None) -> Pieces:
+        lows, highs = wanted * self._length, np.minimum((wanted + 1) * self._length, self.tokens)
+        first = self._before.searchsorted(lows[0], "right") - 1
+        blocks = self._blocks[first : self._before.searchsorted(highs[-1]) + 1]
+        documents = np.arange(blocks[0], blocks[-1])
+        if key is not None:
+            homes = np.arange(len(blocks) - 1, dtype=np.uint64).repeat(np.diff(blocks))
+            ranks = homes << np.uint64(32) | scramble(documents, key) >> np.uint64(32)
+            documents = documents[ranks.argsort(kind="stable")]
+        documents = documents[self._lengths[documents] > 0]
+        edges = edges_of(self._lengths[documents]) + self._before[first]
+        firsts = edges.searchsorted(lows, "right") - 1
+        counts = edges.searchsorted(highs) - firsts
+        places = firsts.repeat(counts) + counting(counts)
+        starts = np.maximum(edges[places], lows.repeat(counts))
+        stops = np.minimum(edges[places + 1], highs.repeat(counts))
+        return Pieces(documents[places], starts - edges[places], stops - starts, counts)
+
+
+class Whole:
+    """Within each group, the longest document goes first, into the fullest sequence that has room.
+
+    No length may be over `length`. Every pass has the same sequences, since their number is fixed.
+    """
+
+    def __init__(self, lengths: np.ndarray, blocks: Ints, length: int) -> None:
+        self._lengths, self._length = lengths, length
+        before = edges_of(_sums(lengths, blocks))
+        self.tokens = int(before[-1])
+        usual = self.tokens * _blocks_in_a_group(blocks) // max(len(blocks) - 1, 1)
+        count = max(self.tokens // max(usual, _LEAST_FITTED * length), 1)
+        cuts = np.unique(
+            before[
+                before.searchsorted(np.arange(count + 1) * (self.tokens / count)).clip(
+                    max=len(before) - 1
+                )
+            ]
+        )
+        self._groups = blocks[before.searchsorted(np.union1d(cuts, [0, self.tokens]))]
+        sizes = [self._fitted(group)[1].max() + 1 for group in range(len(self._groups) - 1)]
+        self.edges = edges_of(np.array(sizes, np.int64))
+
+    def pieces(self, group: int, wanted: Ints, key: int | None) -> Pieces:
+        documents, places = self._fitted(group)
+        counts = np.bincount(places)
+        own = wanted - self.edges[group]
+        chosen = edges_of(counts)[own].repeat(counts[own]) + counting(counts[own])
+        documents = documents[order_by(places)[chosen]]
+        sizes = self._lengths[documents].astype(np.int64)
+        return Pieces(documents, np.zeros_like(sizes), sizes, counts[own])
+
+    def _fitted(self, group: int) -> tuple[Ints, Ints]:
+        """A group's documents from the longest on, and the sequence of each."""
+        start, stop = self._groups[group : group + 2]
+        lengths = self._lengths[start:stop]
+        order = order_by(lengths.max() - lengths)[: np.count_nonzero(lengths)]
+        return order + start, best_fit(lengths[order].astype(np.int64), self._length)
+
+
+def best_fit(sizes: Ints, length: int) -> Ints:
+    """The sequence for each size in turn. Of equally full ones, it is the last to become so."""
+    places = np.empty_like(sizes)
+    if native.core and native.core.best_fit(sizes, length, places):
+        return places
+    rooms: list[tuple[int, int, int]] = []  # The room, minus the time, and the sequence.
+    opened = 0
+    for number, size in enumerate(sizes.tolist()):
+        if (at := bisect_left(rooms, (size,))) < len(rooms):
+            room, _, sequence = rooms.pop(at)
+        else:
+            room, sequence, opened = length, opened, opened + 1
+        places[number] = sequence
+        if room > size:
+            insort(rooms, (room - size, -number, sequence))
+    return places
+
+
+def _blocks_in_a_group(blocks: Ints) -> int:
+    return min(max((len(blocks) - 1) // _LEAST_GROUPS, 1), _GROUP_BLOCKS)
+
+
+def _sums(lengths: np.ndarray, blocks: Ints) -> Ints:
+    """The tokens in each block. In pieces, since reduceat widens its input."""
+    sums = np.zeros(len(blocks) - 1, np.int64)
+    for low in range(0, len(sums), 1024):
+        edges = blocks[low : low + 1025]
+        own = lengths[edges[0] : edges[-1]]
+        sums[low : low + 1024] = np.add.reduceat(own, edges[:-1] - edges[0], dtype=np.int64)
+    return sums

@@ -1,0 +1,1 @@
+"""Text as tokens: from tables, chats and folders of text files."""

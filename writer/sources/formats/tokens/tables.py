@@ -1,0 +1,118 @@
+"""The rows of a table as tokenised documents or chats."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from shards.errors import OptionError, SampleError
+from shards.format import index, rows, tokens
+
+from ....jobs.tasks import Problem, Record
+from ...base import Options
+from ..table import indexing, labels
+from ..table.base import Table, listed, named
+from ..table.items import Piece, unpacked
+from ..table.linked import Linked
+from ..table.roles import Roles
+from . import chats
+from .tokenizer import Tokenizer
+
+EMPTY = "it is an empty document"
+
+
+def schema_with(columns: dict[str, pa.DataType]) -> pa.Schema:
+    """The index of a tokenised dataset."""
+    return pa.schema([*index.SAMPLE_SCHEMA, (tokens.COLUMN, pa.int64()), *columns.items()])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Maker:
+    """Gives a sample with the tokens, but not the text, for each row."""
+
+    tokenizer: Tokenizer
+    template: chats.Template | None
+    column: str | None  # Of the text. With a template, of the messages if it has no usual name.
+    roles: Roles
+    linked: Linked
+
+    @classmethod
+    def of(cls, table: Table, roles: Roles, linked: Linked, options: Options) -> "Maker":
+        """Check the options against the table. What is assumed joins its notes."""
+        names = table.schema.names
+        column = named(options.text_column or "text", names)
+        if options.chat and options.text_column is None:
+            column = None
+            if not chats.is_chat(names):
+                raise OptionError(
+                    "--chat needs a column messages or conversations, or instruction and output. "
+                    f"The table has {listed(names)}. Name a list of messages with --text-column."
+                )
+        elif column is None or not (
+            options.chat or rows.is_text(labels.value_type(table.schema.field(column).type))
+        ):
+            hint = " These look like chats: give --chat." if chats.is_chat(names) else ""
+            raise OptionError(
+                f"The table has no column of text named {options.text_column or 'text'!r}. It has "
+                f"{listed(names, 30)}. Name one with --text-column.{hint}"
+            )
+        if tokens.COLUMN in roles.index:
+            raise OptionError("--index tokens would clash with the count of tokens. Leave it out.")
+        tokenizer = Tokenizer(options.tokenizer)
+        template = chats.Template(tokenizer) if options.chat else None
+        if template and named("tools", names) and "tools" not in template.text:
+            table.notes.append("Warning: the chat template leaves out the column of tools.")
+        return cls(
+            tokenizer=tokenizer, template=template, column=column, roles=roles, linked=linked
+        )
+
+    @property
+    def schema(self) -> pa.Schema:
+        return schema_with({name: entry.type for name, entry in self.roles.index.items()})
+
+    def __call__(self, piece: Piece | Problem) -> Iterator[Record | Problem]:
+        if isinstance(piece, Problem):
+            yield piece
+            return
+        batch, roles = unpacked(piece.data), self.roles
+        columns = {n: indexing.values(batch[e.column], e) for n, e in roles.index.items()}
+        label = roles.fields["cls"].column if "cls" in roles.fields else None
+        wanted = dict.fromkeys(filter(None, (roles.key, label, self.column)))
+        records = rows.spell(self._marked(batch) if self.template else batch.select(list(wanted)))
+        texts = [] if self.template else [row[self.column or ""] or "" for row in records]
+        encoded = self.tokenizer.encode(texts)
+        for at, row in enumerate(records):
+            try:
+                sample: dict[str, Any] = {"__key__": self._key(row, piece.first + at)}
+                if self.template:
+                    chat = chats.chat_of(row, self.column)
+                    sample[tokens.FIELD], sample[tokens.MASK] = self.template.encode(chat)
+                elif not texts[at].strip():
+                    raise SampleError(EMPTY)
+                else:
+                    sample[tokens.FIELD] = encoded[at]
+                if label and (number := labels.number(row[label], roles.class_numbers)) is not None:
+                    sample["cls"] = number
+            except SampleError as error:
+                yield Problem(
+                    f"{self.linked.where(piece.file)}, {piece.unit} {piece.places[at]}", str(error)
+                )
+            else:
+                own = {name: values[at] for name, values in columns.items()}
+                yield sample, own | {tokens.COLUMN: len(sample[tokens.FIELD])}
+
+    def _marked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The rows, with the marks back on the columns that hold JSON of no one type."""
+        marks = dict.fromkeys(self.roles.any_json, rows.ANY_JSON)
+        schema = pa.schema(
+            pa.field(f.name, f.type, metadata=marks.get(f.name)) for f in batch.schema
+        )
+        return pa.record_batch(batch.columns, schema)
+
+    def _key(self, row: dict[str, Any], number: int) -> str:
+        if self.roles.key is None:
+            return f"{number:09d}"
+        if row[self.roles.key] is None or not str(row[self.roles.key]).strip():
+            raise SampleError(f"it has no key in column {self.roles.key!r}")
+        return rows.key_text(row[self.roles.key])

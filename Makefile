@@ -20,8 +20,9 @@ test-without-core: .venv/installed-dev
 # Hugging Face libraries need later ones, so their tests run apart, with transformers 4.57.
 test-minimums: .venv-minimums/installed .venv-transformers4/installed
 	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile \
-		-k "not test_frameworks and not from-webdataset" $(ARGS)
-	.venv-transformers4/bin/pytest tests/integration/test_frameworks.py $(ARGS)
+		-k "not test_frameworks and not from-webdataset and not runs[text]" \
+		--ignore tests/tokens/test_converting.py $(ARGS)
+	.venv-transformers4/bin/pytest tests/integration/test_frameworks.py tests/tokens $(ARGS)
 
 .venv-minimums/installed: $(PACKAGE)
 	$(PYTHON) -m venv --clear .venv-minimums

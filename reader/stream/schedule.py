@@ -192,6 +192,7 @@ class Schedule:
     def _whole_identity(self) -> dict[str, str]:
         catalog = self.reader.catalog
         sizes = [len(catalog.span(source)) for source in range(len(catalog.sources))]
+        sizes = [len(source.lengths) for source in self.packed] or sizes
         return {
             "data": manifest.combine([self.reader.view.fingerprint(), repr(sizes)]),
             "buckets": self._buckets.digest()

@@ -152,3 +152,18 @@ def test_columnar_datasets_give_their_tables_rows_and_tensors(tmp_path):
     (batch,) = shards.Stream(plain, batch_size=3, columns=["x", "cls"])
     assert (batch["__key__"], batch["x"].tolist()) == (["7", "-1", "30"], [0.5, 1.5, 2.5])
     assert batch["cls"].tolist() == [1, 0, 1] and damage(nested) == damage(plain) == []
+
+
+def packed(split):
+    pack = shards.Pack(16, split=split)
+    return shards.Loader(shards.Stream(V1.parent / "tokens", batch_size=2, shuffle=True, pack=pack))
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_packed_state_goes_on_as_it_did(split):
+    stored = json.loads((V1.parent / "packed.json").read_text())[str(split)]
+    resumed = packed(split)
+    resumed.load_state_dict(stored["state"])
+    assert [[b["labels"].tolist() for b in epoch] for epoch in two_epochs(resumed)] == stored[
+        "labels"
+    ]

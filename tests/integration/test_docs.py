@@ -67,6 +67,10 @@ def left_to_the_reader(page):
         app(["index", "tars", "data/train"], standalone_mode=False)
         keys = shards.Dataset("data/photos").index("key")["key"]
         return {"shards": shards, "scores": {"key": keys, "score": range(len(keys))}}
+    if page == "text":
+        from tests.support.tokenizers import tiny_tokenizer  # It imports transformers.
+
+        tiny_tokenizer("my-model")
     if page == "converting":
         shutil.rmtree("data/photos")
     return {

@@ -10,7 +10,7 @@ from functools import partial
 import pyarrow as pa
 
 import shards
-from tests.soak.model import sample
+from tests.soak.model import sample, with_tokens
 from tests.support.servers import S3_KEY, S3_SECRET, S3Proxy, WebServer
 
 
@@ -58,7 +58,7 @@ def storage(chance, folder, s3_server, events):
 def _made(source, fatal, marker, n):
     if n == fatal:
         die_once(marker)
-    yield sample(source, n)
+    yield with_tokens(source, n)
 
 
 def write_source(chance, source, size, dst, options, marker, events):
@@ -75,7 +75,7 @@ def write_source(chance, source, size, dst, options, marker, events):
         if chance.random() < 0.6:
             with shards.Writer(dst, **settings) as writer:
                 for n in numbers:
-                    writer.write(*sample(source, n))
+                    writer.write(*with_tokens(source, n))
             continue
         make = partial(_made, source, chance.choice(numbers), marker)
         job = partial(shards.write, numbers, make, dst, workers=1, fn_version=1, **settings)

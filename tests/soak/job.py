@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 import shards
 from tests.soak import faults
-from tests.soak.model import Model
+from tests.soak.model import Model, tokens
+from tests.support.common import take_steps
 
 
 def run_job(seed, folder, s3_server):
@@ -43,6 +44,8 @@ def run_job(seed, folder, s3_server):
         stream = partial(
             shards.Stream, data, shuffle=chance.random() < 0.8, seed=seed, weights=expected
         )
+        if len(datasets) == 1 and not columnar and expected is None and chance.random() < 0.5:
+            _train_packed(chance, data, kept[0], seed, events)
         if columnar and chance.random() < 0.7:
             stream = partial(stream, columns={"txt": "text", "cls": "label"})
         _train(chance, stream, Model(kept, weights, expected), marker, events)
@@ -61,7 +64,7 @@ def _train(chance, stream, model, marker, events):
                 options["batch_size"] = chance.randint(1, 9)
             share, states = 1 if last else chance.random(), set()
             for rank in range(ranks):
-                steps = stream(rank=rank, **options).decode()
+                steps = stream(rank=rank, **options).decode(only=["txt", "cls", "upper.txt"])
                 if workers and chance.random() < 0.2:
                     marker.touch()
                     steps = steps.map(partial(_fatal, marker, chance.randrange(10)))
@@ -79,6 +82,21 @@ def _train(chance, stream, model, marker, events):
             events["resumes"] += 1
         model.check_after(epoch + 1, bucketed)
     events["samples"] += model.counts.total()
+
+
+def _train_packed(chance, data, numbers, seed, events):
+    """Every token of the kept documents must come once, through changes of layout."""
+    pack = shards.Pack(chance.choice([400, 1000]), split=chance.random() < 0.5)
+    counts, state = Counter(), None
+    for share in (chance.random(), chance.random(), 1):
+        options = {"batch_size": chance.randint(1, 4), "window": chance.choice([1, 10**8])}
+        stream = partial(shards.Stream, data, shuffle=True, seed=seed, pack=pack, **options)
+        batches, state = take_steps(stream, chance.randint(1, 3), state, 0, share)
+        for batch in batches:
+            counts.update([] if batch["__pad__"] else batch["input_ids"].flatten().tolist())
+    del counts[0]  # The padding.
+    assert counts == Counter(token for n in numbers for token in tokens(0, n))
+    events["packed epochs"] += 1
 
 
 def _fatal(marker, label, sample):

@@ -10,6 +10,17 @@ def sample(source, n):
     return {"__key__": f"{source}/{n}", "txt": text, "cls": n % 10}, {"n": n, "tokens": len(text)}
 
 
+def tokens(source, n):
+    """A sample's tokens, which no other sample has."""
+    return [1000 * n + place + 1 for place in range(sample(source, n)[1]["tokens"])]
+
+
+def with_tokens(source, n):
+    """A sample as it is stored, and its columns."""
+    fields, columns = sample(source, n)
+    return fields | {"tokens.npy": tokens(source, n)}, columns
+
+
 class Model:
     """Counts deliveries. `sources` has the numbers of the samples that each source should give."""
 

@@ -23,7 +23,7 @@ class PackedBatch(dict[str, Any]):
 def finished(collated: dict[str, Any], flatten: bool) -> PackedBatch:
     """Collated sequences as the trainer gets them. Flat, they are one row without padding."""
     extras = {name: collated.pop(name) for name in list(collated) if name.startswith("__")}
-    batch, used = PackedBatch(collated), extras.pop("__tokens__").tolist()
+    batch, used = PackedBatch(collated), [len(own) for own in extras.pop("__tokens__")]
     batch.extras = extras
     if flatten:
         for name, rows in collated.items():

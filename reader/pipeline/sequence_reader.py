@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shards import native
 from shards.errors import SampleError
 from shards.format import columns, tokens
 from shards.format.columns import MISSING, Columns
 from shards.threads import in_threads
 
 from ..dataset.view import View
-from ..plan.arrays import Ints, edges_of, run_edges, scramble, slices
+from ..plan.arrays import Ints, counting, edges_of, run_edges, scramble, slices
 from ..plan.options import Pack
 from ..plan.passes import Catalog
 from ..stream import packed_sources
 from .batch import Batch
 from .sample_reader import SampleReader, Seeding, transform_key
 from .stats import UsageMeter
-from .table_records import gather_spans
 from .token_arrays import TokenArrays
 
 IGNORED = -100  # The label that torch's cross entropy leaves out.
@@ -31,10 +31,10 @@ class _Read(NamedTuple):
     """Some sequences of one group, one after another and without padding."""
 
     tokens: np.ndarray
-    ignored: np.ndarray | None  # Where the loss mask is false.
+    ignored: bytes  # For each token, whether its loss mask is false. Empty without a mask.
     token_edges: list[int]  # Of the sequences.
     piece_edges: list[int]
-    sizes: Ints  # Of the pieces.
+    sizes: list[int]  # Of the pieces.
     keys: list[str]  # Of each piece's document.
     source: int
 
@@ -69,7 +69,6 @@ class SequenceReader(SampleReader):
         )
         self.catalog = Catalog(edges_of(np.concatenate(sizes)), sample_bytes, spans, last=short)
         self._padding = [tokens.padding_of(view.stores[0].manifest.metadata) for view in sources]
-        self._ramp = np.arange(pack.length).tobytes()
 
     def scan(self, block: int, ids: Ints, meter: UsageMeter | None = None) -> _Read:
         number = bisect_right(self._first_groups, block) - 1
@@ -88,20 +87,20 @@ class SequenceReader(SampleReader):
                 f"Sample {keys[values.index(MISSING)]!r} has no {field}. Filter it out."
             )
         spans = places, pieces.starts, pieces.sizes
-        ignored = None
+        ignored = b""
         if tokens.MASK in found:
             masks = found[tokens.MASK]
             if MISSING in masks:
                 pairs = zip(masks, lengths.tolist(), strict=True)
                 masks = [tokens.full_mask(n) if mask is MISSING else mask for mask, n in pairs]
-            ignored = TokenArrays(tokens.MASK, keys, masks, lengths).joined(*spans) == 0
+            ignored = (TokenArrays(tokens.MASK, keys, masks, lengths).joined(*spans) == 0).tobytes()
         piece_edges = edges_of(pieces.counts)
         return _Read(
             TokenArrays(field, keys, values, lengths).joined(*spans),
             ignored,
             edges_of(pieces.sizes)[piece_edges].tolist(),
             piece_edges.tolist(),
-            pieces.sizes,
+            pieces.sizes.tolist(),
             np.array(keys, object)[places].tolist(),
             number,
         )
@@ -116,28 +115,17 @@ class SequenceReader(SampleReader):
         return columns.gather(scanned, np.concatenate(rows), release=True)[0]
 
     def batch(self, ids: Ints, scanned: list[_Read], rows: Ints, seeding: Seeding | None) -> Batch:
-        length = self.pack.length
-        inputs, labels, positions = (np.empty((len(ids), length), np.int64) for _ in range(3))
-        sizes, keys, used = [], [], []
-        for place, (read, row) in enumerate(zip(scanned, rows.tolist(), strict=True)):
-            start, stop = read.token_edges[row : row + 2]
-            pieces = slice(*read.piece_edges[row : row + 2])
-            inputs[place, : stop - start] = read.tokens[start:stop]
-            labels[place] = inputs[place]
-            if read.ignored is not None:
-                np.putmask(labels[place, : stop - start], read.ignored[start:stop], IGNORED)
-            sizes.append(read.sizes[pieces])
-            if stop - start < length:  # The padding counts its positions as a document would.
-                inputs[place, stop - start :] = self._padding[read.source]
-                labels[place, stop - start :] = IGNORED
-                sizes.append(np.array([length - stop + start]))
+        sequences, keys = [], []
+        for read, row in zip(scanned, rows.tolist(), strict=True):
+            own = slice(read.token_edges[row], read.token_edges[row + 1])
+            pieces = slice(read.piece_edges[row], read.piece_edges[row + 1])
+            padding = self._padding[read.source]
+            sequences.append((read.tokens[own], read.ignored[own], read.sizes[pieces], padding))
             keys.append(read.keys[pieces])
-            used.append(stop - start)
-        counts = np.concatenate(sizes)
-        gather_spans((self._ramp,) * len(counts), counts * 0, counts * 8, (positions,))
-        labels.ravel()[counts.cumsum() - counts] = IGNORED
+        inputs, labels, positions = filled(sequences, self.pack.length)
         found = {"__key__": keys, "input_ids": inputs, "labels": labels, "position_ids": positions}
-        found["__tokens__"] = np.array(used)
+        # Not numbers, which would become a tensor: torch lets go of the GIL to free each of those.
+        found["__tokens__"] = [range(len(sequence[0])) for sequence in sequences]
         if self._mixed:
             found["__source__"] = [read.source for read in scanned]
         turns, own = np.divmod(ids, self.catalog.positions)
@@ -146,3 +134,21 @@ class SequenceReader(SampleReader):
             salts = [transform_key(seeding.seed, turn) for turn in turns.tolist()]
             seeds = scramble(own, np.array(salts, np.uint64)).tolist()
         return Batch(found, [names[0] for names in keys], False, seeds, own)
+
+
+def filled(
+    sequences: Sequence[tuple[np.ndarray, bytes, list[int], int]], length: int
+) -> np.ndarray:
+    """Inputs, labels and positions, from each row's tokens, marks, pieces' sizes and padding."""
+    out = np.empty((3, len(sequences), length), np.int64)
+    if native.core and native.core.fill_sequences(tuple(sequences), out):
+        return out
+    for inputs, labels, positions, (ids, ignored, sizes, padding) in zip(
+        *out, sequences, strict=True
+    ):
+        inputs[: len(ids)], inputs[len(ids) :] = ids, padding
+        # The padding counts its positions as a document would.
+        positions[:] = counting(np.array([*sizes, length - len(ids)]))
+        labels[:] = np.where(positions == 0, IGNORED, inputs)
+        labels[np.flatnonzero(np.frombuffer(ignored, bool))] = labels[len(ids) :] = IGNORED
+    return out

@@ -34,6 +34,11 @@ static PyMethodDef functions[] = {
      "best_fit(sizes, length, places)\n--\n\n"
      "Put each size in turn into the fullest sequence that has room, and write its number to\n"
      "`places`. Both are int64 arrays. Return False to decline a size outside 1 to `length`."},
+    {"fill_sequences", core_fill_sequences, METH_VARARGS,
+     "fill_sequences(rows, out)\n--\n\n"
+     "Fill int64 [3, rows, length] with inputs, labels and positions, or return False to decline.\n"
+     "A row has its tokens, a byte for each that is true if it has no label (or no bytes), a list\n"
+     "of its pieces' sizes, and the token that pads it."},
     {"encode_plain", (PyCFunction)(void (*)(void))core_encode_plain, METH_FASTCALL,
      "encode_plain(sample, fields, plain_types)\n--\n\n"
      "The contents of a sample's members and their size in a tar. None unless the sample is a\n"

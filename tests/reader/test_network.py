@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import SimpleHTTPRequestHandler
 
 import pytest
@@ -152,8 +153,11 @@ def test_training_goes_on_when_minio_is_restarted(tmp_path, monkeypatch):
         loader = Loader(Stream(data, batch_size=5, shuffle=True, window=20_000), 2)
         batches = iter(loader)
         before = [next(batches) for _ in range(10)]
-    with server:
-        assert sorted(keys([*before, *batches])) == all_keys(data)
+    with ThreadPoolExecutor(1) as thread:
+        rest = thread.submit(list, batches)  # The workers are idle until batches are taken.
+        time.sleep(1)
+        with server:
+            assert sorted(keys([*before, *rest.result()])) == all_keys(data)
     assert loader.stats.retries > 0
 
 

@@ -117,10 +117,10 @@ class SequenceReader(SampleReader):
     def batch(self, ids: Ints, scanned: list[_Read], rows: Ints, seeding: Seeding | None) -> Batch:
         sequences, keys = [], []
         for read, row in zip(scanned, rows.tolist(), strict=True):
-            own = slice(read.token_edges[row], read.token_edges[row + 1])
+            span = slice(read.token_edges[row], read.token_edges[row + 1])
             pieces = slice(read.piece_edges[row], read.piece_edges[row + 1])
             padding = self._padding[read.source]
-            sequences.append((read.tokens[own], read.ignored[own], read.sizes[pieces], padding))
+            sequences.append((read.tokens[span], read.ignored[span], read.sizes[pieces], padding))
             keys.append(read.keys[pieces])
         inputs, labels, positions = filled(sequences, self.pack.length)
         found = {"__key__": keys, "input_ids": inputs, "labels": labels, "position_ids": positions}

@@ -62,7 +62,7 @@ def test_real_texts_give_the_tokenizers_own_ids_whatever_the_workers(
     assert Dataset(tmp_path / "c").content_id == Dataset(tmp_path / "a").content_id
 
 
-def test_text_files_and_tables_keep_their_text_as_it_is(folder, tokenizer, tmp_path):
+def test_text_files_and_tables_keep_their_text_but_for_line_endings(folder, tokenizer, tmp_path):
     files = {"train/a.txt": "\ufeff007\r\n", "train/a.md": "x <|end|> y", "README.md": "About"}
     files |= {"train/b.TXT.gz": gzip.compress(b"packed"), "val/c.txt": "v", "val/d.txt": " \n"}
     src = lay_out(tmp_path / "src", files)
@@ -73,7 +73,7 @@ def test_text_files_and_tables_keep_their_text_as_it_is(folder, tokenizer, tmp_p
     found = {s["__key__"]: s["tokens.npy"].tolist() for s in Dataset(tmp_path / "d/train").decode()}
     assert {key: tokenizer.decode(ids[:-1]) for key, ids in found.items()} == {
         "train/a.md": "x <|end|> y",
-        "train/a.txt": "007\r\n",
+        "train/a.txt": "007\n",
         "train/b": "packed",
     }
     assert all(ids.index(1) == len(ids) - 1 for ids in found.values())

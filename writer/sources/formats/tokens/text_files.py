@@ -90,7 +90,8 @@ def _make(
     texts = {}
     for name, key in files:
         try:
-            texts[key] = "".join(text.lines(storage, name, options, 1 << 20))
+            typed = "".join(text.lines(storage, name, options, 1 << 20))
+            texts[key] = typed.replace("\r\n", "\n").replace("\r", "\n")
             if not texts[key].strip():
                 del texts[key]
                 yield Problem(storage.url(name), EMPTY)

@@ -53,6 +53,7 @@ class BlockReader:
                 if (scanned := columns.scan_start(start, rows, selector)) is not None:
                     return scanned
             raw = blocks.decompress_briefly(stored, raw_size, compression)
+            del stored  # A huge sample would otherwise be held a third time while it is copied out.
             return columns.scan(raw, samples, rows, selector, foreign=self.foreign)
 
     def rows(

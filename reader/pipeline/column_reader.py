@@ -44,7 +44,7 @@ class ColumnReader:
         self.held = dict(
             zip(indexed, table.columns, strict=True)
         )  # With a value for each position.
-        kinds = {name: rows.plain(pa.nulls(0, own.type)).type for name, own in self.held.items()}
+        kinds = {name: rows.plain_type(own.type) for name, own in self.held.items()}
         kinds |= {name: _type_in(name, stores) for name in self._in_blocks}
         url = stores[0].storage.url()
         outputs = table_outputs.outputs_for(entries, kinds, fill, url)

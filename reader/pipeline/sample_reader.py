@@ -164,9 +164,7 @@ class SampleReader:
     def _seeds(self, ids: Ints, seeding: Seeding) -> list[int]:
         """Each sample's seed, which follows from the stream's seed, the pass and the stored row."""
         passes, positions = np.divmod(ids, self.catalog.positions)
-        numbers = sorted(set(passes.tolist()))
-        keys = np.array([transform_key(seeding.seed, number) for number in numbers], np.uint64)
-        keys = keys[np.searchsorted(numbers, passes)]
+        keys = transform_keys(seeding.seed, passes)
         rows = self.view.rows_at(positions)
         if self.catalog.weighting is not None:
             keys ^= scramble(positions, 0)
@@ -183,6 +181,13 @@ def _values_at(column: pa.ChunkedArray, positions: Ints) -> list[Any]:
     if values.type in _QUICK_TYPES and not values.null_count:
         return values.to_numpy(zero_copy_only=False).tolist()
     return values.to_pylist()
+
+
+def transform_keys(seed: int, passes: Ints) -> np.ndarray:
+    """`transform_key` for the pass of each sample."""
+    numbers = sorted(set(passes.tolist()))
+    keys = np.array([transform_key(seed, number) for number in numbers], np.uint64)
+    return keys[np.searchsorted(numbers, passes)]
 
 
 @lru_cache(maxsize=4096)

@@ -19,7 +19,7 @@ from ..plan.options import Pack
 from ..plan.passes import Catalog
 from ..stream import packed_sources
 from .batch import Batch
-from .sample_reader import SampleReader, Seeding, transform_key
+from .sample_reader import SampleReader, Seeding, transform_key, transform_keys
 from .stats import UsageMeter
 from .token_arrays import TokenArrays
 
@@ -131,8 +131,7 @@ class SequenceReader(SampleReader):
         turns, own = np.divmod(ids, self.catalog.positions)
         seeds = []
         if seeding is not None:
-            salts = [transform_key(seeding.seed, turn) for turn in turns.tolist()]
-            seeds = scramble(own, np.array(salts, np.uint64)).tolist()
+            seeds = scramble(own, transform_keys(seeding.seed, turns)).tolist()
         return Batch(found, [names[0] for names in keys], False, seeds, own)
 
 

@@ -33,7 +33,7 @@ class Positions(NamedTuple):
     reads: np.ndarray  # Of BlockRead objects.
     rows: Ints
 
-    def pick(self, places: Ints | slice) -> "Positions":
+    def pick(self, places: slice) -> "Positions":
         return Positions(self.ids[places], self.reads[places], self.rows[places])
 
     @staticmethod
@@ -127,9 +127,8 @@ def _sorted(ids: Ints) -> tuple[Ints, Ints]:
     bits = len(ids).bit_length()
     if not len(ids) or int(ids.max()).bit_length() + bits > 63:
         return np.sort(ids), ids.argsort()
-    both = ids << bits | np.arange(
-        len(ids)
-    )  # One sort of these takes a third of an argsort's time.
+    # One sort of these is quicker than a sort and an argsort.
+    both = ids << bits | np.arange(len(ids))
     both.sort()
     return both >> bits, both & (1 << bits) - 1
 

@@ -98,11 +98,9 @@ class Schedule:
             views = [sample_weights.attached(views[0], weights)]
         views = in_threads(partial(bucket_columns.with_sizes_read, buckets=buckets), views)
         views = [bucket_columns.without_oversize(v, buckets).in_stored_order() for v in views]
-        weighting = None
+        weighting, self._weighting = None, ""
         if weights is not None:
             views[0], weighting = sample_weights.applied(views[0], seed)
-        self._weighting = ""
-        if weighting is not None:
             chances = manifest.digest(weighting.chances.astype("<i4").tobytes())
             self._weighting = manifest.combine([chances, str(seed)])
         self.reader: SampleReader

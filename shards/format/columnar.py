@@ -32,7 +32,7 @@ class Layout:
     def __init__(self, stored: manifest.Columnar) -> None:
         self.stored = stored
         self.schema = rows.schema_of({"schema": stored.schema})  # Of the table, as it was given.
-        fields = [f.with_type(rows.plain(pa.nulls(0, f.type)).type) for f in self.schema]
+        fields = [f.with_type(rows.plain_type(f.type)) for f in self.schema]
         fields.append(
             pa.field(stored.key, pa.string() if stored.key_digits is None else pa.int64())
         )

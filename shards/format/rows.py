@@ -71,6 +71,11 @@ def plain(array: pa.Array) -> pa.Array:
     return array.cast(whole[array.type]) if array.type in whole else array
 
 
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type that `plain` gives for values of this one."""
+    return plain(pa.nulls(0, kind)).type
+
+
 def key_text(value: Any) -> str:
     """The key that a spelled value stands for."""
     if isinstance(value, float) and value.is_integer():  # As pandas has them once one is missing.

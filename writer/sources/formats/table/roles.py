@@ -60,6 +60,21 @@ class Roles:
         types = {field.name: field.type for field in index.SAMPLE_SCHEMA}
         return pa.schema(types | {name: entry.type for name, entry in self.index.items()})
 
+    def key_of(self, row: Mapping[str, Any], number: int) -> str:
+        """The key of a spelled row, which has this number in its split."""
+        if self.key is None:
+            return f"{number:09d}"
+        key = row[self.key]
+        if key is None or not str(key).strip():
+            raise SampleError(f"it has no key in column {self.key!r}")
+        return rows.key_text(key)
+
+    def marked(self, arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        """Some columns as a batch, with the marks back on those that hold JSON of no one type."""
+        marks = dict.fromkeys(self.any_json, rows.ANY_JSON)
+        schema = pa.schema(pa.field(n, a.type, metadata=marks.get(n)) for n, a in arrays.items())
+        return pa.record_batch(list(arrays.values()), schema)
+
     def describe(self, schema: pa.Schema) -> dict[str, Any]:
         fields = {field: filled.column for field, filled in self.fields.items()}
         return rows.describe(schema, self.key, fields, {n: e.column for n, e in self.index.items()})

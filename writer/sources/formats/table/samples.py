@@ -33,7 +33,7 @@ class Maker:
         index = {n: indexing.values(batch[e.column], e) for n, e in self.roles.index.items()}
         for at, row in enumerate(rows.spell(self._kept(batch))):
             try:
-                sample = {"__key__": self._key(row, piece.first + at)}
+                sample = {"__key__": self.roles.key_of(row, piece.first + at)}
                 for field, filled in self.roles.fields.items():
                     value = self._field(filled, row, batch, at, piece.file)
                     if field == images.MAIN:
@@ -59,9 +59,7 @@ class Maker:
                 arrays[column] = pa.StructArray.from_arrays(
                     list(members.values()), list(members), mask=array.is_null()
                 )
-        marks = dict.fromkeys(self.roles.any_json, rows.ANY_JSON)
-        schema = pa.schema(pa.field(n, a.type, metadata=marks.get(n)) for n, a in arrays.items())
-        return pa.record_batch(list(arrays.values()), schema)
+        return self.roles.marked(arrays)
 
     def _stored(self, row: dict[str, Any], batch: pa.RecordBatch, at: int) -> dict[str, Any]:
         """The row without the members whose bytes are in a field. A null stays."""
@@ -71,14 +69,6 @@ class Maker:
             elif holding == "file" and row[column] and batch[column][at]["bytes"].is_valid:
                 row[column].pop("bytes", None)
         return row
-
-    def _key(self, row: dict[str, Any], number: int) -> str:
-        if self.roles.key is None:
-            return f"{number:09d}"
-        key = row[self.roles.key]
-        if key is None or not str(key).strip():
-            raise SampleError(f"it has no key in column {self.roles.key!r}")
-        return rows.key_text(key)
 
     def _field(
         self, filled: Filled, row: dict[str, Any], batch: pa.RecordBatch, at: int, table: str

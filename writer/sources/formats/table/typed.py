@@ -164,7 +164,7 @@ def _overflowing(file: IO[bytes], parquet: pq.ParquetFile) -> list[str]:
 def _check_same_types(first: pa.Schema, second: pa.Schema, url: str) -> None:
     """A columnar dataset keeps the stored types, so it widens none. Encodings may differ."""
     for name in set(first.names) & set(second.names):
-        kinds = [rows.plain(pa.nulls(0, each.field(name).type)).type for each in (first, second)]
+        kinds = [rows.plain_type(each.field(name).type) for each in (first, second)]
         alike = any(all(map(test, kinds)) for test in (rows.is_text, rows.is_bytes))
         if kinds[0] != kinds[1] and not alike and pa.null() not in kinds:
             raise SourceError(

@@ -78,13 +78,16 @@ class Maker:
         batch, roles = unpacked(piece.data), self.roles
         columns = {n: indexing.values(batch[e.column], e) for n, e in roles.index.items()}
         label = roles.fields["cls"].column if "cls" in roles.fields else None
-        wanted = dict.fromkeys(filter(None, (roles.key, label, self.column)))
-        records = rows.spell(self._marked(batch) if self.template else batch.select(list(wanted)))
+        if self.template:
+            records = rows.spell(roles.marked({name: batch[name] for name in batch.schema.names}))
+        else:
+            wanted = dict.fromkeys(filter(None, (roles.key, label, self.column)))
+            records = rows.spell(batch.select(list(wanted)))
         texts = [] if self.template else [row[self.column or ""] or "" for row in records]
         encoded = self.tokenizer.encode(texts)
         for at, row in enumerate(records):
             try:
-                sample: dict[str, Any] = {"__key__": self._key(row, piece.first + at)}
+                sample: dict[str, Any] = {"__key__": roles.key_of(row, piece.first + at)}
                 if self.template:
                     chat = chats.chat_of(row, self.column)
                     sample[tokens.FIELD], sample[tokens.MASK] = self.template.encode(chat)
@@ -101,18 +104,3 @@ class Maker:
             else:
                 own = {name: values[at] for name, values in columns.items()}
                 yield sample, own | {tokens.COLUMN: len(sample[tokens.FIELD])}
-
-    def _marked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The rows, with the marks back on the columns that hold JSON of no one type."""
-        marks = dict.fromkeys(self.roles.any_json, rows.ANY_JSON)
-        schema = pa.schema(
-            pa.field(f.name, f.type, metadata=marks.get(f.name)) for f in batch.schema
-        )
-        return pa.record_batch(batch.columns, schema)
-
-    def _key(self, row: dict[str, Any], number: int) -> str:
-        if self.roles.key is None:
-            return f"{number:09d}"
-        if row[self.roles.key] is None or not str(row[self.roles.key]).strip():
-            raise SampleError(f"it has no key in column {self.roles.key!r}")
-        return rows.key_text(row[self.roles.key])

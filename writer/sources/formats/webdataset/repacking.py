@@ -11,7 +11,7 @@ from shards.errors import SourceError
 from shards.format import blocks, computed, index, manifest, tar
 from shards.format.blocks import Block, Sample
 from shards.format.columnar import Layout, layout_of
-from shards.format.rows import plain
+from shards.format.rows import plain, plain_type
 from shards.storage import Storage
 
 from ....jobs.tasks import Item, Record
@@ -139,8 +139,7 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
 
 def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     own = [
-        pa.schema((field.name, plain(pa.nulls(0, field.type)).type) for field in schema)
-        for schema in schemas
+        pa.schema((field.name, plain_type(field.type)) for field in schema) for schema in schemas
     ]
     return index.unify([index.SAMPLE_SCHEMA, *own])
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from shards.reader.decode.crops import FitBucket as FitBucket
     from shards.reader.decode.crops import RandomResizedCrop as RandomResizedCrop
     from shards.reader.decode.crops import Resize as Resize
+    from shards.reader.decode.recordings import Audio as Audio
+    from shards.reader.decode.recordings import Clip as Clip
     from shards.reader.loader.loader import Loader as Loader
     from shards.reader.pipeline.collate import pad_collate as pad_collate
     from shards.reader.plan.options import AspectBuckets as AspectBuckets
@@ -30,8 +32,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AspectBuckets": "reader.plan.options",
+    "Audio": "reader.decode.recordings",
     "Buckets": "reader.plan.options",
     "CenterCrop": "reader.decode.crops",
+    "Clip": "reader.decode.recordings",
     "Dataset": "reader.dataset.dataset",
     "Editor": "editing.editor",
     "FitBucket": "reader.decode.crops",

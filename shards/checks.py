@@ -1,12 +1,13 @@
 """Checks of single arguments, with the message that each failure deserves."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from importlib import import_module
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shards.errors import OptionError
 
@@ -20,6 +21,13 @@ def whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise OptionError(f"{name} must be a whole number of at least {least}, got {value!r}.")
     return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """Return `value` as a float, if it is a finite number above zero."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise OptionError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)
 
 
 def choice(name: str, value: T, valid: Collection[T]) -> T:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from shards.errors import SampleError, SourceError
-from shards.format import codecs, images, index
+from shards.format import codecs, images, index, media
 
 from .columnar_shard import RowBlock
 from .encoding import Encoded, Encoder
@@ -92,6 +92,9 @@ def _described(field: str, data: bytes) -> str:
     try:
         if images.is_image(field):
             return "{1} x {2} pixels".format(*images.read_header(data))
+        if medium := media.of_field(field):
+            header = medium.read_header(data)
+            return ", ".join(f"{n} {v:g}" for n, v in medium.columns_of(header).items())
         plain = field.rpartition(".")[2] in ("txt", "cls", "json")
         value: Any = codecs.decode(field, data, allow_pickle=False) if plain else None
     except (SampleError, ValueError, RecursionError):

@@ -11,17 +11,13 @@ from msgspec import Struct
 
 from shards import native
 from shards.errors import SampleError
-from shards.format import codecs, images, index, tar
+from shards.format import codecs, index, media, tar
 from shards.format.limits import KEY_BYTES, SAMPLE_BYTES, check_nesting
 
+from . import media_fields
+
+_NOTHING_KNOWN = media_fields.Stored({}, {}, {})
 _FIELD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,99}")
-
-
-class Picture(NamedTuple):
-    """A main image whose header has been read. It is stored under its real format's extension."""
-
-    data: bytes
-    header: images.Header
 
 
 class Shape(Struct, frozen=True, eq=False):
@@ -30,7 +26,7 @@ class Shape(Struct, frozen=True, eq=False):
     fields: tuple[str, ...]
     plain_types: tuple[type | None, ...]  # Of each field's codec.
     json: list[int]
-    main: int | None
+    files: dict[media.Medium, dict[str, int]]  # The place of each field that fills the index.
     cls: int | None
 
 
@@ -58,7 +54,7 @@ class Encoder:
     def __init__(self, schema: pa.Schema = index.SAMPLE_SCHEMA) -> None:
         self.types = ColumnTypes(schema)  # Put the earlier value back if a sample is refused.
         self._shapes: dict[tuple[str, ...], Shape] = {}
-        self._last_shape = Shape(("__key__",), (None,), [], None, None)  # Which no sample has.
+        self._last_shape = Shape(("__key__",), (None,), [], {}, None)  # Which no sample has.
 
     def encode(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None) -> Encoded:
         """Check a sample, and encode its fields and the index columns `given` with it."""
@@ -70,12 +66,13 @@ class Encoder:
         try:
             if type(key) is not str or not key.isascii() or not 0 < len(key) <= KEY_BYTES:
                 key = _checked_key(key)
-            header, shape, core = None, self._last_shape, native.core
+            stored, shape, core = _NOTHING_KNOWN, self._last_shape, native.core
             if plain := core and core.encode_plain(sample, shape.fields, shape.plain_types):
                 contents, size = plain
             else:
-                if images.MAIN in sample and type(sample[images.MAIN]) is Picture:
-                    sample, header = _under_its_extension(sample)
+                if not media_fields.NAMES.isdisjoint(sample):
+                    stored = media_fields.as_stored(sample)
+                    sample = stored.sample
                 shape = self._shapes.get(tuple(sample)) or self._learn(tuple(sample))
                 self._last_shape = shape
                 contents = [codecs.encode(field, sample[field]) for field in shape.fields]
@@ -90,8 +87,8 @@ class Encoder:
                 if type(cls) is not int or not -(2**63) <= cls < 2**63:
                     cls = codecs.index_columns("cls", contents[shape.cls])["cls"]
             encoded = Encoded(key, shape, contents, cls, None, size)
-            if given or shape.main is not None:
-                self._add_columns(encoded, header, given or {})
+            if given or shape.files or stored.counts:
+                self._add_columns(encoded, stored, given or {})
             return encoded
         except SampleError as error:
             self.types = types
@@ -109,12 +106,12 @@ class Encoder:
             raise SampleError("it has no field")
         if len({name.lower() for name in stored}) < len(stored):
             raise SampleError("two of its fields differ only in letter case")
-        main = images.main_field(stored)
+        indexed = media_fields.indexed_fields(stored)
         shape = Shape(
             stored,
             tuple(codecs.codec_of(name).plain_type for name in stored),
             [n for n, name in enumerate(stored) if name.rpartition(".")[2] in ("json", "jsn")],
-            None if main is None else stored.index(main),
+            {medium: {f: stored.index(f) for f in own} for medium, own in indexed.items()},
             stored.index("cls") if "cls" in stored else None,
         )
         if len(self._shapes) < 1024:
@@ -122,16 +119,15 @@ class Encoder:
         return shape
 
     def _add_columns(
-        self, sample: Encoded, header: images.Header | None, given: Mapping[str, Any]
+        self, sample: Encoded, stored: media_fields.Stored, given: Mapping[str, Any]
     ) -> None:
         columns: dict[str, Any] = {} if sample.cls is None else {"cls": sample.cls}
-        if (main := sample.shape.main) is not None:
-            field = sample.shape.fields[main]
-            if header is not None and field == header.extension:
-                columns["width"], columns["height"] = header.width, header.height
-            else:
-                with suppress(SampleError):  # A broken image is stored, with no size in the index.
-                    columns |= codecs.index_columns(field, sample.contents[main])
+        recorded: dict[str, Any] = {}
+        for medium, places in sample.shape.files.items():
+            files = {field: sample.contents[place] for field, place in places.items()}
+            found = media_fields.columns_of(files, stored.known)
+            (columns if medium is media.IMAGE else recorded).update(found)
+        recorded |= stored.counts
         for name, value in given.items():
             if hasattr(value, "tolist"):
                 value = value.tolist()
@@ -143,6 +139,13 @@ class Encoder:
                 columns[name] = value
             elif value is not None and value != columns[name]:
                 raise SampleError(f"its {name} is {columns[name]}, but the column says {value}")
+        # The user's own `duration` may be in another unit, and is left as it is.
+        for name, value in recorded.items():
+            if name not in columns or (columns[name] is None and name in ("width", "height")):
+                with suppress(SampleError):
+                    if (name, type(value)) not in self.types.fitting:
+                        self._check_column(name, value)
+                    columns[name] = value
         sample.cls, sample.columns = columns.pop("cls", None), columns
 
     def _unsigned(self, name: str) -> bool:
@@ -164,14 +167,6 @@ class Encoder:
         if not isinstance(value, list | tuple | dict):  # Their type depends on what they hold.
             fitting |= {(name, type(value))}
         self.types = ColumnTypes(schema, fitting)
-
-
-def _under_its_extension(sample: Mapping[str, Any]) -> tuple[dict[str, Any], images.Header]:
-    rest = dict(sample)
-    data, header = rest.pop(images.MAIN)
-    if header.extension in rest:
-        raise SampleError(f"it has a main image and a field {header.extension!r} too")
-    return rest | {header.extension: data}, header
 
 
 def _checked_key(key: Any) -> str:

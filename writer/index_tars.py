@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from shards.checks import byte_size, choice, whole
 from shards.errors import OptionError, SampleError, SourceError, StorageError
-from shards.format import blocks, codecs, index, manifest
+from shards.format import blocks, codecs, index, manifest, media
 from shards.storage import Entry, Location, Storage, open_storage
 
+from . import media_fields
 from .jobs import engines
 from .publish import Publication
 from .shard import BLOCK_SIZE, Written
@@ -138,19 +139,24 @@ def _read(data: Storage, block_bytes: int, tar: Entry) -> tuple[Written, foreign
             digests.append(manifest.digest(raw))
             samples = blocks.samples(raw, len(keys), foreign=True)
             fields.update(field for sample in samples for field in sample)
-            batches.append(
-                pa.RecordBatch.from_pylist(list(map(_row, samples)), index.SAMPLE_SCHEMA)
+            indexed = list(map(_row, samples))
+            named = set().union(*indexed)
+            own = pa.schema(
+                {n: kind for n, kind in media.column_types(fields).items() if n in named}
             )
+            batches.append(pa.Table.from_pylist(indexed, index.unify([index.SAMPLE_SCHEMA, own])))
     count = fields.pop("__key__", 0)
     shard = manifest.Shard(tar.name, "none", tar.size, tar.size, count, manifest.combine(digests))
-    table = pa.Table.from_batches(batches, index.SAMPLE_SCHEMA).combine_chunks()
+    table = index.stack([index.SAMPLE_SCHEMA.empty_table(), *batches]).combine_chunks()
     return Written(shard, np.array(rows, index.BLOCK_ROW), table, dict(fields)), left
 
 
 def _row(sample: blocks.Sample) -> dict[str, Any]:
-    """A sample's row in the index. A label or an image that cannot be read gives nulls."""
+    """A sample's row in the index. A label or a file that cannot be read gives nulls."""
     row = {"key": sample["__key__"]}
-    for field in codecs.indexed_fields(sample):
+    if "cls" in sample:
         with suppress(SampleError):
-            row |= codecs.index_columns(field, sample[field])
+            row |= codecs.index_columns("cls", sample["cls"])
+    for fields in media_fields.indexed_fields(tuple(sample)).values():
+        row |= media_fields.columns_of({field: sample[field] for field in fields}, {})
     return row

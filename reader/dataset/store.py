@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shards import native
 from shards.errors import OptionError
-from shards.format import columnar, columns, computed, images, index, manifest, versions
+from shards.format import columnar, columns, computed, index, manifest, media, versions
 from shards.format.blocks import Block
 from shards.format.columns import ScannedBlock, Selector
 from shards.format.rows import METADATA
@@ -72,8 +72,10 @@ class Store:
         if fields is None or not self.computed_fields:
             return self
         wanted = set(fields)
-        if images.MAIN in wanted:
-            wanted.add(images.main_field(self.manifest.fields) or images.MAIN)
+        stored = tuple(self.manifest.fields)
+        wanted.update(main for name, main in media.aliases(stored).items() if name in fields)
+        for plural, listed in media.lists_in(stored, self.manifest.columns).items():
+            wanted.update(listed if plural in fields else ())
         other = copy.copy(self)
         for name in ("blocks", "content_id", "layers", "readers", "_edges", "_keys", "_labels"):
             vars(other).pop(name, None)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -12,35 +12,33 @@ import torch
 
 from shards.checks import whole
 from shards.errors import OptionError
-from shards.format import images, label_maps
+from shards.format import label_maps, media
 from shards.format.blocks import Sample
 
 from . import pixels
+from .file_decoder import FileDecoder
 from .image_stack import new_image
 from .pixels import Box, Placing, Size
 
 
-class Crop(ABC):
-    """Give one to `Stream.decode`. It also works as a handler in webdataset's own `decode`."""
+class Crop(FileDecoder):
+    """Takes a box of an image, and brings it to a size."""
 
-    draws = False
-
-    def __call__(self, field: str, data: bytes) -> torch.Tensor | None:
-        return self.apply(data, {}, random.getrandbits(64)) if images.is_image(field) else None
+    medium = media.IMAGE
 
     def apply(
-        self, data: bytes, sample: Sample, seed: int, placing: Placing = new_image
+        self, data: bytes, notes: Sample, seed: int, placing: Placing = new_image
     ) -> torch.Tensor:
         """Decode one image of a sample. Equal seeds crop images of equal size alike."""
-        return torch.from_numpy(pixels.crop(data, partial(self._frame, sample, seed), placing))
+        return torch.from_numpy(pixels.crop(data, partial(self._frame, notes, seed), placing))
 
-    def apply_to_labels(self, labels: np.ndarray, sample: Sample, seed: int) -> np.ndarray:
+    def apply_to_labels(self, labels: np.ndarray, notes: Sample, seed: int) -> np.ndarray:
         """Cut a mask as `apply` cuts an image of its size, by the nearest pixel."""
-        box, size = self._frame(sample, seed, *labels.shape)
+        box, size = self._frame(notes, seed, *labels.shape)
         return label_maps.resized(labels, pixels.whole_box(box, *labels.shape), size)
 
     @abstractmethod
-    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
         """The part of an image to take, and the size to bring it to."""
 
 
@@ -59,7 +57,7 @@ class RandomResizedCrop(Crop):
             if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
                 raise OptionError(f"{name} must be (least, most), above zero; got {bounds!r}.")
 
-    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
         chance = random.Random(seed)
         for _ in range(10):
             area = height * width * chance.uniform(*self.scale)
@@ -88,7 +86,7 @@ class CenterCrop(Crop):
         if self.resize is not None:
             whole("resize", self.resize, max(size))
 
-    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
         down, across = size = _pair(self.size)
         scale = self.resize / min(height, width) if self.resize else _cover(height, width, size)
         return _centred(height, width, down / scale, across / scale), size
@@ -103,7 +101,7 @@ class Resize(Crop):
     def __post_init__(self) -> None:
         _pair(self.size)
 
-    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
         size = _pair(self.size)
         if np.ndim(self.size) == 0:
             shorter = min(height, width)
@@ -122,16 +120,16 @@ class FitBucket(Crop):
     random_crop: bool = False
     draws = True
 
-    def _frame(self, sample: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
-        if "__shape__" not in sample:
+    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+        if "__shape__" not in notes:
             raise OptionError("FitBucket needs a Stream with buckets=shards.AspectBuckets(...).")
-        down, across = size = sample["__shape__"]
+        down, across = size = notes["__shape__"]
         scale = _cover(height, width, size)
         spare = round(height * scale) - down, round(width * scale) - across
         chance = random.Random(seed)
         top, left = (chance.randint(0, n) if self.random_crop else n // 2 for n in spare)
-        sample.setdefault("original_size", np.array([height, width]))
-        sample.setdefault("crop_offset", np.array([top, left]))
+        notes.setdefault("original_size", np.array([height, width]))
+        notes.setdefault("crop_offset", np.array([top, left]))
         return (left / scale, top / scale, (left + across) / scale, (top + down) / scale), size
 
 

@@ -6,7 +6,7 @@ from typing import Any, overload
 import torch.utils.data
 
 from shards.errors import SampleError
-from shards.format import images, index
+from shards.format import images, index, media
 from shards.format.blocks import Sample
 
 from ..dataset.dataset import Dataset
@@ -18,6 +18,7 @@ class DecodedDataset(torch.utils.data.Dataset[Sample]):
 
     def __init__(self, dataset: Dataset, decoder: Decoder, masks: frozenset[str]) -> None:
         self._dataset, self._decoder, self._masks = dataset, decoder, masks
+        self._lists = media.lists_in(dataset.fields, dataset.columns)
         table = dataset.index([name for name in dataset.columns if name not in dataset.fields])
         self._columns = {
             name: column
@@ -49,11 +50,16 @@ class DecodedDataset(torch.utils.data.Dataset[Sample]):
         return map(self._decoded, range(len(self)), self._dataset)
 
     def _decoded(self, position: int, stored: Sample) -> Sample:
+        for plural, fields in self._lists.items():
+            stored[plural] = [stored.pop(field) for field in fields if field in stored]
         try:
             sample = self._decoder(stored)
         except SampleError as error:
             raise SampleError(f"Sample {stored['__key__']!r}: {error}.") from error
         columns: dict[str, Any] = {n: c[position].as_py() for n, c in self._columns.items()}
-        if main := images.main_field(name for name in stored if name not in self._masks):
-            columns[images.MAIN] = sample[main]
+        for name, main in media.aliases(tuple(n for n in stored if n not in self._masks)).items():
+            if name == images.MAIN or name not in columns:
+                columns[name] = sample[main]
+            if f"{main}_lengths" in sample:
+                columns[f"{name}_lengths"] = sample[f"{main}_lengths"]
         return sample | {name: value for name, value in columns.items() if name not in sample}

@@ -13,7 +13,7 @@ from webdataset import autodecode
 
 from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
-from shards.format import codecs, images, label_maps
+from shards.format import codecs, images, label_maps, media
 from shards.format.blocks import Sample
 from shards.format.columns import MISSING, columns_of
 
@@ -21,7 +21,9 @@ from ..dataset.view import View
 from ..pipeline.batch import Allocator, Batch
 from . import pixels
 from .crops import CenterCrop, Crop, FitBucket, RandomResizedCrop, Resize
+from .file_decoder import FileDecoder
 from .image_stack import ImageStack, new_image
+from .recordings import Audio, Clip
 
 Handler = Callable[[str, bytes], Any]
 
@@ -54,7 +56,7 @@ class _ImageHandler:
         return torch.from_numpy(array if mode == "l" else array.transpose(2, 0, 1).copy())
 
 
-_OUR_HANDLERS = (_ImageHandler, RandomResizedCrop, CenterCrop, Resize, FitBucket)
+_OUR_HANDLERS = (_ImageHandler, RandomResizedCrop, CenterCrop, Resize, FitBucket, Audio, Clip)
 
 
 class Decoder:
@@ -77,7 +79,8 @@ class Decoder:
         self.takes_columns = all(type(handler) in _OUR_HANDLERS for handler in given)
         self._handlers: list[Any] = [autodecode.gzfilter] if pre is None else []
         self._handlers += given if post is not None else [*given, codecs.decode]
-        self._decodes_images, self._uses_codecs = bool(given), post is None
+        self._decodes_files, self._uses_codecs = bool(given), post is None
+        self.gives_sounds = any(isinstance(handler, Audio) for handler in given)
         self._only = set(only.split()) if isinstance(only, str) else only
         self._columns, self._allow_pickle = frozenset(columns), allow_pickle
         # Masks follow the first of our handlers for images. Without one they are like any field.
@@ -87,8 +90,8 @@ class Decoder:
 
     def expands(self, fields: Collection[str]) -> bool:
         """Whether samples with these fields can become many times as large."""
-        return self._decodes_images or any(
-            codecs.codec_of(field).compressed and not images.is_image(field)
+        return self._decodes_files or any(
+            codecs.codec_of(field).compressed and not media.of_field(field)
             for field in filter(self._wants, fields)
         )
 
@@ -98,7 +101,7 @@ class Decoder:
         decoded = dict(sample)
         seed = random.getrandbits(64) if self.draws else 0
         for field, data in sample.items():
-            if type(data) is bytes and self._wants(field):
+            if _is_stored(field, data) and self._wants(field):
                 if field in self._masks:
                     decoded[field] = self._mask(field, sample, decoded, seed)
                 else:
@@ -132,7 +135,7 @@ class Decoder:
     def _by_codec(self, field: str, values: list[Any]) -> list[Any] | None:
         """A whole column decoded by its codec, or None if each value needs a look of its own."""
         handled = field.rpartition(".")[2] == "gz" or (
-            self._decodes_images and images.is_image(field)
+            self._decodes_files and media.of_field(field) is not None
         )
         handled |= any(type(each) is _ImageHandler and each.takes(field) for each in self._handlers)
         if self._uses_codecs and not handled and set(map(type, values)) == {bytes}:
@@ -153,8 +156,8 @@ class Decoder:
         values, shapes = list(columns[field]), columns.get("__shape__")
         stack = ImageStack(len(values), allocate)
         for row, data in enumerate(values):
-            if type(data) is bytes and row not in batch.failures:
-                told = notes.setdefault(row, {"__shape__": shapes[row]}) if shapes else {}
+            if _is_stored(field, data) and row not in batch.failures:
+                told = notes.get(row) or ({"__shape__": shapes[row]} if shapes else {})
                 seed = seeds[row] if seeds else 0
                 try:
                     if field in self._masks:
@@ -164,6 +167,8 @@ class Decoder:
                         values[row] = self._value(field, data, told, seed, stack.placing(row))
                 except SampleError as error:
                     batch.failures[row] = error
+                if told:
+                    notes[row] = told
         return stack.column(values)
 
     def _mask(self, field: str, stored: Sample, sample: Sample, seed: int) -> Any:
@@ -183,21 +188,36 @@ class Decoder:
         return torch.from_numpy(labels) if kind == "torch" else labels
 
     def _value(
-        self, field: str, data: bytes, sample: Sample, seed: int, placing: pixels.Placing
+        self, field: str, data: Any, sample: Sample, seed: int, placing: pixels.Placing
     ) -> Any:
-        try:
-            return self._handled(f".{field}", data, sample, seed, placing)
-        except Exception as error:
-            if isinstance(error, ShardsError) and not isinstance(error, SampleError):
-                raise
-            raise SampleError(f"field {field!r} cannot be decoded: {error}") from error
+        """What a field's bytes, or each file in its list, decode to. Sounds add their lengths."""
+        listed, values, lengths = isinstance(data, list), [], []
+        name = media.BY_PLURAL[field].name if listed else field
+        for number, file in enumerate(data if listed else [data]):
+            try:
+                own = new_image if listed else placing
+                values.append(self._handled(f".{name}", file, sample, seed, own))
+            except Exception as error:
+                if isinstance(error, ShardsError) and not isinstance(error, SampleError):
+                    raise
+                where = f"{field}[{number}]" if listed else f"field {field!r}"
+                raise SampleError(f"{where} cannot be decoded: {error}") from error
+            if FileDecoder.LENGTH in sample:
+                lengths.append(sample.pop(FileDecoder.LENGTH))
+        if not listed:
+            if lengths:
+                sample.setdefault(f"{field}_lengths", lengths[0])
+            return values[0]
+        if self.gives_sounds and field == media.AUDIO.plural:
+            sample.setdefault(f"{field}_lengths", list(map(int, lengths)))
+        return values
 
     def _handled(
         self, name: str, data: bytes, sample: Sample, seed: int, placing: pixels.Placing
     ) -> Any:
         for handler in self._handlers:
-            if isinstance(handler, Crop):
-                if images.is_image(name):
+            if isinstance(handler, FileDecoder):
+                if handler.medium.holds(name):
                     return handler.apply(data, sample, seed, placing)
                 continue
             if handler is codecs.decode or handler is autodecode.basichandlers:
@@ -210,6 +230,13 @@ class Decoder:
             elif result is not None:
                 return result
         return data
+
+
+def _is_stored(field: str, value: Any) -> bool:
+    """Whether a value is still a field's bytes, or those of a list of files."""
+    if type(value) is list and field in media.BY_PLURAL:
+        return all(type(file) is bytes for file in value)
+    return type(value) is bytes
 
 
 def mask_fields(
@@ -228,7 +255,9 @@ def mask_fields(
 
 def _check_size(labels: np.ndarray, sample: Sample) -> None:
     """A mask of another size would be cut from another box."""
-    if main := images.main_field(name for name, value in sample.items() if type(value) is bytes):
+    if main := media.IMAGE.main_field(
+        name for name, value in sample.items() if type(value) is bytes
+    ):
         _, width, height, _ = images.read_header(sample[main])
         if labels.shape != (height, width):
             raise SampleError(
@@ -244,5 +273,7 @@ def _handler(handler: Handler | str) -> Handler:
     if isinstance(handler, str):
         return _ImageHandler(choice("An image spec", handler, autodecode.imagespecs))
     if isinstance(handler, type) or not callable(handler):
-        raise OptionError(f"decode takes image specs, crops and handlers; got {handler!r}.")
+        raise OptionError(
+            f"decode takes image specs, crops, Audio, Clip and handlers; got {handler!r}."
+        )
     return handler

@@ -1,4 +1,4 @@
-"""Where decoded images are written: straight into their batch's tensor, wherever that can be."""
+"""Where decoded images and clips are written: straight into their batch's tensor, if possible."""
 
 from functools import partial
 from typing import Any
@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 from ..pipeline.batch import Allocator
-from .pixels import Placing, Size
+from .pixels import Placing
 
 
-def new_image(size: Size) -> np.ndarray:
-    """Memory of its own for one image."""
-    return np.empty((3, *size), np.uint8)
+def new_image(shape: tuple[int, ...]) -> np.ndarray:
+    """Memory of its own for one image or clip."""
+    return np.empty(shape, np.uint8)
 
 
 class ImageStack:
-    """The images of one field of a batch. Without an allocator, each has memory of its own."""
+    """The images or clips in one field of a batch. Without an allocator, they lie apart."""
 
     def __init__(self, count: int, allocate: Allocator | None) -> None:
         self._count, self._allocate = count, allocate
         self._array: np.ndarray | None = None  # Made when the first image's size is known.
-        self._placed: list[int] = []
+        self._placed: set[int] = set()
 
     def placing(self, row: int) -> Placing:
         """What `pixels.crop` needs to find the place of this row's image."""
@@ -36,10 +36,10 @@ class ImageStack:
             values[row] = values[row].clone()
         return values
 
-    def _place(self, row: int, size: Size) -> np.ndarray:
+    def _place(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
         if self._array is None and self._allocate is not None:
-            self._array = self._allocate((self._count, 3, *size), np.uint8)
-        if self._array is None or self._array.shape[2:] != tuple(size):
-            return new_image(size)
-        self._placed.append(row)
+            self._array = self._allocate((self._count, *shape), np.uint8)
+        if self._array is None or self._array.shape[1:] != shape:
+            return new_image(shape)
+        self._placed.add(row)
         return self._array[row]

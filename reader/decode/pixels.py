@@ -17,8 +17,8 @@ Size = tuple[int, int]  # Height and width.
 
 # From an image's height and width, to the box to take and the size to bring it to.
 Framing = Callable[[int, int], tuple[Box, Size]]
-# Gives the uint8 [3, height, width] array for a result of this size.
-Placing = Callable[[Size], np.ndarray]
+# Gives the uint8 array for a result of this shape, such as [3, height, width].
+Placing = Callable[[tuple[int, ...]], np.ndarray]
 
 # For each EXIF orientation: whether the stored image is the upright one with its columns reversed,
 # its rows reversed, and then its axes swapped.
@@ -54,24 +54,46 @@ def crop(data: bytes, framing: Framing, placing: Placing) -> np.ndarray:
     # A JPEG can be decoded at a half, a quarter or an eighth of its size for much less.
     spare = min((bottom - top) / size[0], (right - left) / size[1])
     shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
-
-    # The work is done on the image as it is stored, and only the result is turned upright.
-    mirrored, flipped, swapped = _TURNS[header.orientation]
-    if mirrored:
-        left, right = header.width - right, header.width - left
-    if flipped:
-        top, bottom = header.height - bottom, header.height - top
-    box = (top, left, bottom, right) if swapped else (left, top, right, bottom)
-    out = stored = placing(size)
-    if header.orientation != 1:
-        stored = np.empty((3, *(size[::-1] if swapped else size)), np.uint8)
+    box = _as_stored((left, top, right, bottom), header.height, header.width, header.orientation)
+    out = placing((3, *size))
+    stored = out if header.orientation == 1 else _unturned(out, header.orientation)
     if not (ordinary and native.core.crop_jpeg(data, shrink, _shrunk(box, shrink), stored)):
         image, shrink = images.decode_as_stored(data, shrink)
-        _resize(image, _shrunk(box, shrink), stored)
+        # `Image.crop` would apply Pillow's own limit on pixels, which is lower than ours.
+        _resize(np.asarray(image), _shrunk(box, shrink), stored)
     if stored is not out:
-        turned = stored.transpose(0, 2, 1) if swapped else stored
-        out[...] = turned[:, :: -1 if flipped else 1, :: -1 if mirrored else 1]
+        _turn(stored, header.orientation, out)
     return out
+
+
+def crop_decoded(pixels: np.ndarray, orientation: int, box: Box, out: np.ndarray) -> None:
+    """`crop` for uint8 [height, width, 3] as it is stored, with a box in the upright image."""
+    height, width = pixels.shape[:2][:: -1 if orientation > 4 else 1]
+    stored = out if orientation == 1 else _unturned(out, orientation)
+    _resize(pixels, _as_stored(whole_box(box, height, width), height, width, orientation), stored)
+    if stored is not out:
+        _turn(stored, orientation, out)
+
+
+def _as_stored(box: Box, height: int, width: int, orientation: int) -> Box:
+    """The work is done on an image as it is stored, and only the result is turned upright."""
+    left, top, right, bottom = box
+    mirrored, flipped, swapped = _TURNS[orientation]
+    if mirrored:
+        left, right = width - right, width - left
+    if flipped:
+        top, bottom = height - bottom, height - top
+    return (top, left, bottom, right) if swapped else (left, top, right, bottom)
+
+
+def _unturned(out: np.ndarray, orientation: int) -> np.ndarray:
+    return np.empty((3, *out.shape[:0:-1]) if orientation > 4 else out.shape, np.uint8)
+
+
+def _turn(stored: np.ndarray, orientation: int, out: np.ndarray) -> None:
+    mirrored, flipped, swapped = _TURNS[orientation]
+    turned = stored.transpose(0, 2, 1) if swapped else stored
+    out[...] = turned[:, :: -1 if flipped else 1, :: -1 if mirrored else 1]
 
 
 def whole_box(box: Box, height: int, width: int) -> tuple[int, int, int, int]:
@@ -99,11 +121,10 @@ def _shrunk(box: Box, shrink: int) -> Box:
     return box[0] / shrink, box[1] / shrink, box[2] / shrink, box[3] / shrink
 
 
-def _resize(image: Image.Image, box: Box, out: np.ndarray) -> None:
+def _resize(pixels: np.ndarray, box: Box, out: np.ndarray) -> None:
     """The filter sees only the pixels that the box touches, as after a crop."""
     left, top = int(box[0]), int(box[1])
-    # `Image.crop` would apply Pillow's own limit on pixels, which is lower than ours.
-    region = np.asarray(image)[top : math.ceil(box[3]), left : math.ceil(box[2])]
+    region = pixels[top : math.ceil(box[3]), left : math.ceil(box[2])]
     box = box[0] - left, box[1] - top, box[2] - left, box[3] - top
     if native.core:
         native.core.resize(np.ascontiguousarray(region), box, out)

@@ -25,6 +25,7 @@ _HEADER_BYTES = 64
 _FOLDER = "/dev/shm"
 _SPARE_BYTES = 8 << 20
 _FREE, _IN_USE, _GIVEN_AWAY = 0, 1, 2
+_NESTING = (torch.Tensor, dict, tuple)
 # Beyond these, a trainer that keeps its batches gets copies, which hold no file or shared memory.
 _MOST_LENT_SLABS = 8
 
@@ -63,7 +64,7 @@ class BatchSender:
             return batch
         if type(batch) is tuple:
             return tuple(map(self._packed, batch))
-        if type(batch) is list and batch and type(batch[0]) in (torch.Tensor, dict, tuple):
+        if type(batch) is list and _may_hold_tensors(batch):
             return list(map(self._packed, batch))
         if type(batch) is not torch.Tensor:
             return batch
@@ -114,6 +115,12 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._call
+
+
+def _may_hold_tensors(values: list[Any]) -> bool:
+    """Judged by the first value, since a long list of text is not worth going through."""
+    first = next((v for v in values if v is not None and not (type(v) is list and not v)), None)
+    return _may_hold_tensors(first) if type(first) is list else type(first) in _NESTING
 
 
 def _new_slab(size: int) -> torch.Tensor | None:

@@ -12,14 +12,20 @@ from shards.errors import OptionError
 from shards.format.columns import columns_of
 
 from .batch import Allocator
+from .sound_batches import with_sounds_padded
 from .table_values import Keys, Ragged, RaggedRow
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 _NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.int64: "i8"}
 
 
-def collate(columns: Any, allocate: Allocator) -> Any:
-    """Stack numbers and arrays into tensors, and leave all else in lists, column by column."""
+def collate(columns: Any, allocate: Allocator, sounds: bool = False) -> Any:
+    """Stack numbers and arrays into tensors, and leave all else in lists, column by column.
+
+    In a stream of `sounds`, float arrays that differ only in their last axis are padded.
+    """
+    if sounds:
+        columns = with_sounds_padded(columns, allocate)
 
     def column(name: Any, values: Any) -> dict[Any, Any]:
         if isinstance(values, list) and type(values[0]) is RaggedRow and values[0].ndim:

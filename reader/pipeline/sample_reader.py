@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from shards.errors import OptionError
-from shards.format import columns, images
-from shards.format.columns import ScannedBlock
+from shards.format import columns, images, media
+from shards.format.columns import MISSING, ScannedBlock
 from shards.threads import in_threads
 
 from ..dataset.store import Store
@@ -68,7 +68,14 @@ class SampleReader:
         self._fields, names = _resolve(
             view, () if fields is None and wanted is not None else fields
         )
-        self._selector = partial(columns.select, None if self._fields is None else (*self._fields,))
+        lists = media.lists_in(view.field_names, view.column_names)
+        self._lists = {
+            n: own for n, own in lists.items() if self._fields is None or n in self._fields
+        }
+        listed = {field for own in self._lists.values() for field in own}
+        self._unwanted = listed.difference(self._fields or ())  # Wanted only within their lists.
+        scanned = None if self._fields is None else (*self._fields, *sorted(self._unwanted))
+        self._selector = partial(columns.select, scanned)
         needs_blocks = self._fields != []
         self.table = None if wanted is None else ColumnReader(view, wanted, fill, not needs_blocks)
         for name in set(self.table.names if self.table else ()) & {*self.field_names, *names}:
@@ -85,7 +92,12 @@ class SampleReader:
     @property
     def field_names(self) -> list[str]:
         """The stored fields that samples may have."""
-        return self.view.field_names if self._fields is None else self._fields
+        if self._fields is not None:
+            return self._fields
+        return [
+            *(name for name in self.view.field_names if name not in self._unwanted),
+            *self._lists,
+        ]
 
     @property
     def plain_names(self) -> list[str]:
@@ -141,7 +153,12 @@ class SampleReader:
             found, has_gaps = {}, False
         else:
             found, has_gaps = {"__key__": _values_at(self._keys, positions)}, False
-        if has_gaps or self._reorders:  # Or neighbours and shards would decide the fields' order.
+        if self._lists:
+            columns.with_lists(found, self._lists, len(ids))
+            found = {name: own for name, own in found.items() if name not in self._unwanted}
+            has_gaps = any(value is MISSING for own in found.values() for value in own)
+        if has_gaps or self._reorders or self._lists:
+            # Or neighbours and shards would decide the fields' order.
             found = {name: found[name] for name in sorted(found, key=self._place_of)}
         if self.table is not None:
             found |= self.table.gather(records, rows, positions)
@@ -201,8 +218,11 @@ def _resolve(view: View, fields: Sequence[str] | None) -> tuple[list[str] | None
     if fields is None:
         return None, []
     stored = view.field_names
-    if images.main_field(stored) and images.MAIN not in stored:
-        stored.append(images.MAIN)
+    aliases = [*media.aliases(tuple(stored)), *media.lists_in(stored, view.column_names)]
+    # A table's column of paths may be in the index as `audio` or `video`, and then keeps the name.
+    stored += [
+        n for n in aliases if n not in stored and (n == images.MAIN or n not in view.column_names)
+    ]
     names = [fields] if isinstance(fields, str) else dict.fromkeys(fields)
     names = [name for name in names if name not in ("__key__", "__source__", "__shape__")]
     indexed = set(view.column_names)

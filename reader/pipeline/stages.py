@@ -31,6 +31,7 @@ class Stage:
     on_columns: BatchStage | None = None
     draws: bool = True  # Whether it may use random numbers.
     expands: bool = False  # Whether `on_columns` can make samples many times as large.
+    gives_sounds: bool = False  # Then the batch is padded.
 
 
 def checked(stage: Any) -> SampleStage:
@@ -79,6 +80,10 @@ class Pipeline:
     def draws(self) -> bool:
         """Whether the samples need seeds."""
         return bool(self.batch_functions) or any(stage.draws for stage in self.stages)
+
+    @property
+    def gives_sounds(self) -> bool:
+        return any(stage.gives_sounds for stage in self.stages)
 
     def then(self, stage: Stage) -> "Pipeline":
         if self.batch_functions:

@@ -158,7 +158,7 @@ class Worker:
             rest = self.pipeline.run_on_columns(batch, allocate if stacks else None)
             finished = not rest and not batch.failures
             if finished and stacks and not (layout.drop_last and len(batch) < layout.batch_size):
-                collated = collate(batch.columns_with_none(), allocate)
+                collated = collate(batch.columns_with_none(), allocate, self.pipeline.gives_sounds)
                 positions = self._positions(batch, slice(None))
                 yield Steps([self._delivered(collated, batch)], len(batch), positions=positions)
             elif finished and not self.batched:
@@ -197,8 +197,8 @@ class Worker:
             repeats = islice(cycle(samples), layout.batch_size - len(samples))
             samples = samples + [copy.deepcopy(sample) for sample in repeats]
         if self.batched:
-            own = self.collate
-            collated = own(samples) if own else collate(as_columns(samples), allocate)
+            own, sounds = self.collate, self.pipeline.gives_sounds
+            collated = own(samples) if own else collate(as_columns(samples), allocate, sounds)
             result = self._delivered(collated, batch, is_pad=not kept)
         elif isinstance(result := samples[0], dict) and self._pads(layout):
             result["__pad__"] = not kept

@@ -7,7 +7,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
-from shards.checks import choice, whole
+from shards.checks import choice, positive, whole
 from shards.errors import OptionError
 from shards.format import tokens
 
@@ -36,7 +36,7 @@ class Buckets:
         if not 1 <= len(by) <= 3 or not all(isinstance(name, str) for name in by):
             raise OptionError(f"by must name one, two or three index columns, got {self.by!r}.")
         object.__setattr__(self, "by", by)
-        _positive("budget", self.budget)
+        positive("budget", self.budget)
         if self.max_batch_size is not None:
             whole("max_batch_size", self.max_batch_size)
         choice("oversize", self.oversize, ("alone", "drop", "raise"))
@@ -96,7 +96,7 @@ class AspectBuckets:
 
     def __post_init__(self) -> None:
         whole("area", self.area, whole("step", self.step) ** 2)
-        if _positive("max_ratio", self.max_ratio) < 1:
+        if positive("max_ratio", self.max_ratio) < 1:
             raise OptionError(f"max_ratio must be at least 1, got {self.max_ratio}.")
 
     @property
@@ -127,13 +127,7 @@ def edges_by_column(buckets: Buckets) -> dict[str, float | list[float]]:
 
 def _edges(edges: Any) -> float | list[float]:
     if isinstance(edges, str) or not hasattr(edges, "__len__"):
-        return _positive("A step in edges", edges)
+        return positive("A step in edges", edges)
     if not all(isinstance(e, Real) for e in edges) or any(a >= b for a, b in pairwise(edges)):
         raise OptionError(f"The boundaries in edges must be rising numbers, got {edges!r}.")
     return [float(edge) for edge in edges]
-
-
-def _positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise OptionError(f"{name} must be a positive number, got {value!r}.")
-    return float(value)

@@ -185,6 +185,7 @@ class Stream(IterableDataset[Any]):
             decoder.on_columns if on_columns else None,
             draws=decoder.draws,
             expands=decoder.expands(self._worker.reader.field_names),
+            gives_sounds=decoder.gives_sounds,
         )
         return self._with(self._worker.pipeline.then(stage))
 

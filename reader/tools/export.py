@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shards.errors import ConflictError, OptionError, StorageError
-from shards.format import index, rows
+from shards.format import index, media, rows
 from shards.format.blocks import Sample
 from shards.storage import Location
 
@@ -73,6 +73,7 @@ def _groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
 def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.Table]:
     """The table that a dataset came from, and then the columns and fields it has gained since."""
     derived = {*index.SAMPLE_SCHEMA.names, *description.get("index", ())}
+    derived.update(media.column_types(dataset.fields))
     copies = description.get("index", {})
     edited = [name for name in dataset.metadata.get(rows.EDITED, ()) if name in copies]
     edited = [name for name in edited if not rows.is_length(name, copies[name])]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shards.errors import CorruptError, NotFoundError, OptionError
-from shards.format import blocks, codecs, images, index, manifest, tar
+from shards.format import blocks, codecs, images, index, manifest, media, sounds, tar, videos
 from shards.format.blocks import Sample
 from shards.progress import progress_bar
 from shards.threads import ReadingThreads
@@ -134,12 +134,14 @@ def _is_end_marker(stored: bytes, compression: str) -> bool:
 def _faults(sample: Sample, row: dict[str, object], decode: bool) -> Iterator[str]:
     if row and row["key"] != sample["__key__"]:
         yield f"the index has the key {row['key']!r} in its place"
-    main = images.main_field(sample)
+    main = media.IMAGE.main_field(sample)
     for field, data in sample.items() if decode else ():
         try:
             size = None if field == "__key__" else _decoded_size(field, data)
-        except OptionError:  # A pickle.
-            continue
+        except OptionError as error:
+            if media.of_field(field):  # Its library is missing.
+                raise error
+            continue  # A pickle.
         except Exception as error:  # Each decoder has errors of its own.
             yield f"field {field!r} cannot be decoded: {str(error).rstrip('.')}"
             continue
@@ -152,5 +154,9 @@ def _decoded_size(field: str, data: bytes) -> tuple[int, int] | None:
         field, data = field.removesuffix(".gz"), gzip.decompress(data)
     if images.is_image(field):
         return images.decode(data, None).size
+    if media.AUDIO.holds(field):
+        sounds.check_all(data)
+    elif media.VIDEO.holds(field):
+        videos.check_all(data)
     codecs.decode(field, data)
     return None

@@ -37,10 +37,12 @@ def convert(
     quality: Annotated[
         int | None, option("Re-encode images as JPEG of this quality.", metavar="1-100")
     ] = None,
-    shuffle: Annotated[bool, option("Write an image folder in random order.")] = True,
+    shuffle: Annotated[bool, option("Write a folder of files in random order.")] = True,
     seed: Annotated[int, option("The seed of that order.")] = 0,
-    images: Annotated[str | None, option("Where the images are that the source names.")] = None,
-    image_column: Annotated[str | None, option("A column of image paths or bytes.")] = None,
+    images: Annotated[str | None, option("Where the files are that the source names.")] = None,
+    image_column: Annotated[
+        str | None, option("A column of image paths or bytes, or of lists.")
+    ] = None,
     label_column: Annotated[str | None, option("The column that fills cls.")] = None,
     text_column: Annotated[str | None, option("The column that fills txt.")] = None,
     key_column: Annotated[str | None, option("The column that holds the keys.")] = None,
@@ -66,7 +68,7 @@ def convert(
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Convert images, tables or annotations to a dataset."""
+    """Convert images, sounds, videos, tables or annotations to a dataset."""
     options = dict(locals())
     for name in ("src", "dst", "part", "storage_option", "as_json"):
         del options[name]

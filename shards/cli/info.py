@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shards.cli.common import (
     DatasetArgument,
@@ -14,6 +14,10 @@ from shards.cli.common import (
     storage_options,
 )
 
+if TYPE_CHECKING:
+    from shards.format.manifest import Manifest
+    from shards.storage import Storage
+
 
 def info(
     dataset: DatasetArgument,
@@ -21,7 +25,7 @@ def info(
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what a dataset holds, from its manifest alone."""
+    """Show what a dataset holds, without reading a sample."""
     from shards.format import columnar, manifest, versions
     from shards.storage import open_storage
 
@@ -34,12 +38,14 @@ def info(
     pattern = _pattern([shard.path for shard in found.shards])
     schema = columnar.layout_of(found.columnar).schema if found.columnar else ()
     table = {field.name: str(field.type) for field in schema}
+    seconds = _seconds(storage, found)
     result = {
         "url": storage.url(),
         "version": version,
         "format_version": found.version,
         "content_id": found.content_id,
         "samples": found.samples,
+        "hours": None if seconds is None else seconds / 3600,
         "shards": len(shards),
         "size": size,
         "raw_size": raw_size,
@@ -57,6 +63,7 @@ def info(
         "dataset": storage.url(),
         "version": f"{version}. {found.change or ''}".strip() if version > 1 else "",
         "samples": f"{found.samples:,}",
+        "hours": "" if seconds is None else _hours(seconds),
         "shards": f"{len(shards):,}, {amount(size)} ({amount(raw_size)} uncompressed)",
         "compression": compression,
         "pattern": pattern,
@@ -68,6 +75,25 @@ def info(
         "content id": f"{found.content_id} (format version {found.version})",
     }
     report(result, {label: text for label, text in rows.items() if text}, as_json)
+
+
+def _seconds(storage: "Storage", found: "Manifest") -> float | None:
+    """The length of all sounds and videos, from the index."""
+    import pyarrow.compute as pc
+
+    from shards.format import index, media
+
+    if "duration" not in media.column_types(found.fields):
+        return None
+    if found.columns.get("duration") not in ("double", "float"):
+        return None
+    parts = (index.read_part(storage, part, ["duration"])[0] for part in found.parts)
+    return sum(pc.sum(column.cast("double")).as_py() or 0 for column in parts)
+
+
+def _hours(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{seconds / 3600:,.2f} ({minutes // 60}:{minutes % 60:02}:{rest:02})"
 
 
 def _pattern(paths: list[str]) -> str:

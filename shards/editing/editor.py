@@ -297,8 +297,10 @@ class Editor:
         except SampleError as error:
             raise SampleError(f"Sample {old['__key__']!r}: {error}.") from error.__cause__
         columns = {name: values for name, values in copies.items() if name in self._columns}
-        for name, value in updates.derived_columns(old, new, self._computed).items():
-            columns[name] = pa.array([value], pa.int64())
+        for name, values in updates.derived_columns(old, new, self._computed).items():
+            # A column of another type is the user's own, such as a duration in milliseconds.
+            if self._store.manifest.columns.get(name, "null") in ("null", str(values.type)):
+                columns.setdefault(name, values)
         return {n: new.get(n) for n in old | new if old.get(n) != new.get(n)}, columns
 
     def _cell(self, name: str, values: pa.Array) -> pa.Array:

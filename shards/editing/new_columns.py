@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shards.errors import OptionError, SampleError
-from shards.format import images, index, rows
+from shards.format import index, media, rows
 
 _UNUSABLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -22,8 +22,8 @@ def check_name(name: Any, fields: Collection[str], tabled: Collection[str] = ())
             f"{name!r} is a column in the table's blocks. Change its rows with update, or give the "
             "new column another name."
         )
-    main = images.main_field(fields)
-    if name in fields or (main and name == images.MAIN):
+    main = media.IMAGE.main_field(fields)
+    if name in fields or name in media.aliases(tuple(fields)):
         raise OptionError(
             f"{name!r} is a field, which is stored in the samples. Change it with update, or give "
             "the column another name."

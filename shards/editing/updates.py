@@ -1,11 +1,15 @@
 """What `Editor.update` makes of one sample."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
+import pyarrow as pa
+
 from shards.errors import SampleError
-from shards.format import codecs, images
+from shards.format import codecs, media
 from shards.format.blocks import Sample
+from shards.writer import media_fields
 from shards.writer.encoding import Encoder
 
 
@@ -26,28 +30,47 @@ def updated(old: Sample, given: Mapping[str, Any], computed: Collection[str]) ->
     return new
 
 
-def derived_columns(old: Sample, new: Sample, computed: Collection[str]) -> dict[str, Any]:
+def derived_columns(old: Sample, new: Sample, computed: Collection[str]) -> dict[str, pa.Array]:
     """Check a sample as the Writer would, and give the index values that follow from its change."""
     Encoder().encode(new, None)
     before, after = ({n: v for n, v in each.items() if n not in computed} for each in (old, new))
-    encoded, columns = Encoder().encode(after, None), {}
+    encoded, types = Encoder().encode(after, None), {}
+    values = {"cls": encoded.cls, **(encoded.columns or {})}
     if before.get("cls") != after.get("cls"):
-        columns["cls"] = encoded.cls
-    if before.get(images.main_field(before) or "") != after.get(images.main_field(after) or ""):
-        columns |= {name: (encoded.columns or {}).get(name) for name in ("width", "height")}
-    return columns
+        types["cls"] = pa.int64()
+    for medium in media.MEDIA:
+        if _indexed_files(medium, before) != _indexed_files(medium, after):
+            types |= medium.columns
+        if (count := len(medium.list_fields(after))) != len(medium.list_fields(before)):
+            types[medium.count_column], values[medium.count_column] = pa.int64(), count
+    return {name: pa.array([values.get(name)], kind) for name, kind in types.items()}
+
+
+def _indexed_files(medium: media.Medium, sample: Sample) -> list[bytes]:
+    return [sample[field] for field in media_fields.indexed_fields(tuple(sample)).get(medium, ())]
 
 
 def _by_stored_names(old: Sample, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """ "image" stands for the main image, whose field is named after the format that it has."""
-    main = images.main_field(old)
-    if images.MAIN not in given or main in (None, images.MAIN):
-        return given
-    named = dict(given)
-    value = named.pop(images.MAIN)
-    if isinstance(value, bytes | bytearray | memoryview):
-        extension = images.check(bytes(value)).extension
-        if extension != images.read_header(old[main]).extension:
-            stem, dot, _ = main.rpartition(".")
-            return {main: None, stem + dot + extension: value} | named
-    return {main: value} | named
+    """A medium's name stands for its main file, whose field is named after its format."""
+    named, stored = dict(given), dict[str, Any]()
+    for medium in media.MEDIA:
+        listed = medium.list_fields(old)
+        if isinstance(files := named.get(medium.plural, ()), list) or (files is None and listed):
+            stored |= dict.fromkeys(listed)
+            stored |= media_fields.as_stored({medium.plural: named.pop(medium.plural) or []}).sample
+        main = medium.main_field(old)
+        if medium.name not in named or main is None or main == medium.name:
+            continue
+        value = stored[main] = named.pop(medium.name)
+        if isinstance(value, bytes | bytearray | memoryview):
+            extension = medium.check(bytes(value)).extension
+            if extension != _format_of(medium, old[main]):
+                stem, dot, _ = main.rpartition(".")
+                stored |= {main: None, stem + dot + extension: value}
+    return stored | named
+
+
+def _format_of(medium: media.Medium, data: bytes) -> str | None:
+    with suppress(SampleError):  # A broken file can be replaced too.
+        return str(medium.read_header(data).extension)
+    return None

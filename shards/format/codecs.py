@@ -8,7 +8,7 @@ import json
 import operator
 import pickle
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ import msgspec
 
 from shards.checks import from_extra
 from shards.errors import OptionError, SampleError
-from shards.format import arrays, images, limits, tensors
+from shards.format import arrays, images, limits, media, sounds, tensors
 
 _WHOLE_NUMBER = re.compile(rb"0|-?[1-9][0-9]{0,39}")
 
@@ -29,7 +29,7 @@ class Codec:
     """How the fields with one extension are handled."""
 
     encode: Callable[[Any], bytes]
-    # None leaves the bytes as they are. For images, the user chooses a decoder.
+    # None leaves the bytes as they are. For images, sounds and videos, the user chooses a decoder.
     decode_batch: BatchDecoder | None = None
     # Takes the place of `decode_batch` when the user allows pickles, which can run code.
     unpickle_batch: BatchDecoder | None = None
@@ -91,11 +91,6 @@ def index_columns(field: str, data: bytes) -> dict[str, Any]:
     return columns(data) if columns else {}
 
 
-def indexed_fields(fields: Collection[str]) -> list[str]:
-    """Those of a sample's fields that fill its row of the index: the label and the main image."""
-    return [field for field in ("cls", images.main_field(fields)) if field and field in fields]
-
-
 def _each(decode: Callable[[bytes], Any], values: list[bytes]) -> list[Any]:
     return list(map(decode, values))
 
@@ -136,9 +131,26 @@ def _label_columns(data: bytes) -> dict[str, Any]:
     raise SampleError(f"field 'cls' must be a whole number, got {data[:40]!r}")
 
 
-def _image_columns(data: bytes) -> dict[str, Any]:
-    header = images.read_header(data)
-    return {"width": header.width, "height": header.height}
+def _file_columns(medium: media.Medium, data: bytes) -> dict[str, Any]:
+    return medium.columns_of(medium.read_header(data))
+
+
+def _encode_sound(extension: str, value: Any) -> bytes:
+    return value.encode() if isinstance(value, str) else sounds.encode(extension, value)
+
+
+def _encode_video(extension: str, value: Any) -> bytes:
+    if not isinstance(value, str):
+        raise TypeError("give the file's bytes")
+    return value.encode()
+
+
+def _file_rows(medium: media.Medium, encode: Callable[[str, Any], bytes]) -> dict[str, Codec]:
+    columns = partial(_file_columns, medium)
+    return {
+        name: Codec(partial(encode, name), index_columns=columns, compressed=True)
+        for name in (medium.name, *medium.extensions)
+    }
 
 
 def _as_list(value: Any) -> Any:
@@ -201,8 +213,7 @@ CODECS: dict[str, Codec] = {
     **_rows("pth pt", Codec(tensors.encode_pth, _refuse_pickles, _batched(tensors.decode_pth))),
     "safetensors": Codec(tensors.encode_safetensors, _batched(tensors.decode_safetensors)),
     "cbor": Codec(_encode_cbor, _batched(_decode_cbor)),
-    **{
-        name: Codec(partial(images.encode, name), index_columns=_image_columns, compressed=True)
-        for name in (images.MAIN, *images.EXTENSIONS)
-    },
+    **_file_rows(media.IMAGE, images.encode),
+    **_file_rows(media.AUDIO, _encode_sound),
+    **_file_rows(media.VIDEO, _encode_video),
 }

@@ -4,7 +4,7 @@ The compiled core scans the blocks of our own writer, and makes no Python object
 until it is gathered. Any other block is read by `blocks.samples` and waits as a list of dicts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shards import native
-from shards.format import blocks, columnar, images
+from shards.format import blocks, columnar, media
 from shards.format.blocks import Sample
 from shards.format.columnar import TableRows
 
@@ -38,8 +38,7 @@ def select(
     """A Selector, once `wanted` is bound. None wants all fields, and "image" the main image."""
     places = {field: place for place, field in enumerate(fields)}
     if wanted is not None:
-        if main := images.main_field(fields):
-            places.setdefault(images.MAIN, places[main])
+        places = {name: places[main] for name, main in media.aliases(fields).items()} | places
         places = {name: places[name] for name in wanted if name in places}
     return tuple(places), tuple(places.values())
 
@@ -105,6 +104,15 @@ def _gather_side_by_side(
                 if value is not MISSING:
                     column[place] = value
     return found, has_gaps
+
+
+def with_lists(found: Columns, lists: Mapping[str, Sequence[str]], count: int) -> Columns:
+    """The columns with a list for each row under each plural, made of its numbered fields."""
+    for plural, fields in lists.items():
+        own = [found[field] for field in fields if field in found]
+        rows = zip(*own, strict=True) if own else [()] * count
+        found[plural] = [[value for value in row if value is not MISSING] for row in rows]
+    return found
 
 
 def columns_of(samples: Sequence[Any], missing: Any) -> Columns:

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ EXTENSIONS = {extension: name for name, extensions in FORMATS.items() for extens
 MAIN = "image"
 BANDS = "shards.bands"  # In the `info` of an image that shows only some of its file's bands.
 
-_PREFERENCE = {name: place for place, name in enumerate((MAIN, *EXTENSIONS))}
+_ENDS_OF_NAMES = frozenset((MAIN, *EXTENSIONS))
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -58,21 +57,7 @@ class Header(NamedTuple):
 
 def is_image(field: str) -> bool:
     """Whether a field's name says that it holds an image."""
-    return field.rpartition(".")[2].lower() in _PREFERENCE
-
-
-def main_field(fields: Iterable[str]) -> str | None:
-    """The field of a sample's main image: `jpg` before `png`, and both before `mask.png`."""
-    return _main_field(tuple(fields))
-
-
-@lru_cache(maxsize=1024)
-def _main_field(fields: tuple[str, ...]) -> str | None:
-    return min(
-        filter(is_image, fields),
-        key=lambda field: (_PREFERENCE.get(field.lower(), len(_PREFERENCE)), field),
-        default=None,
-    )
+    return field.rpartition(".")[2].lower() in _ENDS_OF_NAMES
 
 
 def read_header(data: bytes) -> Header:

@@ -19,7 +19,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from shards.errors import CorruptError, SourceError
-from shards.format import images
+from shards.format import media
 
 METADATA = "__table__"
 EDITED = "__edited__"  # In the metadata: index columns that may differ from the rows in `json`.
@@ -117,9 +117,11 @@ def is_length(name: str, column: str) -> bool:
 def fields_beyond(fields: Iterable[str], description: Mapping[str, Any]) -> list[str]:
     """Those of a dataset's fields that did not come from its table."""
     filled = {"json", *description.get("fields", ())}
-    beyond = [field for field in fields if field not in filled]
-    # The main image is stored under its format's extension.
-    return [f for f in beyond if images.MAIN not in filled or f not in images.EXTENSIONS]
+    fields = list(fields)
+    for medium in media.MEDIA:  # A main file is stored under its format's extension.
+        filled.update(medium.extensions if medium.name in filled else ())
+        filled.update(medium.list_fields(fields) if medium.plural in filled else ())
+    return [field for field in fields if field not in filled]
 
 
 def schema_of(description: Mapping[str, Any]) -> pa.Schema:
@@ -162,11 +164,14 @@ def _whole_row(
 ) -> dict[str, Any]:
     """The row in `json`, with the bytes that were moved to other fields put back."""
     row = json.loads(sample["json"])
-    moved = dict(fields)
-    if images.MAIN in moved:
-        moved[images.main_field(sample) or images.MAIN] = moved.pop(images.MAIN)
-    for field, column in moved.items():
-        if column not in row:
+    for name, column in fields.items():
+        field = name if name in sample else media.aliases(tuple(sample)).get(name, name)
+        if name in media.BY_PLURAL and name not in sample:
+            files = [sample[each] for each in media.BY_PLURAL[name].list_fields(sample)]
+            for cell, file in zip(row.get(column) or (), files, strict=False):
+                if isinstance(cell, dict):
+                    cell.setdefault("bytes", file)
+        elif column not in row:
             row[column] = sample[field]
         elif row[column] and types.is_struct(kind := schema.field(column).type):
             row[column] |= {f.name: sample[field] for f in kind if f.name not in row[column]}

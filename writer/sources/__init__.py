@@ -16,6 +16,7 @@ from . import recognition
 from .base import Options, Source, Split
 from .files import names, splits
 from .files.source_files import open_files
+from .formats.loose_files import loose_files
 from .formats.python import in_memory
 from .resize import scaling
 
@@ -35,8 +36,9 @@ def read(src: Any, options: Options, dst: str) -> Iterator[Source]:
         found, files, why = recognition.recognise(files, options)
         recognition.check_options(found.name, options)
         source = found.read(files, options)
-        # Each item of an image folder shows its own file, so mending one keeps the other shards.
-        seen = [e for e in files.seen if found.name != "images" or not names.is_image(e.name)]
+        # Each item of loose files shows its own file, so mending one keeps the other shards.
+        shown = loose_files.MEDIA.get(found.name)
+        seen = [e for e in files.seen if shown is None or names.medium_of(e.name) is not shown]
         stamp = fingerprints.of_values(seen)
         yield _as_asked(source, options, why=why, stamp=stamp, account=files.account)
 

@@ -13,8 +13,8 @@ from shards.errors import OptionError
 from shards.format import images
 from shards.format.columnar import Layout
 
-from ..encoding import Picture
 from ..jobs.tasks import Item, Make
+from ..media_fields import Picture
 from ..shard import Packing
 from .files.account import Account
 from .unique import UniqueKeys

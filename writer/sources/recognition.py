@@ -13,9 +13,10 @@ from .files.source_files import Files
 from .formats import table
 from .formats.classic import cifar, lsun, mnist, stl10, svhn
 from .formats.detection import coco, voc, yolo
-from .formats.images import images
+from .formats.loose_files import loose_files
 from .formats.segmentation import segmentation
 from .formats.structure import lrc, pubtabnet, scitsr
+from .formats.table import media_columns
 from .formats.tfrecord import tfrecord
 from .formats.tokens import text_files
 from .formats.webdataset import webdataset
@@ -27,10 +28,12 @@ FORMATS = {
     for each in (
         *(mnist.FORMAT, cifar.FORMAT, svhn.FORMAT, stl10.FORMAT, lsun.FORMAT, tfrecord.FORMAT),
         *(pubtabnet.FORMAT, scitsr.FORMAT, lrc.FORMAT, coco.FORMAT, voc.FORMAT, yolo.FORMAT),
-        *(webdataset.FORMAT, segmentation.FORMAT, images.FORMAT, table.FORMAT, text_files.FORMAT),
+        *(webdataset.FORMAT, segmentation.FORMAT, loose_files.IMAGES, table.FORMAT),
+        *(loose_files.AUDIO, loose_files.VIDEO, text_files.FORMAT),
     )
 }
 
+_RECORDINGS = (loose_files.AUDIO, loose_files.VIDEO)
 _FOR_ALL = ("format", "split", "encoding", "storage_options", "max_side", "quality", "packing")
 
 
@@ -54,8 +57,8 @@ def recognise(files: Files, options: Options) -> Recognised:
         return Recognised(table.FORMAT, files, "a JSON file is a list of records")
     if not found:
         raise SourceError(
-            f"{files.storage.url()}: no images, tables or annotations were recognised among "
-            f"{names.some([entry.name for entry in files.entries])}. "
+            f"{files.storage.url()}: no images, sounds, videos, tables or annotations were "
+            f"recognised among {names.some([entry.name for entry in files.entries])}. "
             f"Check the path, or give --format ({', '.join(FORMATS)})."
         )
     if len(found) > 1:
@@ -94,28 +97,49 @@ def _fitting(files: Files, options: Options) -> list[Format]:
         if not options.format and columns == {"index"}:
             allowed.insert(0, webdataset.FORMAT)
         return next(([each] for each in allowed if each.recognise(files, options)), [])
-    found = []
+    found, rest = [], files
     for each in FORMATS.values():
-        if files.entries and each.recognise(files, options):
+        if each not in _RECORDINGS and rest.entries and each.recognise(rest, options):
             found.append(each)
-            files = files.without(each.claimed(files, options))
+            rest = rest.without(each.claimed(rest, options))
+    if not {*found} <= {loose_files.IMAGES, table.FORMAT}:
+        return found
+    if media_columns.records_name_media(files):
+        return [table.FORMAT]
+    return _recordings(files, options) or found
+
+
+def _recordings(files: Files, options: Options) -> list[Format]:
+    """Sounds or videos, whichever are more, unless the source is rather its images or its tables.
+
+    A folder of photos may have some videos among them, and an album has a cover.
+    """
+    paths = {
+        each: loose_files.paths_of(loose_files.MEDIA[each.name], files) for each in _RECORDINGS
+    }
+    most = max(map(len, paths.values()))
+    if not most or most < 2 * (len(files.entries) - len(files.non_images)):
+        return []
+    found = [each for each in _RECORDINGS if len(paths[each]) == most]
+    if table.recognise(files.without(found[0].claimed(files, options)), options):
+        return [table.FORMAT]
     return found
 
 
 def _archives_matter(found: list[Format], files: Files, options: Options) -> bool:
-    """Whether archives hold the images, and the files beside them are only a part or a table."""
+    """Whether archives hold the media, and the files beside them are only a part or a table."""
     if found == [table.FORMAT]:
         if options.format or _names_columns(options):  # The table then finds its own files.
             return False
-    elif not {images.FORMAT, segmentation.FORMAT}.intersection(found):
+    elif not {loose_files.IMAGES, *_RECORDINGS, segmentation.FORMAT}.intersection(found):
         return False
-    loose = [entry for entry in files.entries if names.is_image(entry.name)]
+    loose = [entry for entry in files.entries if names.medium_of(entry.name)]
     packed = sum(entry.size for entry in files.entries if archives.SUFFIX.search(entry.name))
     if packed <= sum(entry.size for entry in loose):
         return False
     with suppress(SourceError):  # The account names an archive that stays shut.
         known = {(posixpath.basename(entry.name), entry.size) for entry in loose}
-        inside = [e for e in files.unpacked.entries if names.is_image(e.name)]
+        inside = [e for e in files.unpacked.entries if names.medium_of(e.name)]
         new = sum((posixpath.basename(entry.name), entry.size) not in known for entry in inside)
         # Otherwise they are copies of what has been unpacked already.
         return 2 * new > len(inside) - len(loose) or (not new and files.unpacked.has_archives)

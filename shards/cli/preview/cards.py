@@ -4,13 +4,14 @@ from itertools import islice
 from typing import Any
 
 from shards.checks import counted
-from shards.cli.preview import annotations, fields, token_text
+from shards.cli.preview import annotations, fields, recordings, token_text
 from shards.cli.preview.annotations import Names, Table
 from shards.cli.preview.drawing import Picture, colour_class
 from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.errors import SampleError
-from shards.format import images, label_maps, tokens
+from shards.format import images, label_maps, media, tokens
 from shards.format.blocks import Sample
+from shards.writer.sources.files.listing import natural
 from shards.writer.sources.formats.tokens.tokenizer import Tokenizer
 
 _SIDE, _TABLE_SIDE, _EXTRA_SIDE = 512, 900, 128
@@ -33,11 +34,12 @@ class Card:
         self._more: list[Content] = []
 
         stored = {name: data for name, data in sample.items() if name != "__key__"}
-        main = images.main_field(stored)
+        main = media.IMAGE.main_field(stored)
         self.has_image = main is not None
         mask = next((name for name in names.masks if name in stored and name != main), None)
         others = sorted(
-            stored.keys() - {main, mask}, key=lambda n: (n not in ("cls", "txt", "json"), n)
+            stored.keys() - {main, mask},
+            key=lambda n: (n not in ("cls", "txt", "json"), natural(n)),
         )
         decoded = {name: self._decode(name, stored[name]) for name in others[:_FIELDS]}
         if len(others) > _FIELDS:
@@ -63,6 +65,8 @@ class Card:
         try:
             if images.is_image(field):
                 return Picture(data, _EXTRA_SIDE).image(clip(field))
+            if recordings.is_one(field):
+                return recordings.shown(field, data)
             return fields.decode(field, data)
         except SampleError as error:
             return self._undecodable(field, error)
@@ -126,6 +130,7 @@ class Card:
         """The sample as a tile, whose image has a frame of this aspect ratio."""
         key, rest = clip(self.key, 200), dict(self.values)
         label, text = rest.pop(("cls", None), None), rest.pop(("txt", None), None)
+        played = [rest.pop(n) for n in list(rest) if n[1] is None and recordings.is_one(n[0])]
         frame, size = tag("div", self._failure, class_="frame empty"), None
         if self.picture:
             frame = self.picture.framed(key, ratio)
@@ -140,6 +145,7 @@ class Card:
                 tag("div", label, size, class_="line") if label else None,
                 tag("div", tag("b", key, class_="key"), None if label else size, class_="line"),
                 tag("div", text) if text else None,
+                played,
                 self._caption,
                 _folded(counted(len(pairs), "value"), listing) if len(pairs) > 4 else listing,
                 self._more,

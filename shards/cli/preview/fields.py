@@ -1,15 +1,13 @@
-"""A short view of a field that is no image."""
+"""A short view of a field that is no image, sound or video."""
 
 import io
 import json
-import wave
 import zipfile
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from shards.checks import counted
 from shards.cli.common import amount
 from shards.cli.preview.annotations import Table
 from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
@@ -43,7 +41,7 @@ def show(value: Any) -> Content:
     if isinstance(value, str):
         return value if isinstance(value, Html) else clip(value, _TEXT)
     if isinstance(value, bytes):
-        return _sound(value) or _bytes(value)
+        return _bytes(value)
     if isinstance(value, np.ndarray):
         return _array(value)
     if isinstance(value, list | dict) and value:
@@ -94,22 +92,6 @@ def _bytes(data: bytes) -> Content:
     return tag("code", start), note(amount(len(data)))
 
 
-def _sound(data: bytes) -> Content:
-    """The length of a PCM WAV file, and its waveform."""
-    try:
-        with wave.open(io.BytesIO(data)) as file:
-            channels, width, rate, frames, *_ = file.getparams()
-            length = f"{frames / rate:,.2f} s, {rate:,} Hz, {counted(channels, 'channel')}"
-            pcm = file.readframes(frames)
-    except (wave.Error, EOFError, RuntimeError, ZeroDivisionError):
-        return None
-    if width == 1:
-        return _trace(np.frombuffer(pcm, np.uint8)), note(length)
-    # The two high bytes of each value, whatever its width.
-    levels = np.ndarray(len(pcm) // width, "<i2", pcm[width - 2 :], strides=(width,))
-    return _trace(levels), note(length)
-
-
 def _array(array: np.ndarray) -> Content:
     about = f"{clip(str(array.dtype))} {list(array.shape)}"
     if array.dtype.kind not in "biufU" or not array.nbytes:
@@ -122,10 +104,10 @@ def _array(array: np.ndarray) -> Content:
         return start, note(about)
     about += f", {finite.min():.6g} to {finite.max():.6g}"
     about += f", {array.size - finite.size:,} not finite" * (finite.size < array.size)
-    return _trace(finite) if array.ndim == 1 else None, start, note(about)
+    return trace(finite) if array.ndim == 1 else None, start, note(about)
 
 
-def _trace(series: np.ndarray) -> Html | None:
+def trace(series: np.ndarray) -> Html | None:
     """A long series as a line through the lowest and highest value of each stretch."""
     if len(series) < _STROKES:
         return None

@@ -32,7 +32,7 @@ def render(found: Gathered, tokenizer: Tokenizer | None) -> tuple[bytes, list[Ca
     style += "".join(f".{colour_class(n)}{{--mark:{each}}}" for n, each in enumerate(COLOURS))
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = (
-        f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; "
+        f"default-src 'none'; img-src data:; media-src data:; style-src 'sha256-{digest}'; "
         "base-uri 'none'; form-action 'none'"
     )
     head = tag(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shards.errors import OptionError, SampleError
-from shards.format import arrays, codecs, images, manifest
+from shards.format import arrays, codecs, manifest, media
 from shards.reader.dataset.store import Store
 from shards.reader.plan.arrays import Ints
 from shards.writer.encoding import Encoder
@@ -53,10 +53,14 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
                 f"{url} already uses the name {name!r}, and compute replaces only fields that it "
                 f"has added. Choose another name, such as 'new.{name.rpartition('.')[2]}'."
             )
-        elif images.main_field(own) and images.main_field([*own, name]) == name:
+        elif (
+            (medium := media.of_field(name))
+            and medium.main_field(own)
+            and medium.main_field([*own, name]) == name
+        ):
             raise OptionError(
-                f"A field {name!r} would take the place of the main image of {url}. Choose a "
-                "longer name, such as 'resized.png'."
+                f"A field {name!r} would take the place of the main {medium.noun} of {url}. Choose "
+                f"a longer name, such as 'new.{name.rpartition('.')[2]}'."
             )
         else:
             taken = False

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shards.format import images
+from shards.format import images, media
 from shards.storage import Storage
 
 from . import names, splits
@@ -30,8 +30,13 @@ _KINDS = {
     ),
     "Save the tables as CSV or Parquet.": "xlsx xls ods sqlite db orc avro",
     "Unpack the archives, or convert them by themselves.": "zip tar tgz tbz2 txz tzst 7z rar",
+    "Convert the sounds with --format audio, or name them in a table.": (
+        " ".join(media.AUDIO.extensions)
+    ),
+    "Convert the videos with --format video, or name them in a table.": (
+        " ".join(media.VIDEO.extensions)
+    ),
     "Name the files in a table, and store them with --field FIELD=COLUMN.": (
-        "wav flac mp3 ogg opus m4a aac sph aiff mp4 mkv webm mov avi mpg "
         "npy npz pt pth safetensors h5 hdf5 mat pkl cls"
     ),
 }

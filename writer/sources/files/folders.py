@@ -1,4 +1,4 @@
-"""What the folders of an image collection mean: splits first, then classes."""
+"""What the folders of a collection of files mean: splits first, then classes."""
 
 import posixpath
 import re
@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from . import names, splits
 
-_NO_CLASS = ("images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "data")
+_NO_CLASS = (
+    *("images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "data"),
+    *("audio", "audios", "wav", "wavs", "flac", "mp3", "recordings", "clips", "video", "videos"),
+)
 
 
 class Placed(NamedTuple):

@@ -7,9 +7,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from shards.format import images
+from shards.format import images, media
 from shards.storage import Entry
 
+_SIDE_ENDINGS = (".txt", ".json", ".lab")
 _HIDDEN = re.compile(r"/(?:\.|(?:__macosx|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin)/)")
 
 
@@ -65,6 +66,12 @@ def is_image(name: str) -> bool:
     return after.lower() in images.EXTENSIONS and bool(before)
 
 
+def medium_of(name: str) -> media.Medium | None:
+    """Whether a file is named as an image, a sound or a video."""
+    before, _, after = name.rpartition(".")
+    return media.BY_EXTENSION.get(after.lower()) if before else None
+
+
 def cleaned(path: str) -> str:
     """A path that was written on any system, with forward slashes and without `./`."""
     return posixpath.normpath(path.replace("\\", "/"))
@@ -89,12 +96,18 @@ def some(names: Collection[str], most: int = 3) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
-def side_files(paths: Sequence[str]) -> dict[str, dict[str, str]]:
-    """For each image that has them, its `txt` and `json` file: `a.txt`, or `a.jpg.txt`."""
-    found = {(stem(p), extension(p)): p for p in paths if p.lower().endswith((".txt", ".json"))}
+def side_files(
+    paths: Sequence[str], medium: media.Medium = media.IMAGE
+) -> dict[str, dict[str, str]]:
+    """For each file of a medium that has them, its `txt` and `json`: `a.txt`, or `a.jpg.txt`."""
+    found = {(stem(p), extension(p)): p for p in paths if p.lower().endswith(_SIDE_ENDINGS)}
     beside: dict[str, dict[str, str]] = {}
-    for image in filter(is_image, paths if found else ()):
+    for path in (path for path in paths if medium_of(path) is medium) if found else ():
+        own = stem(path)
         for field in ("txt", "json"):
-            if side := found.get((image, field)) or found.get((stem(image), field)):
-                beside.setdefault(image, {})[field] = side
+            side = found.get((path, field)) or found.get((own, field))
+            if not side and field == "txt" and medium is media.AUDIO:  # LibriTTS's, and aligners'.
+                side = found.get((f"{own}.normalized", "txt")) or found.get((own, "lab"))
+            if side:
+                beside.setdefault(path, {})[field] = side
     return beside

@@ -9,7 +9,7 @@ from PIL import Image
 from shards.errors import OptionError, SampleError
 from shards.format import images
 
-from ...encoding import Picture
+from ...media_fields import Picture
 
 _USUAL_QUALITY = 90
 

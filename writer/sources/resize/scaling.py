@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
-from shards.format import bands, codecs, images, label_maps
+from shards.format import bands, codecs, images, label_maps, media
 
 from ...columnar_shard import RowBlock
-from ...encoding import Picture
 from ...jobs.tasks import Item, Make, Problem, Record
+from ...media_fields import Picture
 from ..base import Options, Split, picture
 from . import reencoding
 
@@ -78,7 +78,7 @@ class _Scaling:
             yield made
 
     def _scaled(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None) -> Record:
-        field = images.main_field(sample)
+        field = media.IMAGE.main_field(sample)
         if field is None:
             return sample, columns
         given = sample[field]

@@ -14,8 +14,8 @@ import numpy as np
 from shards.errors import NotFoundError, SourceError
 from shards.format import codecs, images
 
-from ....encoding import Picture
 from ....jobs.tasks import Item, Problem, Record
+from ....media_fields import Picture
 from ...base import Options, Split
 from ...files import names, splits
 from ...files.source_files import Files, text_of

@@ -20,7 +20,7 @@ from ...files import names, splits
 from ...files.gallery import Gallery
 from ...files.source_files import Files
 from ...source_format import Format
-from ..images import images
+from ..loose_files import loose_files
 from ..segmentation import mask_pixels
 from . import coco_file, detection
 from .detection import Annotation, Id
@@ -57,7 +57,7 @@ def recognise(files: Files, options: Options) -> bool:
 def claimed(files: Files, options: Options) -> set[str]:
     """The JSON files and the images."""
     found = {entry.name for entry in files.entries if names.extension(entry.name) == "json"}
-    return found | images.claimed(files, options)
+    return found | set(loose_files.IMAGES.claimed(files, options))
 
 
 def _candidates(files: Files) -> list[str]:

@@ -14,8 +14,8 @@ from PIL import Image
 from shards.errors import OptionError, SourceError
 from shards.format import images, index
 
-from ....encoding import Picture
 from ....jobs.tasks import Record
+from ....media_fields import Picture
 from ...resize.scaling import geometry_in
 from . import run_lengths
 

@@ -16,7 +16,7 @@ from ...files import names, splits
 from ...files.gallery import Gallery, endings
 from ...files.source_files import Files, text_of
 from ...source_format import Format
-from ..images import images
+from ..loose_files import loose_files
 from . import detection, paired, voc_file
 from .detection import Annotation
 
@@ -36,7 +36,11 @@ def claimed(files: Files, options: Options) -> set[str]:
     """The XML files, the images, and the CSV copy of the boxes that many tutorials make."""
     tables = paired.probes(names.ending_in(files.non_images, "csv"))
     copies = {name for name in tables if b"xmin" in files.storage.read(name, 0, 256).lower()}
-    taken = {*names.ending_in(files.non_images, "xml"), *copies, *images.claimed(files, options)}
+    taken = {
+        *names.ending_in(files.non_images, "xml"),
+        *copies,
+        *loose_files.IMAGES.claimed(files, options),
+    }
     return taken.difference(names.ending_in(files.non_images, "txt"))  # They may be YOLO's labels.
 
 

@@ -14,7 +14,7 @@ from ...files import listing, names, splits
 from ...files.gallery import Gallery, endings
 from ...files.source_files import Files, text_of
 from ...source_format import Format
-from ..images import images
+from ..loose_files import loose_files
 from . import detection, paired, yolo_file
 from .yolo_file import Config
 
@@ -33,7 +33,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The text files and the images."""
-    return {*names.ending_in(files.non_images, "txt"), *images.claimed(files, options)}
+    return {*names.ending_in(files.non_images, "txt"), *loose_files.IMAGES.claimed(files, options)}
 
 
 def read(files: Files, options: Options) -> Source:

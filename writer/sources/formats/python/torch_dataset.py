@@ -14,7 +14,7 @@ from shards.format import codecs, images, label_maps
 
 from ....jobs.tasks import Item, Problem, Record
 from ...base import Options, Source, Split, picture
-from ..images.images import shuffle_rank
+from ..loose_files.loose_files import shuffle_rank
 
 _PROBES = 8
 _ITEM_SAMPLES = 16

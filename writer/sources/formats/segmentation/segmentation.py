@@ -19,7 +19,7 @@ from ...files import names, splits
 from ...files.source_files import Files, text_of
 from ...source_format import Format
 from ..detection import paired
-from ..images import images
+from ..loose_files import loose_files
 from . import mask_classes, mask_pairs, mask_pixels
 
 _FEW_COLOURS = 64
@@ -56,7 +56,7 @@ def _recognise(files: Files, options: Options) -> bool:
 
 
 def _claimed(files: Files, options: Options) -> set[str]:
-    return images.claimed(files, options) | set(mask_classes.lists_among(files))
+    return set(loose_files.IMAGES.claimed(files, options)) | set(mask_classes.lists_among(files))
 
 
 def _read(files: Files, options: Options) -> Source:
@@ -85,7 +85,7 @@ def _read(files: Files, options: Options) -> Source:
         keys = names.keys_of([name[len(folder) :].lstrip("/") for name in groups[split]])
         keyed = list(zip(keys, groups[split], strict=True))
         if options.shuffle:
-            keyed.sort(key=lambda pair: images.shuffle_rank(pair[0], options.seed))
+            keyed.sort(key=lambda pair: loose_files.shuffle_rank(pair[0], options.seed))
         for key, name in keyed:
             own = pairs.masks.get(name, {})
             size = sum(sizes[each] + 1024 for each in (name, *own.values()))

@@ -14,7 +14,7 @@ from ...files.gallery import Gallery
 from ...files.source_files import Files
 from ...source_format import Format
 from .. import pickles
-from ..images import images
+from ..loose_files import loose_files
 from . import grids, structure
 
 _NUMBER_BYTES = 8
@@ -27,7 +27,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The caches and the images."""
-    return {*_caches(files), *images.claimed(files, options)}
+    return {*_caches(files), *loose_files.IMAGES.claimed(files, options)}
 
 
 def _caches(files: Files) -> list[str]:

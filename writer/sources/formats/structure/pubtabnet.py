@@ -20,7 +20,7 @@ from ...files.gallery import Gallery
 from ...files.source_files import Files
 from ...source_format import Format
 from ..classic import classic
-from ..images import images
+from ..loose_files import loose_files
 from ..table import text
 from . import grids, structure
 
@@ -58,7 +58,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The JSON Lines files and the images."""
-    return {*classic.matching(files, _FILES), *images.claimed(files, options)}
+    return {*classic.matching(files, _FILES), *loose_files.IMAGES.claimed(files, options)}
 
 
 def _looks_right(files: Files, name: str) -> bool:

@@ -16,7 +16,7 @@ from ...files import names, splits
 from ...files.gallery import Gallery
 from ...files.source_files import Files, head_of, text_of
 from ...source_format import Format
-from ..images import images
+from ..loose_files import loose_files
 from . import grids, structure
 
 _FOLDERS = ("structure", "json")  # Where both exist, the first is read.
@@ -39,7 +39,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The JSON files and the images."""
-    return {*names.ending_in(files.non_images, "json"), *images.claimed(files, options)}
+    return {*names.ending_in(files.non_images, "json"), *loose_files.IMAGES.claimed(files, options)}
 
 
 def _folders(files: Files) -> dict[str, list[Entry]]:

@@ -1,6 +1,7 @@
 """Tables: CSV, TSV, JSON, Parquet and Arrow. Each row becomes a sample, in order."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,11 +19,13 @@ from ...files import listing, names, splits
 from ...files.source_files import Files
 from ...source_format import Format
 from ..tokens import tables as token_tables
-from . import delimited, jsonl, partitions, roles, row_blocks, typed
+from . import common_voice, delimited, jsonl, partitions, roles, row_blocks, typed
 from .base import Table, listed
 from .items import first_paths, items
 from .linked import Linked
 from .samples import Maker
+
+_log = logging.getLogger("shards")
 
 _CSV_OPTIONS = ("delimiter", "decimal", "header")
 
@@ -52,7 +55,7 @@ def holds_json_records(files: Files) -> bool:
 def read(files: Files, options: Options) -> Source:
     """Understand the tables. All splits get one schema and one list of classes."""
     survey, paths = _tables(files)
-    groups, notes = by_split(files, paths)
+    groups, notes = common_voice.by_split(files, paths) or by_split(files, paths)
     table = survey(files.storage, [name for group in groups.values() for name in group], options)
     table = partitions.added(table)
     table.notes[:] = notes + table.notes + _compare(table, groups, files.storage)
@@ -72,14 +75,24 @@ def splits_of(
     """The splits that groups of a table's files make. What is assumed joins the table's notes."""
     tokenising = options.tokenizer is not None
     asked = dataclasses.replace(options, text_column=None) if tokenising else options
-    found = roles.assign(table, asked, table.notes)
+    earlier = len(table.notes)
+    found = roles.assign(table, asked, table.notes, not (tokenising or options.columnar))
     if options.columnar:
         found = row_blocks.restricted(found, options, table.notes)
     elif tokenising:
         found = roles.only_asked(found, options, table.notes)
     else:
         table.notes.extend(row_blocks.hint(table, found))
-    linked = Linked.of(files, first_paths(table, found), table.in_memory)
+    linked = Linked.of(files, firsts := first_paths(table, found), table.in_memory)
+    guessed = len(found.linking) == len(found.assumed)
+    if found.assumed and guessed and (lost := linked.none_found(firsts)):
+        del table.notes[earlier:]  # The table may be wanted for itself.
+        found = roles.assign(table, asked, table.notes, finds_media=False)
+        _log.warning(
+            "Only the table is converted, since the files that it names, such as %.200r, were not "
+            "found. To store them, give --images the folder at which their paths start.",
+            lost,
+        )
     metadata: dict[str, Any] = {rows.METADATA: found.describe(table.schema)}
     maker = token_tables.Maker.of(table, found, linked, options) if tokenising else None
     if maker is not None:

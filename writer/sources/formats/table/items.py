@@ -1,6 +1,8 @@
 """A table cut into items for the workers, each with an estimate of its size in a tar."""
 
+import json
 from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,7 +17,8 @@ from ....jobs.tasks import Item, Problem
 from ...files.source_files import Files
 from .base import BATCH_ROWS, Batch, Table
 from .linked import Linked
-from .roles import Roles
+from .media_columns import paths_in
+from .roles import Filled, Roles
 
 ITEM_BYTES = 128 << 10  # A shard misses its size by at most this, or by one row.
 _PROBES = 8  # Of each batch's linked files, since asking for all their sizes would be slow.
@@ -32,11 +35,7 @@ class Piece(NamedTuple):
     stamps: list[tuple[int, int] | None]  # Of the linked files, so that a rerun sees them change.
 
 
-class _Links(NamedTuple):
-    """Of each row of a column: the file that it names, and whether it lacks bytes of its own."""
-
-    paths: list[str | None]
-    used: list[bool]
+_Links = list[list[str]]  # For each row, the files that its cell names and lacks the bytes of.
 
 
 def items(
@@ -51,17 +50,19 @@ def items(
                 yield Item(batch.where, 0, batch, 0)
                 number += 1
                 continue
-            links = {column: _links(batch.rows[column], how) for column, how in roles.linking}
+            links = {f.column: _links(batch.rows[f.column], f, roles) for f in roles.linking}
             if len(files.seen) > len(table.counts):
-                paths = (path for each in links.values() for path in each.paths if path)
+                paths = (path for each in links.values() for row in each for path in row)
                 linked.account_for(files, name, paths)
             ends = np.cumsum(_sizes(batch.rows, links, name, roles, linked), dtype=np.int64)
             start = before = 0
             while start < len(ends):
                 stop = max(int(ends.searchsorted(before + ITEM_BYTES, "right")), start + 1)
                 places, part = batch.places[start:stop], batch.rows[start:stop]
-                named = [path for each in links.values() for path in each.paths[start:stop]]
-                stamps = [linked.stamp(name, path) for path in named if path is not None]
+                named = [
+                    path for each in links.values() for row in each[start:stop] for path in row
+                ]
+                stamps = [linked.stamp(name, path) for path in named]
                 piece = Piece(packed(part), name, number, batch.unit, places, stamps)
                 where = f"{url}, {batch.unit}s {places[0]} to {places[-1]}"
                 yield Item(where, int(ends[stop - 1]) - before, piece, stop - start)
@@ -72,10 +73,11 @@ def items(
 def first_paths(table: Table, roles: Roles) -> dict[str, Sequence[str]]:
     """The files that the first rows of each of a table's files name."""
     found: dict[str, Sequence[str]] = {}
-    for column, holding in roles.linking[:1]:
-        for name in table.counts:
-            if (first := table.first_rows(name, [column])) is not None:
-                found[name] = list(filter(None, _links(plain(first[column]), holding).paths))
+    for filled in roles.linking:
+        for name in (name for name in table.counts if not found.get(name)):
+            if (first := table.first_rows(name, [filled.column])) is not None:
+                links = _links(plain(first[filled.column]), filled, roles)
+                found[name] = list(chain.from_iterable(links))
     return found
 
 
@@ -107,7 +109,9 @@ def _sizes(
     batch: pa.RecordBatch, links: dict[str, _Links], name: str, roles: Roles, linked: Linked
 ) -> np.ndarray:
     """About how many tar bytes each row takes."""
-    moved = {column for column, holding in roles.fields.values() if holding in ("bytes", "file")}
+    moved = {
+        column for column, holding in roles.fields.values() if holding in ("bytes", "file", "files")
+    }
     text = np.zeros(len(batch))
     for column in batch.schema.names:
         if column not in moved:
@@ -118,7 +122,12 @@ def _sizes(
         if holding == "file":
             held = _lengths(pc.struct_field(array, "bytes"))
             members.append(held + _linked(links[column], name, linked))
-        elif holding == "path":
+        elif holding == "files":
+            held = _lengths(pc.struct_field(array.flatten(), "bytes"))
+            owners = np.repeat(np.arange(len(array)), array.value_lengths().fill_null(0))
+            held = np.bincount(owners, held, len(array))
+            members.append(held + _linked(links[column], name, linked))
+        elif holding in ("path", "paths"):
             members.append(_linked(links[column], name, linked))
         else:
             members.append(_spelled(array) if holding == "json" else _lengths(array))
@@ -144,17 +153,23 @@ def _spelled(array: pa.Array) -> np.ndarray:
     return counts * mean / counts[:_PROBES].mean()
 
 
-def _links(array: pa.Array, holding: str) -> _Links:
-    paths, used = array, array.is_valid()
-    if holding == "file":
-        paths, used = pc.struct_field(array, "path"), pc.struct_field(array, "bytes").is_null()
-    flags = used.to_pylist()
-    pairs = zip(plain(paths).to_pylist(), flags, strict=True)
-    return _Links([str(path) if flag and path is not None else None for path, flag in pairs], flags)
+def _links(array: pa.Array, filled: Filled, roles: Roles) -> _Links:
+    if filled.holding == "files":
+        ends = np.cumsum(array.value_lengths().fill_null(0), dtype=int).tolist()
+        flat = _links(array.flatten(), filled._replace(holding="file"), roles)
+        return [list(chain.from_iterable(flat[a:b])) for a, b in pairwise([0, *ends])]
+    if filled.holding == "file":
+        lacking = pc.struct_field(array, "bytes").is_null().to_pylist()
+        paths = plain(pc.struct_field(array, "path")).to_pylist()
+        return [[path] if own and path else [] for path, own in zip(paths, lacking, strict=True)]
+    cells = plain(array).to_pylist()
+    if filled.holding == "paths" and filled.column in roles.any_json:
+        cells = [cell and json.loads(cell) for cell in cells]
+    return [[str(path) for path in paths_in(cell) if path] for cell in cells]
 
 
 def _linked(links: _Links, name: str, linked: Linked) -> np.ndarray:
-    named = [path for path in links.paths if path is not None]
+    named = list(chain.from_iterable(links))
     probes = named[:: max(len(named) // _PROBES, 1)]
     sizes = [size for path in probes if (size := linked.size(name, path)) is not None]
-    return np.array(links.used, float) * (fmean(sizes) if sizes else 0)
+    return np.array(list(map(len, links)), float) * (fmean(sizes) if sizes else 0)

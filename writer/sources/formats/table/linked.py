@@ -2,10 +2,12 @@
 
 import os
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from shards.errors import NotFoundError, SourceError
 from shards.storage import Storage, open_storage
@@ -15,6 +17,8 @@ from ...files import archives, gallery, names, splits
 from ...files.source_files import Files, open_files
 
 _PROBES = 8
+_USUAL_FOLDERS = ("clips", "wavs", "audio", "videos")  # Beside a table that names only the files.
+_ABSOLUTE = re.compile(r"/|[a-z]:/")
 
 
 class _Search:
@@ -33,7 +37,13 @@ class _Search:
     def find(self, table: str, path: str) -> str | None:
         """The one file that a cell can mean. Another split's folder is never used."""
         kind = splits.kind(splits.of_path(table) or "")
-        found = self._by_ending.get(names.folded(names.cleaned(path)), [])
+        wanted = names.folded(names.cleaned(path))
+        found = self._by_ending.get(wanted, [])
+        if not found and _ABSOLUTE.match(wanted):  # A path on the machine where it was written.
+            endings = gallery.endings(wanted)
+            found = [
+                n for e in endings for n in self._by_ending.get(e, ()) if names.folded(n) == e
+            ][:1]
         found = [name for name in found if not gallery.of_another_split(name, kind)]
         if len(found) > 1:
             raise SourceError(f"{path!r:.200} could be {names.some(found)} (--images chooses)")
@@ -56,6 +66,7 @@ class Linked:
     in_memory: bool
     search: _Search | None = None
     searched: frozenset[str] = frozenset()
+    below: Mapping[str, str] = field(default_factory=dict)  # The subfolder of a table's files.
 
     @classmethod
     def of(cls, files: Files, firsts: dict[str, Sequence[str]], in_memory: bool) -> "Linked":
@@ -70,6 +81,11 @@ class Linked:
             if paths
             and (packed or all(linked.size(table, path) is None for path in paths[:_PROBES]))
         ]
+        for table, name in product(() if options.images else [*lost], _USUAL_FOLDERS):
+            trial = replace(linked, below={**linked.below, table: name})
+            if table in lost and not trial.none_found({table: firsts[table]}):
+                linked = trial
+                lost.remove(table)
         if lost and options.images:
             if not packed and os.fspath(options.images).lower().startswith(("http://", "https://")):
                 return linked  # A web server cannot be listed.
@@ -102,6 +118,11 @@ class Linked:
             return storage.size(name)
         return None
 
+    def none_found(self, firsts: Mapping[str, Sequence[str]]) -> str | None:
+        """The first of some tables' first paths, if not one of them names a file."""
+        tried = [(table, path) for table, paths in firsts.items() for path in paths[:_PROBES]]
+        return tried[0][1] if tried and all(self.size(*each) is None for each in tried) else None
+
     def stamp(self, table: str, path: str) -> tuple[int, int] | None:
         """What changes with a local file. Asking a server about each would double the requests."""
         with suppress(SourceError):
@@ -133,4 +154,4 @@ class Linked:
                 f"{path!r:.200} lies outside {root} (download it, or give --images its prefix)"
             )
         base = "" if self.folder else posixpath.dirname(table)
-        return storage, posixpath.normpath(posixpath.join(base, name))
+        return storage, posixpath.normpath(posixpath.join(base, self.below.get(table, ""), name))

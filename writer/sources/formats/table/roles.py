@@ -11,27 +11,28 @@ import pyarrow as pa
 from pyarrow import types
 
 from shards.errors import OptionError, SampleError
-from shards.format import images, index, rows
+from shards.format import images, index, media, rows
 
 from ....encoding import Encoder
 from ...base import Options
 from ...files import names
-from . import indexing, labels
+from . import indexing, labels, media_columns
 from .base import Batch, Table, listed, named
+from .media_columns import is_file
 from .typed import HUGGING_FACE
 
 # Text in a column that fills a field of one of these kinds is the path of a file.
 _MEDIA = {
-    *(images.MAIN, *images.EXTENSIONS),
-    *("audio", "video"),
-    *("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac", "mp4", "mkv", "webm", "mov", "avi"),
+    *media.BY_NAME,
+    *media.BY_EXTENSION,
     *("npy", "npz", "pt", "pth", "safetensors", "pdf", "bin"),
 }
 _IMAGE_NAME = re.compile(r"(image|img|jpe?g|png|webp)(_?(bytes|data))?", re.IGNORECASE)
 _FLAGS = {images.MAIN: "image_column", "cls": "label_column", "txt": "text_column"}
 
 # "file" is Hugging Face's struct of bytes and path. Bytes leave `json`; the others stay in it too.
-Holding = Literal["bytes", "file", "path", "label", "text", "json", "array"]
+# "files" and "paths" are lists of those two.
+Holding = Literal["bytes", "file", "path", "files", "paths", "label", "text", "json", "array"]
 
 
 class Filled(NamedTuple):
@@ -49,11 +50,14 @@ class Roles:
     classes: list[str] | None
     class_numbers: dict[str, int] | None  # If the labels are text.
     any_json: list[str]  # The columns that hold JSON of no one type.
+    assumed: list[str]  # The fields of sounds, videos and lists that no option has asked for.
 
     @property
     def linking(self) -> list[Filled]:
         """The columns whose cells may name files."""
-        return [filled for filled in self.fields.values() if filled.holding in ("file", "path")]
+        return [
+            filled for filled in self.fields.values() if filled.holding.startswith(("file", "path"))
+        ]
 
     @property
     def index_schema(self) -> pa.Schema:
@@ -80,11 +84,18 @@ class Roles:
         return rows.describe(schema, self.key, fields, {n: e.column for n, e in self.index.items()})
 
 
-def assign(table: Table, options: Options, notes: list[str]) -> Roles:
-    """Follow the options, and what Hugging Face says of the columns."""
+def assign(table: Table, options: Options, notes: list[str], finds_media: bool = True) -> Roles:
+    """Follow the options, what Hugging Face says of the columns, and what their cells name."""
     schema = table.schema
     features = _features(schema)
     columns = _asked_fields(options, schema)
+    if images.MAIN in columns and _holds_several(schema.field(columns[images.MAIN])):
+        columns[media.IMAGE.plural] = columns.pop(images.MAIN)
+    assumed = media_columns.assumed(table, features, columns, notes) if finds_media else {}
+    columns |= assumed
+    if assumed.keys() & media.BY_NAME and "txt" not in columns:
+        texts = [f.name for f in schema if rows.is_text(f.type) and f.metadata != rows.ANY_JSON]
+        _assume(columns, "txt", filter(None, [media_columns.text_column(texts)]), notes)
     if not any(field.lower() in images.EXTENSIONS for field in columns):
         pictures = (f.name for f in schema if _is_picture(table, f, features.get(f.name, {})))
         _assume(columns, images.MAIN, pictures, notes)
@@ -105,8 +116,11 @@ def assign(table: Table, options: Options, notes: list[str]) -> Roles:
     key = None if options.key_column is None else _key(options.key_column, schema)
     asked = [_column("--index", name, schema) for name in _several(options.index)]
     taken = {"json", images.MAIN, *images.EXTENSIONS, *fields}
-    if images.main_field(fields):
+    if media.IMAGE.main_field(fields):
         taken |= {"width", "height"}
+    for medium in media.MEDIA:
+        if medium.name in assumed or _is_list(medium.plural, fields):
+            taken |= {*medium.columns, medium.count_column, medium.name}
     return Roles(
         key=key,
         fields=fields,
@@ -114,7 +128,18 @@ def assign(table: Table, options: Options, notes: list[str]) -> Roles:
         classes=classes,
         class_numbers=numbers,
         any_json=[field.name for field in schema if field.metadata == rows.ANY_JSON],
+        assumed=list(assumed),
     )
+
+
+def _is_list(field: str, fields: Mapping[str, Filled]) -> bool:
+    return field in fields and fields[field].holding in ("files", "paths")
+
+
+def _holds_several(column: pa.Field) -> bool:
+    """Whether a column holds lists of files or of paths, perhaps among single paths."""
+    inner = column.type.value_type if rows.is_list(column.type) else pa.null()
+    return is_file(inner) or rows.is_text(inner) or column.metadata == rows.ANY_JSON
 
 
 def only_asked(roles: Roles, options: Options, notes: list[str]) -> Roles:
@@ -197,20 +222,11 @@ def _features(schema: pa.Schema) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def _is_file(kind: pa.DataType) -> bool:
-    if not types.is_struct(kind) or sorted(field.name for field in kind) != ["bytes", "path"]:
-        return False
-    data, path = kind.field("bytes").type, kind.field("path").type
-    return (rows.is_bytes(data) or types.is_null(data)) and (
-        rows.is_text(path) or types.is_null(path)
-    )
-
-
 def _is_picture(table: Table, field: pa.Field, feature: Mapping[str, Any]) -> bool:
     """Audio has the same struct, so without Hugging Face's word the first value decides."""
     if rows.is_bytes(field.type) and _IMAGE_NAME.fullmatch(field.name):
         return _holds_image(_first_values(table, [field.name]).get(field.name))
-    if not _is_file(field.type):
+    if not is_file(field.type):
         return False
     if "_type" in feature:
         return bool(feature["_type"] == "Image")
@@ -242,7 +258,7 @@ def _holds_image(value: Any) -> bool:
 
 def _unused_pictures(table: Table, columns: Mapping[str, str]) -> list[str]:
     """A note on each column that holds or names images, but stays in `json`."""
-    if images.main_field(columns):
+    if media.IMAGE.main_field(columns) or media.IMAGE.plural in columns:
         return []
     plain = (f for f in table.schema if rows.is_bytes(f.type) or rows.is_text(f.type))
     firsts = _first_values(table, [f.name for f in plain if f.name not in columns.values()])
@@ -260,9 +276,11 @@ def _holding(field: str, column: pa.Field) -> Holding:
     extension = field.rpartition(".")[2].lower()
     if field == "cls":
         return "label"
+    if field in media.BY_PLURAL and _holds_several(column):
+        return "files" if rows.is_list(kind) and is_file(kind.value_type) else "paths"
     if rows.is_bytes(kind):
         return "bytes"
-    if _is_file(kind):
+    if is_file(kind):
         return "file"
     if rows.is_text(kind) and extension in _MEDIA:
         return "path"

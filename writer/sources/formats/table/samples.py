@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -10,14 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from shards.errors import SampleError, SourceError
-from shards.format import images, rows
+from shards.format import images, media, rows
 
 from ....jobs.tasks import Problem, Record
-from ...base import picture
+from ....media_fields import Picture, Recording, checked
 from . import indexing, labels
 from .items import Piece, unpacked
 from .linked import Linked
+from .media_columns import paths_in
 from .roles import Filled, Roles
+
+_CHATS = {"messages", "conversations"}  # A row with one of these may be text alone.
+_SLACK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,15 +34,15 @@ class Maker:
         if isinstance(piece, Problem):
             yield piece
             return
-        batch = unpacked(piece.data)
+        batch, assumed = unpacked(piece.data), self.roles.assumed
         index = {n: indexing.values(batch[e.column], e) for n, e in self.roles.index.items()}
         for at, row in enumerate(rows.spell(self._kept(batch))):
             try:
                 sample = {"__key__": self.roles.key_of(row, piece.first + at)}
                 for field, filled in self.roles.fields.items():
-                    value = self._field(filled, row, batch, at, piece.file)
-                    if field == images.MAIN:
-                        value = _picture(value, filled.column)
+                    value = self._field(field, filled, row, batch, at, piece.file)
+                    if field == images.MAIN or (field in assumed and field in media.BY_NAME):
+                        value = _checked(media.BY_NAME[field], value, filled.column, row)
                     if value is not None:
                         sample[field] = value
             except (SampleError, SourceError) as error:
@@ -55,9 +60,11 @@ class Maker:
             if holding == "bytes" and column != self.roles.key:
                 arrays[column] = pa.nulls(len(array))
             elif holding == "file":
-                members = {"bytes": pa.nulls(len(array)), "path": array.field("path")}
-                arrays[column] = pa.StructArray.from_arrays(
-                    list(members.values()), list(members), mask=array.is_null()
+                arrays[column] = _without_bytes(array)
+            elif holding == "files":
+                lengths = array.value_lengths().fill_null(0).to_pylist()
+                arrays[column] = pa.ListArray.from_arrays(
+                    [0, *accumulate(lengths)], _without_bytes(array.flatten()), mask=array.is_null()
                 )
         return self.roles.marked(arrays)
 
@@ -68,16 +75,29 @@ class Maker:
                 row.pop(column, None)
             elif holding == "file" and row[column] and batch[column][at]["bytes"].is_valid:
                 row[column].pop("bytes", None)
+            elif holding == "files" and row[column]:
+                for cell, file in zip(row[column], batch[column][at], strict=True):
+                    if file["bytes"].is_valid:
+                        del cell["bytes"]
         return row
 
     def _field(
-        self, filled: Filled, row: dict[str, Any], batch: pa.RecordBatch, at: int, table: str
+        self,
+        field: str,
+        filled: Filled,
+        row: dict[str, Any],
+        batch: pa.RecordBatch,
+        at: int,
+        table: str,
     ) -> Any:
         """What a field holds in one row, or None if the sample goes without it."""
         column, holding = filled
         value = row[column]
         if holding == "bytes":
             return batch[column][at].as_py()
+        if holding in ("files", "paths"):
+            cells = batch[column][at].as_py() or [] if holding == "files" else paths_in(value)
+            return [self._listed(media.BY_PLURAL[field], cell, table) for cell in cells]
         if value is None:
             return None
         match holding:
@@ -95,15 +115,46 @@ class Maker:
                 return _array(batch[column][at : at + 1], column)
         return _text(value).encode()
 
+    def _listed(self, medium: media.Medium, cell: Any, table: str) -> Picture | Recording:
+        """One file of a list. A missing one is never passed over, or the others would move up."""
+        path, data = (
+            (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, None)
+        )
+        if data is None and not isinstance(path, str):
+            raise SampleError(f"its {medium.plural} hold {cell!r:.80}, which names no file")
+        try:
+            return checked(medium, self.linked.read(table, str(path)) if data is None else data)
+        except SampleError as error:
+            raise SampleError(f"{path or f'one of its {medium.plural}'} is {error}") from None
+
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _picture(data: bytes | None, column: str) -> Any:
+def _without_bytes(files: pa.Array) -> pa.Array:
+    members = {"bytes": pa.nulls(len(files)), "path": files.field("path")}
+    return pa.StructArray.from_arrays(list(members.values()), list(members), mask=files.is_null())
+
+
+def _checked(medium: media.Medium, data: bytes | None, column: str, row: dict[str, Any]) -> Any:
     if data is None:
-        raise SampleError(f"it has no image in column {column!r}")
-    return picture(data)
+        if medium is not media.IMAGE and not _CHATS.isdisjoint(row):
+            return None
+        raise SampleError(f"it has no {medium.noun} in column {column!r}")
+    file = checked(medium, data)
+    # NeMo's manifests can name stretches of long files, whose text would not fit the whole.
+    offset, seconds = row.get("offset"), row.get("duration")
+    if isinstance(file, Recording) and isinstance(offset, int | float):
+        whole = file.header.duration
+        if offset > 0 or (
+            isinstance(seconds, int | float) and 0 < seconds < whole - _SLACK_SECONDS
+        ):
+            raise SampleError(
+                f"its offset and duration name only a part of the {whole:.2f} s in its file, but "
+                "files are stored whole. Cut them first"
+            )
+    return file
 
 
 def _array(array: pa.Array, column: str) -> np.ndarray:

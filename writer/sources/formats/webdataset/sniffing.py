@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from shards.errors import SourceError
-from shards.format import images, keys
+from shards.format import images, keys, media
 from shards.storage import Storage
 
 from ...files import archives, names
@@ -71,6 +71,8 @@ def _formats(look: _Look, series: bool) -> list[str]:
     if images.MAIN in counts:
         return ["webdataset", "images"][: 1 + look.in_folders] if series else []
     if any(map(_COLLECTIONS.search, counts)) or len(counts) > 1:
+        return []
+    if look.in_folders and not series and all(map(media.of_field, counts)):  # Classes of sounds.
         return []
     packed = all(field.endswith(".gz") for field in usual)  # As only a writer of shards makes them.
     return (

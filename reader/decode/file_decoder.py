@@ -1,0 +1,34 @@
+"""What our decoders of images, sounds and videos have in common."""
+
+import random
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+
+from shards.format.blocks import Sample
+from shards.format.media import Medium
+
+from .image_stack import new_image
+from .pixels import Placing
+
+
+class FileDecoder(ABC):
+    """Give one to `Stream.decode`. It also works as a handler in webdataset's own `decode`."""
+
+    medium: ClassVar[Medium]
+    LENGTH: ClassVar[str] = "__length__"  # The note that becomes the entry `<field>_lengths`.
+
+    @property
+    def draws(self) -> bool:
+        """Whether it needs a seed."""
+        return False
+
+    def __call__(self, field: str, data: bytes) -> torch.Tensor | None:
+        return self.apply(data, {}, random.getrandbits(64)) if self.medium.holds(field) else None
+
+    @abstractmethod
+    def apply(
+        self, data: bytes, notes: Sample, seed: int, placing: Placing = new_image
+    ) -> torch.Tensor:
+        """Decode one file. `notes` has its sample's "__shape__", and takes entries for it."""

@@ -1,0 +1,125 @@
+"""The containers of sound and video: whether one is whole, and opening one with FFmpeg safely."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from shards.checks import from_extra
+from shards.errors import SampleError, ShardsError
+from shards.format.limits import FRAME_PIXELS
+
+# FFmpeg's other demuxers include playlists, such as hls and concat, which open what they name.
+_DEMUXERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,aac,mp3,wav,flac,aiff,nistsphere"
+_OPTIONS = {
+    "format_whitelist": _DEMUXERS,
+    "protocol_whitelist": "none",
+    "max_pixels": str(FRAME_PIXELS),
+}
+# A program that writes to a pipe cannot go back to fill in a size, and leaves one from here up.
+_OPEN_ENDED = 0x7FFF0000
+_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"<?xml", b"<MPD")
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turn whatever the libraries raise on bad bytes into a SampleError."""
+    try:
+        yield
+    except ShardsError:
+        raise
+    except Exception as error:
+        reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
+        raise SampleError(f"not a readable {what} ({str(reason).rstrip('.')})") from None
+
+
+def opened(data: bytes) -> Any:
+    """A PyAV container over these bytes, which can reach no other file and no URL."""
+    av = from_extra("av", "video")
+    return av.open(io.BytesIO(data), options=dict(_OPTIONS), metadata_errors="replace")
+
+
+def demuxer_of(container: Any) -> str:
+    """The first name of an open container's format, such as "mov" for MP4 too."""
+    return str(container.format.name.partition(",")[0])
+
+
+def check_whole(data: bytes) -> None:
+    """Raise ValueError for a file that is not as long as its container says.
+
+    The decoders would give what is there without a word.
+    """
+    if not data:
+        raise ValueError("the file is empty")
+    if data.startswith(_PLAYLISTS):
+        raise ValueError("it is a playlist, and the files that it names are never opened")
+    end = 0
+    if data.startswith(b"RIFF") and data[8:12] == b"WAVE":
+        end = _wave_end(data)
+    elif data.startswith((b"RIFF", b"FORM")):
+        size = int.from_bytes(data[4:8], "little" if data.startswith(b"RIFF") else "big")
+        end = size + 7 if size < _OPEN_ENDED else 0  # A last byte of padding is often left out.
+    elif data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
+        end = _boxes_end(data)
+    elif data.startswith(_MATROSKA):
+        end = _segment_end(data)
+    elif data.startswith(b"OggS"):
+        end = _pages_end(data)
+    if end > len(data):
+        raise ValueError(f"it is cut short: {len(data):,} of at least {end:,} bytes are there")
+
+
+def _wave_end(data: bytes) -> int:
+    at = 12
+    while at + 8 <= len(data):
+        name, size = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], "little")
+        at += 8 + size
+        if name == b"data":
+            if size >= _OPEN_ENDED:
+                return 0
+            if at + 16 < len(data) and not _is_metadata(data, at):
+                raise ValueError(f"its header leaves out the last {len(data) - at:,} bytes")
+            return at
+        at += size % 2
+    return 0
+
+
+def _is_metadata(data: bytes, at: int) -> bool:
+    """Whether a WAV file's samples are followed by a chunk, a tag or padding, not by more sound."""
+    for start in (at, at + 1):
+        name, size = data[start : start + 4], int.from_bytes(data[start + 4 : start + 8], "little")
+        named = name.isascii() and name.decode().isprintable()
+        if name.startswith((b"TAG", b"ID3", b"APET")) or (named and start + size <= len(data)):
+            return True
+    return data.count(0, at) == len(data) - at
+
+
+def _boxes_end(data: bytes) -> int:
+    """The end of the last box with samples or their index. Cameras append data of their own."""
+    at = end = 0
+    while at + 8 <= len(data):
+        size, name = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        if size == 1:
+            size = int.from_bytes(data[at + 8 : at + 16])
+        if size < 8:  # It runs to the end of the file.
+            break
+        at += size
+        end = at if name in (b"mdat", b"moov", b"moof") else end
+    return end
+
+
+def _segment_end(data: bytes) -> int:
+    at = data.find(_SEGMENT, 0, 256) + 4
+    if not 4 <= at < len(data):
+        return 0
+    width = 9 - data[at].bit_length()
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(data[at : at + width]) & unknown
+    return 0 if size == unknown else at + width + size
+
+
+def _pages_end(data: bytes) -> int:
+    at = data.rfind(b"OggS\0")
+    segments = int.from_bytes(data[at + 26 : at + 27])
+    return at + 27 + segments + sum(data[at + 27 : at + 27 + segments])

@@ -1,0 +1,191 @@
+"""Sound files, opened so that their true length is known and any stretch of them can be read.
+
+libsndfile reads the usual formats. FFmpeg, through PyAV, reads M4A, AAC and the rest.
+"""
+
+import io
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, suppress
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from shards.checks import from_extra
+from shards.format import containers, mp3
+from shards.format.limits import SOUND_VALUES
+
+# libsndfile gets no other bytes, since for those it would look for a resource fork on the disk.
+_BY_START = {b"RIFF": "wav", b"RF64": "wav", b"FORM": "aiff", b"NIST": "sph", b"OggS": "ogg"}
+_BY_DEMUXER = {"mov": "m4a", "matroska": "mka", "asf": "wma", "nistsphere": "sph"}
+_OGG_START = b"OggS\0\x02"
+_FLAC_LENGTH = slice(21, 26)  # Its last 36 bits.
+_FLAC_LONGEST = (1 << 36) - 1
+_COUNTED_VALUES = 8 * SOUND_VALUES  # Where counting by decoding gives up.
+_COUNTING_STEP = 1 << 16
+_SETTLING_SECONDS = 0.5  # A lossy decoder needs what comes before a stretch.
+
+
+class SoundFile(Protocol):
+    extension: str  # Of its real format.
+    sample_rate: int
+    channels: int
+    length: int  # The samples in each channel.
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Float32 [samples, channels]. There are fewer than were asked for if the file is cut."""
+
+    def close(self) -> None: ...
+
+
+def opened(data: bytes) -> AbstractContextManager[SoundFile]:
+    """Open a file by what it holds, whatever its name. Use it within `containers.reading`."""
+    containers.check_whole(data)
+    start = mp3.after_tags(data)
+    if data.startswith(b"fLaC", start):
+        return closing(_flac(data[start : -128 if data[-128:-125] == b"TAG" else None]))
+    if mended := mp3.mended(data):
+        return closing(_Sndfile("mp3", *mended))
+    extension = _BY_START.get(data[:4])
+    # Of Ogg streams that follow one another, libsndfile would read only the first.
+    if extension and not (extension == "ogg" and _OGG_START in data[1:]):
+        with suppress(from_extra("soundfile", "audio").LibsndfileError):  # A codec that it lacks.
+            return closing(_Sndfile(extension, data))
+    return closing(_Ffmpeg(data))
+
+
+class _Sndfile:
+    def __init__(self, extension: str, data: bytes, length: int | None = None) -> None:
+        self._file = file = _reader_class()(io.BytesIO(data))
+        self.extension = "opus" if file.subtype == "OPUS" else extension
+        self.sample_rate: int = file.samplerate
+        self.channels: int = file.channels
+        self.length: int = file.frames if length is None else length
+        self._at = 0
+        # libsndfile lands in the wrong place when it seeks into the last page of a Vorbis file.
+        self._seek_limit = _before_last_page(data) if self.extension == "ogg" else self.length
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first = start
+        if start != self._at:
+            if self.extension in ("mp3", "opus", "ogg"):
+                first = max(
+                    min(start, self._seek_limit) - int(_SETTLING_SECONDS * self.sample_rate), 0
+                )
+            self._file.seek(first)
+        # libsndfile converts in small pieces, each of which it asks Python for.
+        as_stored = self._file.subtype == "PCM_16"
+        values = self._file.read(stop - first, "int16" if as_stored else "float32", always_2d=True)
+        self._at = first + len(values)
+        return np.multiply(values, 2.0**-15, dtype="f4") if as_stored else values[start - first :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _before_last_page(data: bytes) -> int:
+    """The samples that an Ogg file has on all pages but its last."""
+    at = data.rfind(b"OggS\0", 0, data.rfind(b"OggS\0"))
+    return max(int.from_bytes(data[at + 6 : at + 14], "little", signed=True), 0)
+
+
+@cache
+def _reader_class() -> type:
+    def seekable(self: Any) -> bool:
+        """Or soundfile would seek after each read, which upsets MP3 and fails at a FLAC's end."""
+        return False
+
+    return type("Reader", (from_extra("soundfile", "audio").SoundFile,), {"seekable": seekable})
+
+
+def _flac(data: bytes) -> _Sndfile:
+    """The header's length counts if the frames end there. Otherwise they are all decoded."""
+    field = int.from_bytes(data[_FLAC_LENGTH])
+    stated = field & _FLAC_LONGEST
+
+    def stating(length: int) -> _Sndfile:
+        changed = (field - stated + length).to_bytes(5)
+        parts = data[: _FLAC_LENGTH.start], changed, memoryview(data)[_FLAC_LENGTH.stop :]
+        return _Sndfile("flac", b"".join(parts), stated)
+
+    if 0 < stated < _FLAC_LONGEST:
+        file = stating(stated + 1)
+        with suppress(RuntimeError):
+            if len(file.read(stated - 1, stated + 1)) == 1:
+                return file
+        file.close()
+    length = 0
+    with closing(stating(0)) as file, suppress(RuntimeError):  # It ends where damage starts.
+        while step := len(file.read(length, length + _COUNTING_STEP)):
+            length = _counted(length + step, file.channels)
+    if length < stated:
+        raise ValueError(f"it is cut short or damaged: its header promises {stated:,} samples")
+    file = stating(length)
+    file.length = length
+    return file
+
+
+def _counted(length: int, channels: int) -> int:
+    if length * channels > _COUNTED_VALUES:
+        raise ValueError(f"it states no length, and has more than {_COUNTED_VALUES:,} values")
+    return length
+
+
+class _Ffmpeg:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with containers.opened(data) as container:
+            if not container.streams.audio:
+                raise ValueError("it has no sound track")
+            stream, demuxer = container.streams.audio[0], containers.demuxer_of(container)
+            self.extension = _BY_DEMUXER.get(demuxer, demuxer)
+            self.sample_rate: int = stream.rate
+            self.channels: int = stream.channels
+            times = [(p.pts, p.duration) for p in container.demux(stream) if p.size]
+            # In MP4, packets of one length at exact times tell where each sample lies.
+            self._origin: int | None = None
+            if demuxer == "mov" and stream.time_base * stream.rate == 1 and len(times) > 2:
+                steps = {duration for _, duration in times[:-1]}
+                if steps == {stream.codec_context.frame_size} and times[-1][1] <= max(steps):
+                    self._origin = max(times[0][0], 0)
+                    self.length = sum(times[-1]) - self._origin
+        if self._origin is None:
+            self.length = 0
+            for at, frame in self._frames(0):
+                if not at:  # The container may know only half of HE-AAC's rate and channels.
+                    self.sample_rate, self.channels = frame.rate, frame.layout.nb_channels
+                self.length = _counted(at + frame.samples, self.channels)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        values, done = np.empty((stop - start, self.channels), np.float32), start
+        # The rate and the channels stay, so it only changes the type, and holds nothing back.
+        as_floats = from_extra("av", "video").AudioResampler("flt")
+        with closing(self._frames(start)) as frames:
+            for at, frame in frames:
+                if (frame.rate, frame.layout.nb_channels) != (self.sample_rate, self.channels):
+                    raise ValueError("its sample rate or its channels change on the way")
+                if at > done or done == stop:
+                    break
+                if at + frame.samples > done:
+                    own = as_floats.resample(frame)[0].to_ndarray().reshape(-1, self.channels)
+                    own = own[done - at : stop - at]
+                    values[done - start : done - start + len(own)] = own
+                    done += len(own)
+        return values[: done - start]
+
+    def close(self) -> None:
+        """Nothing stays open between reads."""
+
+    def _frames(self, start: int) -> Any:
+        """Decoded frames with the place of each, from some time before the sample `start`."""
+        at = 0
+        with containers.opened(self._data) as container:
+            stream = container.streams.audio[0]
+            packets: Iterator[Any] = container.demux(stream)
+            first = start - int(_SETTLING_SECONDS * self.sample_rate)
+            if self._origin is not None and first > 0:
+                container.seek(self._origin + first, stream=stream)
+            for packet in packets:
+                for frame in packet.decode():
+                    yield at if self._origin is None else frame.pts - self._origin, frame
+                    at += frame.samples

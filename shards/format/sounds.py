@@ -1,0 +1,109 @@
+"""Sound headers, and the one way in which a sound file becomes samples."""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shards.checks import from_extra
+from shards.format import containers, sound_files
+from shards.format.arrays import as_array
+from shards.format.limits import SOUND_VALUES
+
+EXTENSIONS = (
+    *("wav", "flac", "mp3", "opus", "ogg", "m4a", "aac"),
+    *("sph", "aiff", "aif", "oga", "mka", "wma"),
+)
+
+_CHECKED_VALUES = 1 << 24
+_FILTER_SAMPLES = 512  # The resampler looks no further to either side, at the lower of its rates.
+
+
+class Header(NamedTuple):
+    """A sound as it decodes."""
+
+    extension: str  # Of its real format.
+    duration: float  # In seconds.
+    sample_rate: int
+    channels: int
+
+
+def read_header(data: bytes) -> Header:
+    """Read a sound's format and length, and make sure that it ends where it says."""
+    with containers.reading("sound"), sound_files.opened(data) as file:
+        _read(file, max(file.length - 1, 0), file.length)
+        extension = file.extension if file.extension in EXTENSIONS else "mka"
+        return Header(extension, file.length / file.sample_rate, file.sample_rate, file.channels)
+
+
+def decode(
+    data: bytes,
+    sample_rate: int | None = None,
+    mono: bool = False,
+    choose: Callable[[int, int], range] | None = None,
+) -> np.ndarray:
+    """Decode a sound, or only a stretch of it, as float32 [channels, samples].
+
+    `choose` takes the length and the rate of the whole result, and gives the samples that are
+    wanted of it.
+    """
+    with containers.reading("sound"), sound_files.opened(data) as file:
+        own = file.sample_rate
+        rate = sample_rate or own
+        length = max((2 * file.length * rate + own) // (2 * own), 1)
+        wanted = range(length) if choose is None else choose(length, rate)
+        # The part that is read starts where samples of both rates coincide, so that a stretch has
+        # the values that it has within the whole.
+        margin = 0 if rate == own else _FILTER_SAMPLES * max(rate // own, 1)
+        period = rate // math.gcd(rate, own)
+        first = max(wanted.start - margin, 0) // period * period
+        start, stop = first * own // rate, -(-(wanted.stop + margin) * own // rate)
+        stop = min(stop, file.length)
+        count = max((stop - start) * file.channels, len(wanted) * (1 if mono else file.channels))
+        if count > SOUND_VALUES:
+            raise ValueError(
+                f"its {count:,} values are over the limit of {SOUND_VALUES:,}; "
+                "Audio(seconds=...) takes a stretch of it"
+            )
+        values = _read(file, start, stop)
+        if mono and file.channels > 1:  # FFmpeg's own downmix weights the channels.
+            values = np.einsum("tc->t", values)[:, None] / np.float32(file.channels)
+        if rate != own:
+            values = from_extra("soxr", "audio").resample(values, own, rate)
+        values = values[wanted.start - first : wanted.stop - first]
+        if len(values) < len(wanted):  # The resampler has rounded the other way.
+            values = np.pad(values, ((0, len(wanted) - len(values)), (0, 0)))
+        return np.ascontiguousarray(values.T)
+
+
+def check_all(data: bytes) -> None:
+    """Decode a whole sound, a piece at a time, to find damage within it."""
+    with containers.reading("sound"), sound_files.opened(data) as file:
+        step = _CHECKED_VALUES // file.channels
+        for start in range(0, max(file.length, 1), step):
+            _read(file, start, min(start + step, file.length))
+
+
+def encode(extension: str, value: Any) -> bytes:
+    """A pair of samples, as [time] or [channels, time], and their rate, as a file."""
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise TypeError("give the file's bytes, or a pair of samples and their rate")
+    values = np.atleast_2d(as_array(value[0])).T
+    if values.ndim != 2 or values.shape[1] > len(values):
+        raise ValueError("the samples must have the shape [time] or [channels, time]")
+    if values.dtype.kind == "f" and not np.abs(values).max() <= 1:
+        raise ValueError("float samples must lie between -1 and 1")
+    file, name = io.BytesIO(), extension if extension in EXTENSIONS else "flac"
+    from_extra("soundfile", "audio").write(file, values, value[1], format=name)
+    return file.getvalue()
+
+
+def _read(file: sound_files.SoundFile, start: int, stop: int) -> np.ndarray:
+    if file.length < 1:
+        raise ValueError("it holds no samples")
+    values = file.read(start, stop)
+    if len(values) != stop - start:
+        raise ValueError("it is cut short: it ends before the length that it states")
+    return values

@@ -1,0 +1,254 @@
+"""Video headers, and finding exactly the frames that a full decode would give, without one.
+
+Packets are read in full, which is cheap, and numbered in the order in which they are shown. A clip
+is then decoded from the last key frame before it. Where packets and frames do not match one to one,
+frames are counted as they come from the start.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shards.checks import from_extra
+from shards.format import containers
+from shards.format.limits import FRAME_PIXELS, VIDEO_FRAMES
+
+# For each demuxer, the extensions of its files, the usual one first.
+FORMATS = {
+    "mov": ("mp4", "mov", "m4v", "3gp"),
+    "matroska": ("mkv", "webm"),
+    "avi": ("avi",),
+    "mpeg": ("mpg", "mpeg"),
+    "mpegts": ("m2ts", "mts"),
+    "flv": ("flv",),
+    "asf": ("wmv",),
+    "ogg": ("ogv",),
+}
+EXTENSIONS = tuple(chain.from_iterable(FORMATS.values()))
+
+_TIMED = ("mov", "matroska", "flv")  # The others have no times for frames that are reordered.
+_HELD_BYTES = 32 << 20  # The packets of a larger file are read twice, so as not to be held.
+_EMPTY_MPEG4_BYTES = 10  # A packet this small may say that its frame is left out.
+_PROGRESSIVE = (0, 1)  # FFmpeg's field orders. An interlaced frame may take two packets.
+# The EXIF orientation for the signs of the display matrix's a, b, c and d.
+_ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+class Header(NamedTuple):
+    """A video as it decodes, which is upright."""
+
+    extension: str  # Of its real format.
+    duration: float  # In seconds.
+    frames: int
+    fps: float
+    width: int
+    height: int
+
+
+class Frame(NamedTuple):
+    pixels: np.ndarray  # uint8 [height, width, 3], as it is stored.
+    orientation: int  # As in EXIF.
+
+
+class _Unnumbered(Exception):
+    """The frames that came are not those that the packets promised."""
+
+
+def read_header(data: bytes) -> Header:
+    """Count a video's frames, and decode the first. Its container's own figures may be wrong."""
+    with containers.reading("video"), _Video(data) as video:
+        if video.numbers is None:
+            video.count_by_decoding()
+        first = next(video.decoded([0]))
+        turned = _orientation(first) > 4
+        size = (first.height, first.width) if turned else (first.width, first.height)
+        fps = float(video.stream.average_rate or video.stream.guessed_rate or 0)
+        # Matroska rounds its times, so a stated rate that agrees with them is the better one.
+        if video.seconds and abs(video.seconds * fps - video.count) > 0.5:
+            fps = video.count / video.seconds
+        return Header(_extension(video.demuxer, data), video.count / fps, video.count, fps, *size)
+
+
+def decode(
+    data: bytes, choose: Callable[[int], Sequence[int]], take: Callable[[int, Frame], None]
+) -> None:
+    """Decode some frames, and hand each to `take` with its place among them.
+
+    `choose` takes the number of frames, and gives the rising numbers of those that are wanted. If
+    the count proves wrong, it is asked again, and `take` starts again from place 0.
+    """
+    with containers.reading("video"), _Video(data) as video:
+        try:
+            _hand_over(video.decoded(choose(video.count)), take)
+        except _Unnumbered:
+            video.count_by_decoding()
+            _hand_over(video.decoded(choose(video.count)), take)
+
+
+def check_all(data: bytes) -> None:
+    """Decode every frame, to find damage within a video."""
+    with containers.reading("video"), _Video(data) as video:
+        video.count_by_decoding()
+
+
+def _hand_over(frames: Iterator[Any], take: Callable[[int, Frame], None]) -> None:
+    # One reformatter for all, since setting one up costs as much as using it.
+    reformatter = from_extra("av.video.reformatter", "video").VideoReformatter()
+    for place, frame in enumerate(frames):
+        if not place:  # A stream may change its size on the way.
+            size, orientation = (frame.width, frame.height), _orientation(frame)
+        pixels = reformatter.reformat(frame, *size, "rgb24", threads=1).to_ndarray()
+        take(place, Frame(pixels, orientation))
+
+
+class _Video:
+    """The first stream of moving pictures in a file."""
+
+    def __init__(self, data: bytes) -> None:
+        containers.check_whole(data)
+        self._data = data
+        self._open()
+        self.demuxer = containers.demuxer_of(self._container)
+        self._held: list[Any] | None = [] if len(data) <= _HELD_BYTES else None
+        codec, last = self.stream.codec_context, 0
+        rows: list[tuple[int, bool, bool]] = []
+        one_each = codec.field_order in _PROGRESSIVE
+        for packet in self._demuxed():
+            if len(rows) == VIDEO_FRAMES:
+                raise ValueError(f"it has more than the limit of {VIDEO_FRAMES:,} frames")
+            if codec.name == "vp8":
+                one_each &= bool(memoryview(packet)[0] & 0x10)  # Whether it is shown.
+            elif codec.name == "mpeg4":
+                one_each &= packet.size > _EMPTY_MPEG4_BYTES
+            rows.append((packet.pts or 0, packet.is_keyframe, not packet.is_discard))
+            last = packet.duration or last
+            if self._held is not None:
+                self._held.append(packet)
+        times, keys, shown = np.array(rows, np.int64).reshape(-1, 3).T
+        self._keys, shown = np.flatnonzero(keys), shown.astype(bool)
+        self.count = int(shown.sum())
+        if not self.count:
+            raise ValueError("it has no frames")
+        self.seconds = 0.0
+        if self.demuxer in _TIMED and self.count > 1:
+            span = int(np.ptp(times[shown]))
+            self.seconds = float((span + (last or span / (self.count - 1))) * self.stream.time_base)
+        # For each packet, the number of its frame. Those that an edit list hides have -1.
+        self.numbers = self._numbered(times, shown) if one_each and keys[0] else None
+
+    def __enter__(self) -> "_Video":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._container.close()
+
+    def count_by_decoding(self) -> None:
+        """Give up the packets' numbers, and count the frames that really come."""
+        self.numbers = None
+        self.count = 0
+        for frame in self._from_start():
+            if frame.is_corrupt:
+                raise ValueError(f"frame {self.count:,} is damaged")
+            self.count += 1
+        if not self.count:
+            raise ValueError("none of its frames can be decoded")
+
+    def decoded(self, wanted: Sequence[int]) -> Iterator[Any]:
+        """PyAV's frames with these rising numbers."""
+        frames = enumerate(self._from_start()) if self.numbers is None else self._around(wanted)
+        latest = -1
+        for number in wanted:
+            while latest < number:
+                before, (latest, frame) = latest, next(frames, (-1, None))
+                if not before < latest <= number or frame is None:
+                    raise _Unnumbered("its frames do not match its packets")
+                if frame.is_corrupt:
+                    raise ValueError(f"frame {latest:,} is damaged")
+            yield frame
+
+    def _open(self) -> None:
+        self._container = containers.opened(self._data)
+        cover = from_extra("av.stream", "video").Disposition.attached_pic
+        moving = [s for s in self._container.streams.video if not s.disposition & cover]
+        if not moving or containers.demuxer_of(self._container) not in FORMATS:
+            raise ValueError("it has no picture")
+        self.stream, codec = moving[0], moving[0].codec_context
+        if codec is None:
+            raise ValueError("FFmpeg has no decoder for its pictures")
+        if codec.width * codec.height > FRAME_PIXELS:
+            size = f"{codec.width} x {codec.height}"
+            raise ValueError(f"{size} is over the limit of {FRAME_PIXELS:,} pixels")
+        codec.thread_count = 1  # The workers already use every core.
+
+    def _demuxed(self) -> Iterator[Any]:
+        return (packet for packet in self._container.demux(self.stream) if packet.size)
+
+    def _numbered(self, times: np.ndarray, shown: np.ndarray) -> np.ndarray | None:
+        if not self.stream.codec_context.has_b_frames and (np.diff(times) >= 0).all():
+            return np.where(shown, shown.cumsum() - 1, -1)
+        order = np.sort(times[shown])
+        # Times that only rise are those of decoding. Frames before the first cannot be decoded.
+        usable = self.demuxer in _TIMED and (np.diff(times) < 0).any() and times[0] <= order[0]
+        if not usable or not np.diff(order).all():
+            return None
+        return np.where(shown, order.searchsorted(times), -1)
+
+    def _from_start(self) -> Iterator[Any]:
+        self._container.close()
+        self._held = None
+        self._open()
+        for packet in chain(self._demuxed(), [None]):
+            yield from self.stream.codec_context.decode(packet)
+
+    def _around(self, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """The wanted frames and those that they depend on, with their numbers."""
+        assert self.numbers is not None
+        is_wanted = np.isin(self.numbers, wanted)
+        needed = np.zeros(len(is_wanted), bool)
+        for at in np.flatnonzero(is_wanted).tolist():
+            # In an open group of pictures, a frame just after a key frame needs the group before.
+            key = int(self._keys.searchsorted(at, "right")) - 1
+            while key and not 0 <= self.numbers[self._keys[key]] <= self.numbers[at]:
+                key -= 1
+            needed[self._keys[key] : at + 1] = True
+        if self._held is None:
+            self._container.close()
+            self._open()
+        codec, stop = self.stream.codec_context, int(np.flatnonzero(needed)[-1]) + 1
+        # In other codecs, such as HEVC, a frame that is marked as no reference can still be one.
+        skips = codec.name == "h264"
+        for at, packet in enumerate(islice(self._held or self._demuxed(), stop)):
+            if needed[at]:
+                packet.pts = int(self.numbers[at])  # The decoder passes it on to the frame.
+                codec.skip_frame = "NONREF" if skips and not is_wanted[at] else "DEFAULT"
+                frames = codec.decode(packet)
+                if at + 1 == stop or not needed[at + 1]:
+                    frames += codec.decode(None)
+                    codec.flush_buffers()
+                yield from ((frame.pts, frame) for frame in frames if (frame.pts or 0) >= 0)
+
+
+def _orientation(frame: Any) -> int:
+    """How the display matrix turns and mirrors a frame. PyAV leaves that to its caller."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+    signs = np.rint(corner / (np.abs(corner).max() or 1)).astype(int)
+    return _ORIENTATIONS.get(tuple(signs.tolist()), 1)
+
+
+def _extension(demuxer: str, data: bytes) -> str:
+    if demuxer == "mov" and data[8:12] == b"qt  ":
+        return "mov"
+    return "webm" if demuxer == "matroska" and b"webm" in data[:64] else FORMATS[demuxer][0]

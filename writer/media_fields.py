@@ -1,0 +1,112 @@
+"""A sample's images, sounds and videos: the fields that they are stored in, and their columns."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from shards.errors import OptionError, SampleError
+from shards.format import codecs, images, media, sounds, videos
+from shards.format.limits import LIST_FILES
+from shards.format.media import Medium
+
+NAMES = frozenset({*media.BY_NAME, *media.BY_PLURAL})
+
+Columns = dict[str, Any]
+
+
+class Picture(NamedTuple):
+    """A main image whose header has been read. It is stored under its real format's extension."""
+
+    data: bytes
+    header: images.Header
+
+
+class Recording(NamedTuple):
+    """The same for a sound or a video."""
+
+    data: bytes
+    header: sounds.Header | videos.Header
+
+
+class Stored(NamedTuple):
+    """A sample with its files under the names that they are stored by."""
+
+    sample: Mapping[str, Any]
+    known: dict[str, Columns]  # The index columns of each field whose header has been read.
+    counts: dict[str, int]  # The count column of each list.
+
+
+def checked(medium: Medium, data: bytes) -> Picture | Recording:
+    """A file to put under its medium's name in a sample. SampleError if it is unreadable."""
+    return (Picture if medium is media.IMAGE else Recording)(data, medium.check(data))
+
+
+def as_stored(sample: Mapping[str, Any]) -> Stored:
+    """Put checked files under their extensions, and give each file of a list a numbered field."""
+    rest, files, counts = dict(sample), {}, {}
+    for name in sorted(NAMES.intersection(sample)):
+        value = sample[name]
+        if type(value) in (Picture, Recording):
+            files[value.header.extension] = rest.pop(name)
+        elif name in media.BY_PLURAL and isinstance(value, list):
+            medium = media.BY_PLURAL[name]
+            files |= _numbered(medium, rest.pop(name))
+            counts[medium.count_column] = len(value)
+    for field in files.keys() & rest.keys():
+        raise SampleError(f"it has a main {_medium_of(field).noun} and a field {field!r} too")
+    known = {field: _medium_of(field).columns_of(file.header) for field, file in files.items()}
+    return Stored(rest | {field: file.data for field, file in files.items()}, known, counts)
+
+
+def _numbered(medium: Medium, values: Sequence[Any]) -> dict[str, Picture | Recording]:
+    if len(values) > LIST_FILES:
+        raise SampleError(f"its {medium.plural} are more than the limit of {LIST_FILES:,}")
+    files = {}
+    for number, value in enumerate(values):
+        try:
+            if isinstance(value, str):
+                raise SampleError("give the file's bytes, not its name")
+            if type(value) not in (Picture, Recording):
+                value = checked(medium, codecs.encode(medium.name, value))
+        except SampleError as error:
+            raise SampleError(f"{medium.plural}[{number}]: {error}") from error.__cause__
+        files[f"{medium.plural}.{number}.{value.header.extension}"] = value
+    return files
+
+
+def _medium_of(field: str) -> Medium:
+    return media.BY_EXTENSION[field.rpartition(".")[2]]
+
+
+@lru_cache(maxsize=1024)
+def indexed_fields(fields: tuple[str, ...]) -> dict[Medium, tuple[str, ...]]:
+    """The fields that give each medium's columns: its main file, and for a duration its list."""
+    found = {}
+    for medium in media.MEDIA:
+        if main := medium.main_field(fields):
+            listed = medium.list_fields(fields) if "duration" in medium.columns else ()
+            found[medium] = listed if main in listed else (main,)
+    return found
+
+
+def columns_of(files: Mapping[str, bytes], known: Mapping[str, Columns]) -> Columns:
+    """The columns of one medium's indexed fields: the first one's, with the duration of them all.
+
+    A file that cannot be read is stored all the same, and gives no columns.
+    """
+    try:
+        first, *others = [known.get(f) or codecs.index_columns(f, d) for f, d in files.items()]
+    except SampleError:
+        return {}
+    except OptionError as error:
+        _warn_once(f"Sounds or videos are stored without their duration in the index. {error}")
+        return {}
+    if others:
+        return first | {"duration": sum(each["duration"] for each in (first, *others))}
+    return first
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("shards").warning("%s", message)

@@ -1,0 +1,1 @@
+"""Images, sounds or videos as files in folders."""

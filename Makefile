@@ -6,6 +6,7 @@ CORE := $(wildcard shards/native/*.c shards/native/*.h)
 PACKAGE := pyproject.toml setup.py $(CORE)
 
 .PHONY: demo test test-without-core test-minimums soak sanitize fuzz lint minio benchmark
+.PHONY: test-gpu benchmark-gpu wheel test-wheel reference site
 
 demo: .venv/installed
 	$(BIN)/shards demo
@@ -15,6 +16,12 @@ test: .venv/installed-dev
 
 test-without-core: .venv/installed-dev
 	SHARDS_NO_CORE=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/native $(ARGS)
+
+# The tests of Loader(device=...) and a job with NCCL. DEVICE=cpu tries the job with gloo.
+DEVICE ?= cuda
+
+test-gpu: .venv/installed-dev
+	SHARDS_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/reader/test_devices.py $(ARGS)
 
 # The tests again, with the oldest release of each dependency that pyproject.toml allows. The
 # Hugging Face libraries need later ones, so their tests run apart, with transformers 4.57.
@@ -72,10 +79,34 @@ lint: .venv/installed-dev
 benchmark: .venv-bench/installed minio
 	.venv-bench/bin/python -m benchmarks $(PHOTOS) $(COCO) $(ARGS)
 
+benchmark-gpu: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.gpu $(PHOTOS) --device $(DEVICE) $(ARGS)
+
 .venv-bench/installed: $(PACKAGE) benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable '.[vision]' -r benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --editable '.[audio,video,vision]' -r benchmarks/requirements.txt
 	.venv-bench/bin/pip install --quiet --no-deps mosaicml-streaming
+	touch $@
+
+# A source package, and from it a wheel for this machine that carries libjpeg-turbo.
+wheel: .venv-tools/installed
+	rm -rf dist build/wheel
+	.venv-tools/bin/python -m build --outdir build/wheel .
+	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" python tools/repair_wheel.py build/wheel/*.whl dist
+	cp build/wheel/*.tar.gz dist
+
+test-wheel: wheel
+	PYTHON=$(PYTHON) tools/check_packages.sh
+
+reference: .venv/installed-dev
+	$(BIN)/python -m tools.reference
+
+site: reference .venv-tools/installed
+	.venv-tools/bin/mkdocs build --strict --quiet
+
+.venv-tools/installed: tools/requirements.txt
+	$(PYTHON) -m venv .venv-tools
+	.venv-tools/bin/pip install --quiet -r $<
 	touch $@
 
 # Optional: with MinIO on the PATH the S3 tests use it instead of moto's server.

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from benchmarks.loaders import FIGURES
+
 LONGEST_SECONDS = 20.0  # A slow loader is stopped within its epoch.
 
 
@@ -65,7 +67,7 @@ def _timed(function: Any, name: str, arguments: list[Any]) -> dict[str, float]:
                 break
     seconds = time.perf_counter() - start
     steps.close()
-    return {"seconds": seconds, "rate": count / seconds, "first_seconds": first}
+    return {"seconds": seconds, "rate": count / seconds, "first_seconds": first, **FIGURES}
 
 
 if __name__ == "__main__":

@@ -3,10 +3,27 @@
 `write_small(count, dst)` and `write_photos(folder, dst)` write a dataset. `small`, `batches`,
 `jpegs` and `crops` take its path or URL, shuffle it, and yield how many samples each step gave.
 `rows` reads single rows in random order. `resume` goes on from nine tenths of an epoch of
-`batches`.
+`batches`. `speech` yields the seconds in each padded batch, and `clips` the videos.
 """
+
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 WORKERS = 2
 SMALL_BATCH = 256
 CROP_BATCH = 64
 SIDE = 224
+SPEECH_RATE, SPEECH_SECONDS = 16000, 200
+CLIP_BATCH, CLIP_FRAMES, CLIP_STRIDE = 8, 16, 4
+
+FIGURES: dict[str, float] = {}  # What a measurement has found besides its rate.
+
+
+def real_seconds(batches: Iterable[dict[str, Any]]) -> Iterator[float]:
+    """The seconds of speech in each batch. It notes the share that is padding."""
+    real = padded = 0
+    for count, batch in enumerate(batches, 1):
+        real += (own := int(batch["audio_lengths"].sum()))
+        padded += batch["audio"].numel()
+        FIGURES.update(padding=1 - real / padded, batch_seconds=real / count / SPEECH_RATE)
+        yield own / SPEECH_RATE

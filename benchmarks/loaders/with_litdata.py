@@ -71,7 +71,10 @@ def resume(url: str) -> Callable[[], object]:
     return first_batch
 
 
-def crops(url: str) -> Iterator[int]:
+def crop_loader(url: str, workers: int, batch_size: int, **options: Any) -> Any:
     dataset = _shuffled(url, transform=lambda row: (cropped(row["jpg"]), row["cls"]))
-    loader = StreamingDataLoader(dataset, batch_size=CROP_BATCH, num_workers=WORKERS)
-    return (len(images) for images, _ in loader)
+    return StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers, **options)
+
+
+def crops(url: str) -> Iterator[int]:
+    return (len(images) for images, _ in crop_loader(url, WORKERS, CROP_BATCH))

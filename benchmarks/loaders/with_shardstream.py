@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import shards
-from benchmarks import samples
+from benchmarks import loaders, samples
 from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
-from shards import Dataset, Loader, RandomResizedCrop, Stream, Writer, convert
+from shards import Audio, Buckets, Clip, Dataset, Loader, RandomResizedCrop, Stream, Writer, convert
 
 
 def write_small(count: int, dst: str) -> None:
@@ -56,3 +56,15 @@ def crops(url: str) -> Iterator[int]:
     stream = Stream(url, batch_size=CROP_BATCH, shuffle=True, fields=("image", "cls"))
     loader = Loader(stream.decode(RandomResizedCrop(SIDE)), WORKERS)
     return (len(batch["image"]) for batch in loader)
+
+
+def speech(url: str) -> Iterator[float]:
+    buckets = Buckets(by="duration", budget=loaders.SPEECH_SECONDS)
+    stream = Stream(url, buckets=buckets, shuffle=True, fields=("audio", "txt"))
+    return loaders.real_seconds(Loader(stream.decode(Audio(loaders.SPEECH_RATE)), WORKERS))
+
+
+def clips(url: str, batch_size: int = loaders.CLIP_BATCH) -> Iterator[int]:
+    clip = Clip(loaders.CLIP_FRAMES, loaders.CLIP_STRIDE, RandomResizedCrop(SIDE))
+    stream = Stream(url, batch_size=batch_size, shuffle=True, fields=("video", "cls"))
+    return (len(batch["video"]) for batch in Loader(stream.decode(clip), WORKERS))

@@ -1,6 +1,7 @@
 """torchvision's ImageFolder, decoding to uint8 tensors as its notes on performance advise."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -19,7 +20,10 @@ def cropped(jpeg: bytes | torch.Tensor) -> torch.Tensor:
     return _CROP(decode_image(data, "RGB"))
 
 
-def crops(url: str) -> Iterator[int]:
+def crop_loader(url: str, workers: int, batch_size: int, **options: Any) -> DataLoader:
     folder = ImageFolder(url, cropped, loader=read_file)
-    loader = DataLoader(folder, CROP_BATCH, shuffle=True, num_workers=WORKERS)
-    return (len(images) for images, _ in loader)
+    return DataLoader(folder, batch_size, shuffle=True, num_workers=workers, **options)
+
+
+def crops(url: str) -> Iterator[int]:
+    return (len(images) for images, _ in crop_loader(url, WORKERS, CROP_BATCH))

@@ -57,8 +57,13 @@ def jpegs(url: str) -> Iterator[int]:
     return (1 for _ in _shuffled(url))
 
 
-def crops(url: str) -> Iterator[int]:
+def crop_loader(url: str, workers: int, batch_size: int, **options: Any) -> Any:
     crop = v2.Compose([v2.RandomResizedCrop(SIDE), v2.PILToTensor()])
     pipeline = _shuffled(url).decode("pil").to_tuple("jpg", "cls").map_tuple(crop, None)
-    loader = wds.WebLoader(pipeline.batched(CROP_BATCH), batch_size=None, num_workers=WORKERS)
-    return (len(images) for images, _ in loader)
+    return wds.WebLoader(
+        pipeline.batched(batch_size), batch_size=None, num_workers=workers, **options
+    )
+
+
+def crops(url: str) -> Iterator[int]:
+    return (len(images) for images, _ in crop_loader(url, WORKERS, CROP_BATCH))

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -15,11 +16,13 @@ from shards.checks import whole
 from shards.errors import OptionError
 
 from .. import frameworks
+from ..pipeline.batch import Allocator
 from ..pipeline.stats import Stats, StatsRecorder
 from ..pipeline.worker import Steps, Worker
 from ..plan.records import Layout, Position, WorkerId
 from ..stream.shared_value import SharedValue
 from ..stream.stream import Stream, log_skipped
+from . import devices
 from .processes import WorkerProcesses
 from .shared_memory import BatchSender
 
@@ -108,7 +111,13 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
     _moved: bool  # Whether a running iteration is now at the wrong place.
 
     def __init__(
-        self, dataset: Stream, num_workers: int = 0, *, batch_multiplier: int = 1, **options: Any
+        self,
+        dataset: Stream,
+        num_workers: int = 0,
+        *,
+        device: devices.Device | None = None,
+        batch_multiplier: int = 1,
+        **options: Any,
     ) -> None:
         # Lightning's `predict` builds a copy from the attributes that are named like arguments.
         if not isinstance(dataset, Stream):
@@ -122,6 +131,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         options["generator"] = options.get("generator") or _Generator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
         self._stream = dataset
+        self.device = self._device = None if device is None else devices.checked(device)
         self.batch_multiplier = whole("batch_multiplier", batch_multiplier)
         self._steps = _StepsDataset(dataset._worker)
         self._processes = WorkerProcesses(self._steps)
@@ -231,11 +241,18 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
 
     def _launch(self) -> Iterator[Steps]:
         """Set the workers going from the present position."""
+        if self._device is None:
+            return self._steps_on_the_host(np.empty)
+        delivery = devices.Delivery.to(self._device)
+        return delivery.delivered(self._steps_on_the_host(delivery.allocate))
+
+    def _steps_on_the_host(self, allocate: Allocator) -> Iterator[Steps]:
         layout, rank, _ = self._worker_id()
         self._start, self._running_layout = self._planner.settled(self._start, layout), layout
         self._moved = False
         if not self.num_workers and not self.pin_memory:  # A DataLoader would only cost time.
-            return _one_by_one(self._stream._worker.steps(self._start, WorkerId(layout, rank, 0)))
+            worker_id = WorkerId(layout, rank, 0)
+            return _one_by_one(self._stream._worker.steps(self._start, worker_id, allocate))
         count = whole("batch_multiplier", self.batch_multiplier)
         self._steps.worker = worker = self._stream._worker  # New workers inherit its plans.
         self._steps.orders.put(_Orders(self._start, layout, rank, count, worker.planner.weights))

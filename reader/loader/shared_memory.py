@@ -29,7 +29,7 @@ _NESTING = (torch.Tensor, dict, tuple)
 # Beyond these, a trainer that keeps its batches gets copies, which hold no file or shared memory.
 _MOST_LENT_SLABS = 8
 
-_lent: dict[int, np.ndarray] = {}  # In the trainer, the header of each slab that a tensor is using.
+_lent: dict[int, torch.Tensor] = {}  # In the trainer, each slab that a tensor is using.
 
 
 class BatchSender:
@@ -98,13 +98,24 @@ class BatchSender:
             slab = self._slabs[fitting[0]]
         else:
             if free:  # So that there are never more than were under way at once.
-                del self._slabs[free[-1]]
+                self._slabs.pop(free[-1]).numpy()[0] = _GIVEN_AWAY
             if (new := _new_slab(size)) is None:
                 return None
             slab = new
             self._slabs.append(slab)
         slab.numpy()[0] = _IN_USE
         return slab
+
+
+def slab_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The slab that one of the trainer's tensors lies in."""
+    address = tensor.data_ptr()
+    return next((s for s in list(_lent.values()) if 0 <= address - s.data_ptr() < len(s)), None)
+
+
+def is_retired(slab: torch.Tensor) -> bool:
+    """Whether its worker will never send a slab again."""
+    return bool(slab.numpy()[0] == _GIVEN_AWAY)
 
 
 class _Call:
@@ -161,7 +172,7 @@ def _received(slab: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.T
     array, header = _contents(slab, shape, dtype), slab.numpy()[:1]
     if len(_lent) < _MOST_LENT_SLABS:
         # The tensor's storage is the array's only owner, so the array dies with the last view.
-        _lent[id(header)] = header
+        _lent[id(header)] = slab
         weakref.finalize(array, _give_back, header, os.getpid()).atexit = False
     else:
         array = array.copy()
@@ -177,8 +188,8 @@ def _give_back(header: np.ndarray, trainer: int) -> None:
 def _keep_lent_slabs() -> None:
     """A forked child shares the batches that the trainer holds, so they can never go back."""
     for key in list(_lent):
-        if (header := _lent.pop(key, None)) is not None:
-            header[0] = _GIVEN_AWAY
+        if (slab := _lent.pop(key, None)) is not None:
+            slab.numpy()[0] = _GIVEN_AWAY
 
 
 os.register_at_fork(before=_keep_lent_slabs)

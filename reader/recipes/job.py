@@ -38,6 +38,7 @@ class Shared:
     window: int | str = "256MiB"
     on_error: str = "raise"
     pin_memory: bool = False
+    device: Any = None
     persistent_workers: bool = False
     prefetch_factor: int | None = None
     multiprocessing_context: Any = None

@@ -24,6 +24,7 @@ class RecipeLoader(Loader):
             dataset,
             num_workers=shared.num_workers,
             batch_multiplier=shared.batch_multiplier,
+            device=shared.device,
             pin_memory=shared.pin_memory,
             persistent_workers=shared.persistent_workers,
             prefetch_factor=shared.prefetch_factor,
@@ -35,7 +36,7 @@ class RecipeLoader(Loader):
         self._full_batches = shared.drop_last and job.training
         self._fake_batch: Any = None
         for name, value in job.attributes.items():
-            if hasattr(self, name):
+            if hasattr(self, name) and name != "device":  # Which recipes could always set.
                 raise OptionError(
                     f"A loader has its own {name!r}. Give the attribute another name."
                 )

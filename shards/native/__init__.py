@@ -9,7 +9,7 @@ import logging
 import os
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 def _load() -> tuple[Any, str]:
@@ -26,7 +26,12 @@ def _load() -> tuple[Any, str]:
         )
 
 
-core, _why_absent = _load()
+if TYPE_CHECKING:  # So that calls are checked against _core.pyi.
+    from . import _core as core
+
+    _why_absent: str
+else:
+    core, _why_absent = _load()
 
 
 def status() -> str:

@@ -5,7 +5,17 @@ Each takes a single message, which lets torch raise it again from a DataLoader w
 
 
 class ShardsError(Exception):
-    """The base of this package's errors. The message says where, what, and what to do."""
+    """Whatever bad data, storage or options cause. Its message says where, what, and what to do.
+
+    One for a wrong argument is also a ValueError, for a missing key a KeyError, for a missing row
+    an IndexError, and for a worker that has died a RuntimeError.
+
+    Example:
+        >>> try:
+        ...     shards.Dataset("data/nowhere")
+        ... except shards.ShardsError as error:
+        ...     print(error)
+    """
 
 
 class OptionError(ShardsError, ValueError):

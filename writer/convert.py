@@ -37,23 +37,30 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> jobs.Result:
-    """Convert files, or data that is in Python. Nothing is published unless all is well.
+    """Convert files, or data that is in Python, to a dataset. The format is recognised.
 
-    After a failure, the same call keeps the finished shards and does the rest. The other arguments
-    are the options of `shards convert`, such as `split="val"` or `label_column="breed"`.
+    Nothing is published unless all is well. After a failure, the same call keeps the finished
+    shards and does the rest.
 
     Args:
         src: A path, URL, glob or list of them; a `Dataset`; a Hugging Face dataset or dataset dict;
             a pandas or Polars frame; an Arrow table; or a map-style torch dataset.
         dst: A folder or URL. Of several splits, each goes to `dst/<split>`.
-        progress: Whether to show a bar. None shows it on a terminal.
+        mode, compression, shard_size, block_size, metadata, storage_options: As for a Writer.
+        workers: How many processes to use. By default, one for each core.
+        engine: "local", or "ray" for a Ray cluster.
+        part: `(i, n)` does the ith of n shares, as in an array job. `shards.commit` then publishes.
+        on_error: "raise", or "skip" to leave out what cannot be read.
+        progress: Whether to show a bar. By default, only on a terminal.
         dry_run: Write nothing, and only describe what would be written.
+        options: The other options of `shards convert`, such as `split="val"`, `max_side=512` or
+            `label_column="breed"`.
 
     Returns:
-        The datasets, what became of each file, and notes. Its `warnings` are logged too.
+        A Result, with the datasets and what became of each file. Its `warnings` are logged too.
 
     Example:
-        >>> done = shards.convert("photos/", "data/photos", max_side=512)
+        >>> done = shards.convert("photos/", "data/small", max_side=512)
         >>> done.datasets, done.warnings
     """
     settings = jobs.Settings(

@@ -40,11 +40,31 @@ def write(
     progress: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> jobs.Result:
-    """Write what `fn(item)` yields for each item: samples, or (sample, columns) pairs.
+    """Write a dataset in many processes, by calling a function on each item.
 
-    After a failure, the same call keeps the finished shards and does the rest. It starts
-    afresh if `fn`, or a value that it uses, has changed or cannot be compared, unless `fn_version`
-    is given and stays the same.
+    After a failure, the same call keeps the finished shards and does the rest.
+
+    Args:
+        items: Anything picklable, such as paths, in the same order every time.
+        fn: Takes an item, and returns or yields samples, each alone or paired with its columns.
+        dst: A folder, or an S3 or fsspec URL.
+        mode, compression, shard_size, block_size, metadata, storage_options: As for a Writer.
+        workers: How many processes to use. By default, one for each core.
+        engine: "local", or "ray" for a Ray cluster.
+        part: `(i, n)` does the ith of n shares, as in an array job. `shards.commit` then publishes.
+        items_per_task: Each task writes its own shards. By default, the root of the items' number.
+        fn_version: Names the function for a rerun. Without it, finished shards are kept only if
+            `fn` and all the values that it uses are the same.
+        on_error: "raise", or "skip" to go on when `fn` fails on an item.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        A Result, with the number of samples and the items that were skipped.
+
+    Example:
+        >>> def square(n):
+        ...     return {"__key__": str(n), "cls": n * n}
+        >>> done = shards.write(range(100), square, "data/squares")
     """
     settings = jobs.Settings(
         dst=dst,

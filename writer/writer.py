@@ -21,8 +21,21 @@ _OVERTAKEN = "finished, but another writer published first"
 class Writer:
     """Writes samples to a folder or URL, and publishes them all at once when it is closed.
 
-    If an exception leaves the `with` block, nothing is published. `mode` is "create", "append"
-    or "overwrite"; `compression` is "zstd" or "none"; sizes count uncompressed bytes.
+    If an exception leaves the `with` block, nothing is published.
+
+    Args:
+        dst: A folder, or an S3 or fsspec URL.
+        mode: "create" refuses an existing dataset. The others are "append" and "overwrite".
+        compression: "zstd", or "none" for plain tars.
+        shard_size: The uncompressed bytes in a shard, as a number or as text such as "64MiB".
+        block_size: The same for a block, the unit that is fetched and shuffled. Smaller blocks
+            shuffle better and cost more requests.
+        metadata: Anything that JSON can hold, to be stored with the dataset.
+        storage_options: Credentials and settings for the URL's kind of storage.
+
+    Example:
+        >>> with shards.Writer("data/notes") as writer:
+        ...     writer.write({"__key__": "first", "txt": "Hello", "cls": 3})
     """
 
     def __init__(
@@ -51,9 +64,17 @@ class Writer:
         self._state = "open"
 
     def write(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> None:
-        """Add a sample: "__key__" and a value for each field. `columns` go into the index.
+        """Add a sample. One that is refused leaves the writer as it was.
 
-        A sample that is refused leaves the writer as it was.
+        Args:
+            sample: A unique "__key__", and a value for each field. Bytes are stored as they are,
+                and other values are encoded by the field's extension. "images", "audios" and
+                "videos" each take a list of files.
+            columns: Values for the index, by which the dataset can be filtered and bucketed.
+
+        Example:
+            >>> with shards.Writer("data/notes") as writer:
+            ...     writer.write({"__key__": "first", "txt": "Hello there"}, columns={"words": 2})
         """
         if self._state != "open":
             raise self._unusable()
@@ -81,6 +102,11 @@ class Writer:
 
         If another writer has published meanwhile, this raises an error and keeps the shards. A
         second call then appends them to that writer's version, or overwrites it, by the mode.
+
+        Example:
+            >>> writer = shards.Writer("data/notes")
+            >>> writer.write({"__key__": "first", "txt": "Hello"})
+            >>> writer.close()
         """
         if self._state == "closed":
             return

@@ -40,15 +40,17 @@ _log = logging.getLogger("shards")
 class Dataset:
     """The dataset at a path or URL. Opening it reads only the manifest.
 
-    It goes on showing the version that it opened, whatever is published afterwards.
+    It goes on showing the version that it opened, whatever is published afterwards. It supports
+    `len`, iteration and `key in dataset`. `dataset[row]` and `dataset[key]` give a dict with
+    "__key__" and the bytes of each field.
 
     Args:
         url: A folder, or an HTTP, S3 or fsspec URL.
         version: One of those that `shards history` lists. By default the latest.
         data: Where the tars are, for an index that is kept apart from them.
         storage_options: Credentials and settings for the URL's kind of storage.
-        cache_dir: A local folder that keeps up to `cache_size` bytes of blocks, for any number
-            of jobs.
+        cache_dir: A local folder that keeps fetched blocks, for any number of jobs.
+        cache_size: The most bytes that it keeps. By default, half of the free disk.
 
     Example:
         >>> photos = shards.Dataset("data/photos", version=1)
@@ -139,12 +141,33 @@ class Dataset:
         return isinstance(key, str) and self._search(key) is not None
 
     def index(self, columns: str | Sequence[str] | None = None) -> pa.Table:
-        """Some columns of the index, or all, with a row for each sample."""
+        """Read the index, which has a row for each sample.
+
+        Args:
+            columns: The name of a column, or several. By default all.
+
+        Returns:
+            A `pyarrow.Table`, in this dataset's order.
+
+        Example:
+            >>> sizes = shards.Dataset("data/photos").index(["key", "width", "height"])
+        """
         names = [columns] if isinstance(columns, str) else columns
         return self._view.columns(self.columns if names is None else list(names))
 
     def filter(self, condition: pc.Expression | Sequence[bool] | np.ndarray) -> "Dataset":
-        """A view of the samples that meet an Arrow expression over the index, or a mask."""
+        """Choose samples by the index, without reading any.
+
+        Args:
+            condition: An Arrow expression over the index's columns, or a boolean for each sample.
+
+        Returns:
+            A view of the samples that meet it. A view is a Dataset too.
+
+        Example:
+            >>> import pyarrow.compute as pc
+            >>> large = shards.Dataset("data/photos").filter(pc.field("width") >= 256)
+        """
         if isinstance(condition, pc.Expression):
             rows = meeting(condition, self._view.readable_columns, self._view.columns, len(self))
             return Dataset._of(self._view.take(rows))
@@ -157,7 +180,17 @@ class Dataset:
         return Dataset._of(self._view.take(np.flatnonzero(mask)))
 
     def take(self, rows: Iterable[int]) -> "Dataset":
-        """A view of these rows, in this order. Negative ones count from the end."""
+        """Choose samples by their row numbers.
+
+        Args:
+            rows: The numbers, which may repeat. Negative ones count from the end.
+
+        Returns:
+            A view of these rows, in this order.
+
+        Example:
+            >>> first_ten = shards.Dataset("data/photos").take(range(10))
+        """
         positions = np.asarray(list(rows) if isinstance(rows, Iterator | set) else rows)
         if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
             raise OptionError("take needs a list of row numbers, such as range(100).")
@@ -169,10 +202,20 @@ class Dataset:
     def join(
         self, table: Any, on: str = "key", *, missing: str = "raise", repeated: str = "raise"
     ) -> "Dataset":
-        """A view with more columns, from the table's rows that match by the column `on`.
+        """Add a table's columns to the index, in memory. `Editor.add_columns` stores them instead.
 
-        `missing` is "raise", "drop" or "null" for samples that have no row, and `repeated` is
-        "raise", "first" or "last" for those that have several.
+        Args:
+            table: An Arrow table, a DataFrame or a dict of columns.
+            on: The column by which its rows are matched to the samples.
+            missing: For samples that have no row: "raise", "drop" or "null".
+            repeated: For samples that have several rows: "raise", "first" or "last".
+
+        Returns:
+            A view with the table's other columns.
+
+        Example:
+            >>> photos = shards.Dataset("data/photos")
+            >>> rated = photos.join({"key": [photos[0]["__key__"]], "stars": [5]}, missing="null")
         """
         return Dataset._of(join(self._view, table, on, missing, repeated))
 
@@ -197,6 +240,7 @@ class Dataset:
             A view for each share. Every sample is in exactly one, in this dataset's order.
 
         Example:
+            >>> photos = shards.Dataset("data/photos")
             >>> train, val = photos.split([0.9, 0.1], stratify="cls")
         """
         return list(map(Dataset._of, splitting.split(self._view, shares, stratify, group, seed)))
@@ -212,6 +256,7 @@ class Dataset:
             For each sample, 1 / (the size of its class) ** power.
 
         Example:
+            >>> train = shards.Dataset("data/photos")
             >>> weights = train.class_weights("cls", power=0.5)
             >>> shards.Stream(train, batch_size=16, shuffle=True, weights=weights)
         """
@@ -227,15 +272,16 @@ class Dataset:
         """The samples decoded, for a notebook or for torch's samplers. A Stream is much faster.
 
         Args:
-            handlers: Crops, image specs such as "pil", or functions. These and the keywords are
-                those of `Stream.decode`. Random crops draw from Python's global generator.
+            handlers: Decoders, image specs such as "pil", or functions, as for `Stream.decode`.
+                Random ones draw from Python's global generator.
+            only, allow_pickle, masks: As for `Stream.decode`.
 
         Returns:
             A map-style torch dataset that takes a row, a key or a slice. A sample has its fields,
-            its main image also as "image", and its index columns.
+            its main files also as "image", "audio" and "video", and its index columns.
 
         Example:
-            >>> photos.decode("pil")[3]["image"].size
+            >>> shards.Dataset("data/photos").decode("pil")[3]["image"].size
         """
         from ..decode.decoded_dataset import DecodedDataset  # These import torch.
         from ..decode.decoder import Decoder, mask_fields
@@ -307,7 +353,17 @@ def meeting(
 
 
 def concat(datasets: Iterable[Dataset | Location]) -> Dataset:
-    """A view of several datasets, one after another."""
+    """Put datasets one after another, without copying them.
+
+    Args:
+        datasets: Datasets, paths or URLs.
+
+    Returns:
+        A view of them all.
+
+    Example:
+        >>> both = shards.concat(["data/photos", "data/drawings"])
+    """
     return Dataset._of(chain(views_of(datasets)))
 
 

@@ -44,7 +44,19 @@ class Crop(FileDecoder):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Crop):
-    """A random part, with a share of the area in `scale` and width / height in `ratio`."""
+    """Decodes a random part of an image to a uint8 RGB tensor [3, height, width].
+
+    The part is drawn as in torchvision, and only as much of a JPEG is decoded as it needs.
+
+    Args:
+        size: The side of the result, or its (height, width).
+        scale: The least and the greatest share of the image's area that the part has.
+        ratio: The least and the greatest width / height of the part.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=8, fields=("image", "cls"))
+        >>> batch = next(iter(stream.decode(shards.RandomResizedCrop(224))))
+    """
 
     size: int | Sequence[int]
     scale: tuple[float, float] = (0.08, 1.0)
@@ -73,9 +85,16 @@ class RandomResizedCrop(Crop):
 
 @dataclass(frozen=True)
 class CenterCrop(Crop):
-    """The middle `size` pixels, after scaling the shorter side to `resize`.
+    """Decodes the middle of an image to a uint8 RGB tensor [3, height, width].
 
-    Without `resize`, the image is scaled so that it just covers `size`.
+    Args:
+        size: The side of the result, or its (height, width).
+        resize: What the shorter side is scaled to first. By default, the image is scaled so that it
+            just covers `size`.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=8, fields=("image", "cls"))
+        >>> batch = next(iter(stream.decode(shards.CenterCrop(224, resize=256))))
     """
 
     size: int | Sequence[int]
@@ -94,7 +113,15 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class Resize(Crop):
-    """The whole image: stretched to (height, width), or with its shorter side at a number."""
+    """Decodes a whole image to a uint8 RGB tensor [3, height, width] of another size.
+
+    Args:
+        size: The (height, width) to stretch it to, or one number for its shorter side.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=8, fields=("image", "cls"))
+        >>> batch = next(iter(stream.decode(shards.Resize((64, 64)))))
+    """
 
     size: int | Sequence[int]
 
@@ -111,9 +138,18 @@ class Resize(Crop):
 
 @dataclass(frozen=True)
 class FitBucket(Crop):
-    """Scale to cover the sample's "__shape__" from AspectBuckets, and crop what sticks out.
+    """Decodes an image so that it covers its shape from AspectBuckets, and crops what sticks out.
 
-    It adds "original_size" (height, width) and "crop_offset" (top, left, in scaled pixels).
+    The result is a uint8 RGB tensor [3, height, width]. The sample also gains "original_size", as
+    (height, width), and "crop_offset", as (top, left) in scaled pixels.
+
+    Args:
+        random_crop: Whether to crop at a random place, and not in the middle.
+
+    Example:
+        >>> buckets = shards.AspectBuckets(area=128**2, step=16)
+        >>> stream = shards.Stream("data/photos", batch_size=4, buckets=buckets, fields=("image",))
+        >>> batch = next(iter(stream.decode(shards.FitBucket())))
     """
 
     _: KW_ONLY

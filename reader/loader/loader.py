@@ -98,11 +98,32 @@ class _Generator(torch.Generator):
 
 
 class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
-    """Runs a Stream in worker processes, and keeps the position. It takes DataLoader's options.
+    """A torch DataLoader that runs a Stream in worker processes, and keeps the position.
 
-    Each `iter()` starts the next epoch, unless `set_epoch`, `load_state_dict` or `skip` said
-    where to start. With `batch_multiplier`, a worker hands over that many batches at once, which
-    saves time on small ones and changes nothing else.
+    Each `iter(loader)` starts the next epoch, unless `set_epoch`, `load_state_dict` or `skip` has
+    said where to start. `len(loader)` is the number of steps in an epoch, on every rank.
+
+    Args:
+        dataset: The Stream.
+        num_workers: How many processes read and decode. With 0, this one does.
+        device: Where every tensor of a batch is delivered, such as "cuda". A batch is copied from
+            pinned memory while the step before it runs.
+        batch_multiplier: A worker hands over this many batches at once, which saves time on very
+            small ones and changes nothing else.
+        options: DataLoader's own, such as `prefetch_factor` and `persistent_workers`, but not those
+            that batch or shuffle.
+
+    Attributes:
+        is_pad: Whether the last batch only repeats a sample, to keep this rank in step.
+        skipped: How many samples `on_error="skip"` has left out on this rank.
+        repeated: How many samples this rank has repeated to fill batches.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=8, fields=("image", "cls"))
+        >>> stream = stream.decode(shards.CenterCrop(64))
+        >>> loader = shards.Loader(stream, num_workers=2, device="cpu")
+        >>> for batch in loader:
+        ...     images, labels = batch["image"], batch["cls"]
     """
 
     _start: Position
@@ -140,9 +161,9 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         except (TypeError, ValueError) as error:
             raise OptionError(f"Loader: {error}") from None
         self.collate_fn = None  # type: ignore[assignment]  # The Stream collates.
-        self.is_pad = False  # Whether the last batch only repeats a sample, to stay in step.
-        self.skipped = 0  # Samples that on_error="skip" left out on this rank.
-        self.repeated = 0  # Samples that this rank repeated to fill a batch.
+        self.is_pad = False
+        self.skipped = 0
+        self.repeated = 0
         self._recorder = StatsRecorder()
         self._iteration: object = None
         self._restored = False
@@ -157,18 +178,34 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
 
     @property
     def stats(self) -> Stats:
-        """How fast this rank is fed, and what holds it up."""
+        """A Stats, which says how fast this rank is fed, and what holds it up."""
         return self._recorder.stats()
 
     def set_epoch(self, epoch: int) -> None:
-        """Start this epoch next. A position that was restored within it is kept."""
+        """Choose the epoch that starts next. A position that was restored within it is kept.
+
+        Args:
+            epoch: Its number, from 0.
+
+        Example:
+            >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8, shuffle=True))
+            >>> loader.set_epoch(3)
+        """
         if whole("epoch", epoch, 0) != self.epoch or self._begun:
             self._move(
                 self._planner.at_epoch(self._position(), self._worker_id().layout, int(epoch))
             )
 
     def skip(self, steps: int) -> None:
-        """Jump over steps without reading them, also from inside the loop. Do so on every rank."""
+        """Jump over steps without reading them, also from inside the loop. Do so on every rank.
+
+        Args:
+            steps: How many. They may reach into later epochs.
+
+        Example:
+            >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8, shuffle=True))
+            >>> loader.skip(2)
+        """
         steps = whole("steps", steps, 0)
         layout, position = self._worker_id().layout, self._position()
         while steps > (left := self._planner.remaining(position, layout)):
@@ -186,7 +223,8 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
             weights: One for each source, as for `shards.mix`.
 
         Example:
-            >>> loader = shards.Loader(shards.Stream(shards.mix([photos, drawings]), batch_size=8))
+            >>> mixed = shards.mix(["data/photos", "data/drawings"])
+            >>> loader = shards.Loader(shards.Stream(mixed, batch_size=8))
             >>> loader.set_weights([0.2, 0.8])
         """
         shares, position = self._stream._schedule.mix_weights(weights), self._position()
@@ -194,12 +232,28 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         self._move(position)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches that the trainer has taken. It is equal on all ranks."""
+        """Give the position after the batches that the trainer has taken, to keep with the model.
+
+        Returns:
+            A small dict that JSON can hold. It is equal on all ranks, so any one may save it.
+
+        Example:
+            >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8, shuffle=True))
+            >>> state = loader.state_dict()
+        """
         shares = self._stream._worker.planner.weights
         return self._stream._schedule.state_of(self._position(), shares)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, which other ranks, workers or batch sizes may have stored."""
+        """Go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned, also on other ranks, workers or batch sizes.
+
+        Example:
+            >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8, shuffle=True))
+            >>> loader.load_state_dict(loader.state_dict())
+        """
         position, shares = self._stream._schedule.position_of(state)
         self._stream = self._stream._with_mix_weights(shares)
         self._move(position)

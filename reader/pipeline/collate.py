@@ -50,10 +50,19 @@ def as_columns(samples: Sequence[Any]) -> Any:
 
 
 def pad_collate(samples: Sequence[Any], value: float = 0) -> Any:
-    """Collate, padding arrays at the end of each axis to the largest in the batch.
+    """Collate samples, and pad their arrays at the end of each axis to the largest in the batch.
 
-    Each array field gets a `<field>_mask` that is true where there is data. It has the field's
-    shape, but for an image's channels: [B, H, W] for [B, C, H, W] or [B, H, W, C].
+    Args:
+        samples: The samples of one batch.
+        value: What to pad with. Set it with `functools.partial`.
+
+    Returns:
+        The batch, with a `<field>_mask` for each array field that is true where there is data. It
+        has the field's shape, but for an image's channels: [B, H, W] for [B, C, H, W].
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=4, collate=shards.pad_collate)
+        >>> batch = next(iter(stream.decode("torchrgb8")))
     """
 
     def column(name: Any, values: list[Any]) -> dict[Any, Any]:

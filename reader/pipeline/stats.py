@@ -47,15 +47,30 @@ class UsageMeter:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """This rank's figures since its Loader was made. Time counts only within an epoch."""
+    """This rank's figures since its Loader was made. Time counts only within an epoch.
+
+    Attributes:
+        samples: How many were delivered.
+        samples_per_second: Over the time of both waiting and training.
+        bytes_fetched: The bytes of blocks that came from storage.
+        cache_hits: The blocks that came from the disk cache.
+        retries: The requests that were tried again.
+        wait_share: The share of the time that the trainer spent waiting for a batch.
+        held_up_by: "fetching" or "decoding" if that share is over a twentieth, and else None.
+
+    Example:
+        >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8))
+        >>> batches = list(loader)
+        >>> loader.stats.held_up_by
+    """
 
     samples: int
     samples_per_second: float
     bytes_fetched: int
-    cache_hits: int  # Blocks that came from the disk cache.
+    cache_hits: int
     retries: int
-    wait_share: float  # Of the time, how much the trainer spent waiting for a batch.
-    held_up_by: str | None  # "fetching" or "decoding", if it waited over a twentieth of the time.
+    wait_share: float
+    held_up_by: str | None
 
 
 class StatsRecorder:

@@ -18,11 +18,23 @@ _LONGEST_SEQUENCE = 1 << 24
 
 @dataclass(frozen=True, kw_only=True)
 class Buckets:
-    """Batches of similar sizes, in which count times the largest of each `by` column fits `budget`.
+    """Makes batches of samples with similar sizes, for `Stream(buckets=...)`.
 
-    `edges` keeps samples on different sides of a boundary apart. It has a step or a list of
-    boundaries for each column of `by`, or is a dict of those, which may name more columns.
-    `oversize` says what becomes of a sample over the budget: "alone", "drop" or "raise".
+    A batch's count of samples, times the largest value of each `by` column in it, stays within the
+    budget. So the budget is the size of the padded batch.
+
+    Args:
+        by: One, two or three index columns, such as "duration" or ("height", "width").
+        budget: In the unit of their product, such as seconds or pixels.
+        max_batch_size: The most samples in a batch.
+        edges: Boundaries that no batch crosses. Give a step such as 32, or a step or a list for
+            each column of `by`, or a dict of those, which may name other columns too.
+        oversize: What becomes of a sample that is over the budget by itself: "alone" gives it a
+            batch of its own, "drop" leaves it out, and "raise" refuses it.
+
+    Example:
+        >>> buckets = shards.Buckets(by="duration", budget=200)
+        >>> stream = shards.Stream("data/speech", buckets=buckets, shuffle=True)
     """
 
     by: str | Sequence[str] = ("height", "width")
@@ -63,7 +75,8 @@ class Pack:
         by: The index column that holds their number.
 
     Example:
-        >>> shards.Stream("data/web", batch_size=8, shuffle=True, pack=shards.Pack(length=2048))
+        >>> pack = shards.Pack(length=2048)
+        >>> stream = shards.Stream("data/web", batch_size=8, shuffle=True, pack=pack)
     """
 
     length: int
@@ -85,9 +98,19 @@ class Pack:
 
 @dataclass(frozen=True, kw_only=True)
 class AspectBuckets:
-    """Batches of one shape: sides that are multiples of `step`, with at most `area` pixels.
+    """Makes batches whose images share one shape, for `Stream(buckets=...)` with a `batch_size`.
 
-    A sample gets the "__shape__" whose aspect ratio is closest to its own. See FitBucket.
+    Each sample gets the "__shape__" whose aspect ratio is closest to its own, and FitBucket decodes
+    its image to that.
+
+    Args:
+        area: The most pixels that a shape has.
+        step: Both sides of a shape are multiples of this.
+        max_ratio: The most that a shape's longer side may be, over its shorter side.
+
+    Example:
+        >>> buckets = shards.AspectBuckets(area=512**2, step=64)
+        >>> stream = shards.Stream("data/photos", batch_size=4, buckets=buckets, shuffle=True)
     """
 
     area: int = 1024**2

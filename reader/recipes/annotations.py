@@ -69,9 +69,19 @@ def require_annotations(dataset: Dataset) -> None:
 
 
 def coco_ground_truth(dataset: Source) -> Any:
-    """A pycocotools `COCO` of a dataset's annotations. It decodes no image.
+    """Gather a detection dataset's annotations for pycocotools, without decoding an image.
 
-    If only some image ids are numbers all become text, because pycocotools sorts them.
+    If only some image ids are numbers, all become text, because pycocotools sorts them.
+
+    Args:
+        dataset: A Dataset, a path or URL, or a list of them.
+
+    Returns:
+        A `pycocotools.coco.COCO`, for `COCOeval`.
+
+    Example:
+        >>> from shards.reader.recipes import coco_ground_truth
+        >>> image_ids = coco_ground_truth("data/coco/val").getImgIds()
     """
     coco = vision("pycocotools.coco").COCO()
     dataset = open_source(dataset)

@@ -29,11 +29,30 @@ _registered: dict[str, Recipe] = {}
 def build_loader(
     recipe: str, source: Source, *, mode: str = "train", **options: Any
 ) -> RecipeLoader:
-    """A Loader that runs a recipe on a Dataset, a URL or a list of them."""
+    """Build a whole training pipeline in one call.
+
+    Args:
+        recipe: "classification", "generative", "ssd", "maskrcnn", "tables", or a registered name.
+        source: A Dataset, a path or URL, or a list of them.
+        mode: "train" shuffles and augments. "eval" and "infer" do neither.
+        options: Those that all recipes share, such as `batch_size`, and the recipe's own.
+
+    Returns:
+        A Loader. Its `num_samples` is the size of an epoch over all ranks, and its `left_out`
+        counts the samples that the recipe does not use.
+
+    Example:
+        >>> from shards.reader.recipes import build_loader
+        >>> loader = build_loader("classification", "data/photos", batch_size=8, image_size=64)
+    """
     function = _recipe(recipe)
     choice("mode", mode, MODES)
     _check(recipe, function, options)
-    shared = Shared(**{name: options.pop(name) for name in _SHARED if name in options})
+    names = _SHARED.keys() & options.keys()
+    # Recipes could have an option `device` before loaders had one, and it stays theirs.
+    if any(n == "device" or p.kind is p.VAR_KEYWORD for n, p in _own(function).items()):
+        names -= {"device"}
+    shared = Shared(**{name: options.pop(name) for name in names})
     job = Job(open_source(source), mode, shared)
     stream = function(job, **options)
     if not isinstance(stream, Stream) or job._streamed is None:
@@ -45,6 +64,18 @@ def register(name: str) -> Callable[[R], R]:
     """A decorator that adds a recipe: a function from a Job and its own options to a Stream.
 
     A later function of the same name replaces it, as when a notebook cell runs again.
+
+    Args:
+        name: What `build_loader` and config files will call the recipe.
+
+    Returns:
+        The decorator, which returns the function as it is.
+
+    Example:
+        >>> from shards.reader.recipes import register
+        >>> @register("squares")
+        ... def squares(job, *, size=64):
+        ...     return job.stream(fields=("image",)).decode(shards.CenterCrop(size))
     """
     if not isinstance(name, str):
         raise OptionError('register takes the name of the recipe: @register("mine").')
@@ -52,7 +83,9 @@ def register(name: str) -> Callable[[R], R]:
         raise OptionError(f"{name!r} is a built-in recipe. Choose another name.")
 
     def add(function: R) -> R:
-        if taken := [option for option in _own(function) if option in (*_SHARED, "mode")]:
+        if taken := [
+            option for option in _own(function) if option in {*_SHARED, "mode"} - {"device"}
+        ]:
             raise OptionError(
                 f"Every recipe has the option {taken[0]!r}. Leave it out of {name!r}."
             )

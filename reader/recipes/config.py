@@ -21,9 +21,19 @@ _BATCH_SIZES = {"batch_size", "global_batch_size"}
 def loader_from_config(
     path: str | os.PathLike[str], *, mode: str = "train", **options: Any
 ) -> RecipeLoader:
-    """The loader that a file describes, on its `train` source or, in other modes, on `val`.
+    """Build the loader that a TOML file describes.
 
-    Keywords override the file's `[options.<mode>]`, which override its `[options]`.
+    Args:
+        path: The file. It names a `recipe`, the sources `train` and `val`, and `[options]`.
+        mode: "train" reads the source `train`. "eval" and "infer" read `val`.
+        options: These override the file's `[options.<mode>]`, which override its `[options]`.
+
+    Returns:
+        A Loader, as from `build_loader`.
+
+    Example:
+        >>> from shards.reader.recipes import loader_from_config
+        >>> loader = loader_from_config("train.toml", mode="eval", batch_size=8)
     """
     choice("mode", mode, MODES)
     file = Path(path).expanduser()

@@ -69,9 +69,17 @@ class Shared:
 
 
 class Job:
-    """A recipe's first argument. The recipe adds its stages to `stream()` and returns the result.
+    """A recipe's first argument. The recipe adds its stages to `stream()`, and returns the result.
 
-    What it puts in `attributes` becomes attributes of the loader.
+    Attributes:
+        dataset: The data, as a Dataset.
+        mode: "train", "eval" or "infer".
+        attributes: A dict whose entries become attributes of the loader.
+
+    Example:
+        >>> def thumbnails(job):
+        ...     job.attributes["side"] = 32
+        ...     return job.stream(fields=("image", "cls")).decode(shards.Resize((32, 32)))
     """
 
     def __init__(self, dataset: Dataset, mode: str, shared: Shared) -> None:
@@ -85,11 +93,21 @@ class Job:
 
     @property
     def training(self) -> bool:
-        """Whether to augment."""
+        """Whether the mode is "train", in which a recipe should augment."""
         return self.mode == "train"
 
     def keep(self, condition: pc.Expression | Sequence[bool] | np.ndarray, others: str) -> None:
-        """Narrow `dataset` as its `filter` does. `loader.left_out[others]` counts the rest."""
+        """Narrow `dataset` to some samples, and count the others. Call it before `stream`.
+
+        Args:
+            condition: An Arrow expression or a boolean for each sample, as for `Dataset.filter`.
+            others: Why the rest are left out. `loader.left_out[others]` has their number.
+
+        Example:
+            >>> def large_photos(job):
+            ...     job.keep(pc.field("width") >= 256, "too small")
+            ...     return job.stream()
+        """
         kept = self.dataset.filter(condition)
         count = len(self.dataset) - len(kept)
         self._left_out[others] = self._left_out.get(others, 0) + count
@@ -106,7 +124,20 @@ class Job:
         collate: Callable[[list[Any]], Any] | None = None,
         buckets: Buckets | None = None,
     ) -> Stream:
-        """A Stream of `dataset` with the shared options. `buckets` replaces the batch size."""
+        """Make a Stream of `dataset` with the options that all recipes share.
+
+        Args:
+            fields: The fields and index columns to deliver, as for a Stream.
+            collate: A function from a list of samples to a batch.
+            buckets: Buckets, which take the place of the batch size.
+
+        Returns:
+            The Stream, to which the recipe adds its stages.
+
+        Example:
+            >>> def captions(job):
+            ...     return job.stream(fields=("txt",)).decode()
+        """
         shared = self._shared
         self._batch_size = None if isinstance(buckets, Buckets) else shared.batch_size_per_rank()
         self._streamed = len(self.dataset)

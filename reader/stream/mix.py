@@ -25,11 +25,22 @@ class Mix:
 
 
 def mix(datasets: Iterable[Dataset | Location], weights: Sequence[float] | None = None) -> Mix:
-    """Draw samples from datasets in the shares of `weights`, by default those of their sizes.
+    """Draw samples from several datasets in set shares.
 
-    An epoch has as many samples as all of them together. A sample's "__source__" is the number
-    of its dataset, and each dataset runs through all its samples before it repeats one. In a
-    packed stream, the shares and the sizes count tokens.
+    An epoch has as many samples as all of them together. Each dataset runs through all its samples
+    before it repeats one, and a sample's "__source__" is the number of its dataset.
+
+    Args:
+        datasets: Datasets, paths or URLs.
+        weights: A number for each. By default the shares are those of the datasets' sizes. In a
+            packed stream, shares and sizes count tokens.
+
+    Returns:
+        A source for a Stream.
+
+    Example:
+        >>> mixed = shards.mix(["data/photos", "data/drawings"], weights=[3, 1])
+        >>> stream = shards.Stream(mixed, batch_size=16, shuffle=True)
     """
     views = views_of(datasets)
     shares = shares_of(map(len, views) if weights is None else weights, len(views))

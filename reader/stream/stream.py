@@ -39,10 +39,41 @@ _log = logging.getLogger("shards")
 
 
 class Stream(IterableDataset[Any]):
-    """This rank's share of a dataset, a URL or a mix. docs/streaming.md explains each keyword.
+    """This rank's share of a dataset, as batches in a planned order.
 
-    Give it to a Loader. Iterated by itself or by a plain DataLoader with `batch_size=None`,
-    it gives the epoch that `set_epoch` chose.
+    Give it to a Loader. Iterated by itself, or by a plain DataLoader with `batch_size=None`, it
+    gives the epoch that `set_epoch` chose. `len(stream)` is the number of steps in an epoch.
+
+    Args:
+        source: A Dataset, a path or URL, or what `shards.mix` returns.
+        batch_size: The samples in each rank's batch. With neither this nor `buckets`, the stream
+            gives single samples.
+        buckets: Buckets or AspectBuckets, for batches of similar samples.
+        shuffle: Whether to shuffle the blocks, and then the samples within a window.
+        seed: The order and all random transforms follow from it. Give every rank the same.
+        window: How many uncompressed bytes each worker shuffles at once. It sets their memory.
+        drop_last: Whether to give only full batches. Less than one batch for each rank is left out,
+            and other samples in each epoch. A batch that loses a sample is filled with a repeat.
+        pad: Whether a rank that has run out of samples repeats one, so that all take equal steps.
+        steps_per_epoch: Makes epochs of this length, which run on from one pass to the next.
+        fields: The stored fields and index columns to deliver. By default, all stored fields.
+            "image", "audio" and "video" are a sample's main file, whichever extension it has, and
+            "images", "audios" and "videos" are its lists.
+        columns: A table's or the index's columns as tensors: a list of names, or a dict from each
+            entry of the batch to one name or several. Then only fields that `fields` names come.
+        fill: What stands for a null in `columns`: one value, or a dict of them by column or entry.
+        weights: How often each sample comes: the name of a column, or a number for each sample.
+        pack: A Pack, which makes the samples sequences of tokens.
+        rank, world_size: The data-parallel rank and the number of ranks. By default they come from
+            the process group, or from the variables of torchrun, MPI or Slurm.
+        collate: A function from a list of samples to a batch. By default, numbers and arrays are
+            stacked into tensors, and all else is a list.
+        on_error: "raise", or "skip" to leave out and log a sample that fails to decode or to be
+            transformed. Storage errors and damaged blocks are never skipped.
+
+    Example:
+        >>> stream = shards.Stream("data/photos", batch_size=8, shuffle=True)
+        >>> batch = next(iter(stream.decode(shards.RandomResizedCrop(224))))
     """
 
     def __init__(
@@ -109,7 +140,15 @@ class Stream(IterableDataset[Any]):
         self._epoch: SharedValue[int] = SharedValue(int, 0)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that iterating gives, also in persistent workers."""
+        """Choose the epoch that iterating gives, also in persistent workers. A Loader has its own.
+
+        Args:
+            epoch: Its number, from 0.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", batch_size=8, shuffle=True)
+            >>> stream.set_epoch(3)
+        """
         frameworks.refuse_second_split(self._rank)
         self._epoch.put(whole("epoch", epoch, 0))
         if self._worker.planner.packer is not None and get_worker_info() is None:
@@ -153,11 +192,18 @@ class Stream(IterableDataset[Any]):
         allow_pickle: bool = False,
         masks: str | Collection[str] | None = None,
     ) -> Self:
-        """Decode fields by their extension. Values that are not bytes always pass through.
+        """Decode each field by its extension. Values that are not bytes pass through.
+
+        Text, numbers, JSON and arrays need no handler. Images, sounds and videos stay bytes unless
+        they are given one.
 
         Args:
-            handlers: Crops, webdataset's image specs such as "rgb8", or functions of a field's
-                name and bytes. `pre`, `post`, `only`, `partial` and `handler` are webdataset's.
+            handlers: Crops, Audio, Clip, webdataset's image specs such as "pil" or "rgb8", or
+                functions of a field's name and bytes that return None for other fields.
+            pre, post: As in webdataset, handlers that take the place of its first and last ones.
+            only: The names of the fields to decode. By default all.
+            partial: Accepted for webdataset's sake, and changes nothing.
+            handler: What webdataset calls with an exception. `on_error` is usually simpler.
             allow_pickle: Whether to decode pickles, which can run code.
             masks: The fields whose pixels are labels, by default those that the dataset's metadata
                 lists. A crop cuts them as it cuts the image, and gives int64 [height, width].
@@ -166,7 +212,8 @@ class Stream(IterableDataset[Any]):
             A new Stream.
 
         Example:
-            >>> stream.decode(shards.RandomResizedCrop(512), masks="seg.png")
+            >>> stream = shards.Stream("data/photos", batch_size=8, fields=("image", "txt"))
+            >>> stream = stream.decode(shards.RandomResizedCrop(224))
         """
         reader = self._worker.reader
         fields = None if self._worker.pipeline.stages else reader.field_names
@@ -190,31 +237,116 @@ class Stream(IterableDataset[Any]):
         return self._with(self._worker.pipeline.then(stage))
 
     def map(self, f: Callable[[Any], Any], handler: ErrorHandler = reraise_exception) -> Self:
-        """Replace each sample by f(sample), or leave it out if that is None."""
+        """Replace each sample by what a function makes of it.
+
+        Args:
+            f: Takes a sample, and returns the new one, or None to leave it out. The global random
+                generators are seeded for each sample.
+            handler: What webdataset calls with an exception. `on_error` is usually simpler.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.map(lambda sample: sample | {"letters": len(sample["txt"])})
+        """
         return self._then(filters.map(f, handler=handler))
 
     def map_dict(self, handler: ErrorHandler = reraise_exception, **functions: Any) -> Self:
-        """Apply a function to each named field."""
+        """Apply a function to each of some fields.
+
+        Args:
+            handler: What webdataset calls with an exception. `on_error` is usually simpler.
+            functions: A function under the name of each field to change.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.map_dict(txt=str.upper)
+        """
         return self._then(filters.map_dict(handler=handler, **functions))
 
     def select(self, predicate: Callable[[Any], Any]) -> Self:
-        """Keep the samples that meet a predicate. `Dataset.filter` does so without reading them."""
+        """Keep only some samples, which shortens their batches.
+
+        `Dataset.filter` keeps the batches full, and does not read the other samples.
+
+        Args:
+            predicate: Takes a sample, and returns whether to keep it.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.select(lambda sample: "red" in sample["txt"])
+        """
         return self._then(filters.select(predicate))
 
     def rename(self, **names: Any) -> Self:
-        """Rename fields: new="old", or new="jpg;png" for the first that is there."""
+        """Rename fields.
+
+        Args:
+            names: Such as `new="old"`, or `new="jpg;png"` for the first of those that is there.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.rename(label="cls")
+        """
         return self._regrouped(filters.rename, **names)
 
     def to_tuple(self, *names: str, **options: Any) -> Self:
-        """Turn each sample into a tuple of these fields."""
+        """Turn each sample into a tuple, so that a batch is a tuple too.
+
+        Args:
+            names: The field for each place. "jpg;png" means the first of those that is there.
+            options: Those of webdataset's `to_tuple`, such as `missing_is_error`.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> text, label = next(iter(stream.to_tuple("txt", "cls")))
+        """
         return self._regrouped(filters.to_tuple, *names, **options)
 
     def map_tuple(self, *functions: Any, handler: ErrorHandler = reraise_exception) -> Self:
-        """Apply one function to each place of a tuple. None leaves a place as it is."""
+        """Apply a function to each place of a sample that is a tuple.
+
+        Args:
+            functions: One for each place. None leaves a place as it is.
+            handler: What webdataset calls with an exception. `on_error` is usually simpler.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.to_tuple("txt", "cls").map_tuple(str.upper, None)
+        """
         return self._then(filters.map_tuple(*functions, handler=handler))
 
     def compose(self, *stages: SampleStage) -> Self:
-        """Add stages: functions from one iterator of samples to another, run once a batch."""
+        """Add stages in webdataset's own form.
+
+        Args:
+            stages: Functions from one iterator of samples to another, which are run once for each
+                batch. A stage gives at most one sample for each that it takes.
+
+        Returns:
+            A new Stream.
+
+        Example:
+            >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
+            >>> stream = stream.compose(lambda samples: (s for s in samples if s["cls"] > 0))
+        """
         stream = self
         for stage in stages:
             stream = stream._then(stage)

@@ -23,8 +23,8 @@ def commit(dst: Location, *, storage_options: Mapping[str, Any] | None = None) -
 
     Example:
         >>> for i in range(2):
-        ...     shards.convert("photos", "data/photos", part=(i, 2))
-        >>> shards.commit("data/photos")
+        ...     shards.convert("photos", "data/halves", part=(i, 2))
+        >>> shards.commit("data/halves")
     """
     root = open_storage(dst, storage_options)
     written = parts.reports_in(root, parts.PART, parts.Report)

@@ -42,8 +42,8 @@ class Editor:
 
     Example:
         >>> with shards.Editor("data/photos") as edit:
-        ...     edit.add_columns({"key": ["cats/001", "dogs/007"], "score": [0.9, 0.1]})
-        ...     edit.delete(pyarrow.compute.field("score") < 0.5)
+        ...     edit.add_columns({"key": ["bars/0000", "dots/0037"], "score": [0.9, 0.1]})
+        ...     edit.delete(pc.field("score") < 0.5)
         ...     edit.metadata["licence"] = "CC-BY-4.0"
     """
 
@@ -76,7 +76,8 @@ class Editor:
             replace: Whether columns that exist already may be replaced, with all their values.
 
         Example:
-            >>> edit.add_columns({"cls": [0, 1], "animal": ["cat", "dog"]}, on="cls")
+            >>> with shards.Editor("data/photos") as edit:
+            ...     edit.add_columns({"key": ["bars/0000"], "checked": [True]})
         """
         self._check_open()
         table = table_of(table, on)
@@ -111,12 +112,13 @@ class Editor:
         Args:
             key: The sample's key.
             fields: New values, as for `Writer.write`. The sample keeps its other fields, and loses
-                those given as None. "image" stands for its main image. The index's `cls`, `width`
-                and `height` follow.
+                those given as None. "image", "audio" and "video" stand for its main files. The
+                index columns that come from fields, such as `cls` and `duration`, follow.
             columns: New values for index columns that exist, in their types.
 
         Example:
-            >>> edit.update("cats/001", {"txt": "a cat on a wall"}, columns={"score": 0.9})
+            >>> with shards.Editor("data/photos") as edit:
+            ...     edit.update("bars/0000", {"txt": "three red bars"})
         """
         self._check_open()
         if not isinstance(fields or {}, Mapping) or not isinstance(columns or {}, Mapping):
@@ -139,6 +141,11 @@ class Editor:
         }
         for name, cell in cells.items():
             self._cells.setdefault(name, {})[row] = cell
+            if name not in self._columns:  # The dataset's first sound, video or list.
+                self._columns[name] = None
+                self._changes.columns[name] = pa.chunked_array(
+                    [pa.nulls(len(self._deleted), cell.type)]
+                )
         if changed:
             self._changes.samples.setdefault(row, {"__key__": key}).update(changed)
             self._fields.update(name for name, data in changed.items() if data is not None)
@@ -158,8 +165,8 @@ class Editor:
             How many samples are removed.
 
         Example:
-            >>> edit.delete(["cats/001", "cats/002"])
-            2
+            >>> with shards.Editor("data/photos") as edit:
+            ...     count = edit.delete(["bars/0000"])
         """
         self._check_open()
         self._check_ours()
@@ -180,7 +187,8 @@ class Editor:
             names: The columns and fields.
 
         Example:
-            >>> edit.drop("old_score", "latent.npy")
+            >>> with shards.Editor("data/speech") as edit:
+            ...     edit.drop("channels", "sample_rate")
         """
         self._check_open()
         for name in names:
@@ -215,7 +223,7 @@ class Editor:
 
         Example:
             >>> edit = shards.Editor("data/photos")
-            >>> edit.drop("old_score")
+            >>> edit.metadata["licence"] = "CC-BY-4.0"
             >>> edit.close()
         """
         if self._state == "closed":

@@ -167,3 +167,51 @@ def test_a_packed_state_goes_on_as_it_did(split):
     assert [[b["labels"].tolist() for b in epoch] for epoch in two_epochs(resumed)] == stored[
         "labels"
     ]
+
+
+def test_sounds_videos_and_lists_give_their_files_and_columns():
+    dataset = shards.Dataset(V1.parent / "recordings")
+    assert damage(V1.parent / "recordings") == []
+    assert dataset.index(["duration", "frames", "image_count"]).take([1, 6]).to_pylist() == [
+        {"duration": 0.02, "frames": None, "image_count": 1},
+        {"duration": 0.2, "frames": 6, "image_count": 0},
+    ]
+    decoded = dataset.decode("rgb8", shards.Audio(8000), shards.Clip(2, 1, None))
+    assert [image.shape[1] for image in decoded[2]["images"]] == [1, 2]
+    assert (decoded[2]["audio"].shape, decoded[6]["video"].shape) == ((240,), (2, 3, 16, 16))
+
+
+def stretches():
+    data, buckets = (
+        shards.Dataset(V1.parent / "recordings"),
+        shards.Buckets(by="duration", budget=0.1),
+    )
+    stream = shards.Stream(data.take(range(6)), buckets=buckets, shuffle=True, fields="audio")
+    stream = stream.decode(shards.Audio(8000, seconds=0.001))
+    return shards.Loader(stream.map_batch(lambda batch: (batch["audio"] * 32768).int().tolist()))
+
+
+def test_a_state_of_bucketed_stretches_goes_on_as_it_did():
+    stored = json.loads((V1.parent / "stretches.json").read_text())
+    resumed = stretches()
+    resumed.load_state_dict(stored["state"])
+    assert two_epochs(resumed) == stored["batches"]
+
+
+@pytest.mark.parametrize("name", ["columns", "new weights"])
+def test_a_state_of_columns_or_of_changed_shares_goes_on_as_it_did(name):
+    stored = json.loads((V1.parent / "columns-and-shares.json").read_text())[name]
+    resumed = keyed(name)
+    resumed.load_state_dict(stored["state"])
+    assert two_epochs(resumed) == stored["batches"]
+
+
+def keyed(name):
+    if name == "columns":
+        stream = shards.Stream(
+            V1.parent / "columnar-parquet", batch_size=1, shuffle=True, columns=["x"]
+        )
+    else:
+        source, options = STREAMS["mix"](shards.Dataset(V1 / "written"))
+        stream = shards.Stream(source, shuffle=True, **options)
+    return shards.Loader(stream.map_batch(lambda batch: list(batch["__key__"])))

@@ -1,11 +1,14 @@
 """The manual's code runs, its links lead somewhere, and it names everything that is public."""
 
+import doctest
+import inspect
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 
+import pyarrow.compute as pc
 import pytest
 import torch
 import typer
@@ -14,13 +17,17 @@ import webdataset as wds
 import shards
 from shards.cli import app
 from shards.cli.demo.drawing import draw_set
-from shards.reader.frameworks import LoaderHooks
 from shards.reader.recipes import building, loader_from_config
 from tests.support.common import ROOT, image_bytes, require
 from tests.support.recipes import scenes, thing
+from tests.support.recordings import tone, video
 from tests.support.sources import lay_out
+from tools import reference
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path.stem: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 # Their commands name published datasets, so only the options are checked.
 ABOUT_SOURCES = {"converting", "image-sets", "table-structure", "tables", "tars-and-export"}
 
@@ -39,6 +46,18 @@ def examples(tmp_path_factory, s3_server):
     lay_out(folder / "books", {f"{n}.txt": f"Chapter {n}\n\nThe end." for n in range(9)})
     pairs = [f"{kind}/{n}.png" for kind in ("images", "masks") for n in range(4)]
     lay_out(folder / "scenes", dict.fromkeys(pairs, image_bytes()))
+    speech = {f"{n}.wav": tone(1 + n / 4) for n in range(8)} | {
+        f"{n}.txt": "a tone" for n in range(8)
+    }
+    shards.convert(lay_out(folder / "speech", speech), folder / "data/speech", workers=1)
+    clips = {
+        f"{name}/{n}.mp4": video("mp4", "-g", "12") for name in ("run", "swim") for n in (1, 2)
+    }
+    shards.convert(lay_out(folder / "videos", clips), folder / "data/actions", workers=1)
+    chats = [{"messages": [], "images": ["a.png", "b.png"][: 1 + n]} for n in (0, 1)]
+    lay_out(folder / "chats", {"chats.json": chats, "a.png": image_bytes(), "b.png": image_bytes()})
+    shutil.copytree(ROOT / "tests/stored/tokens", folder / "data/web")
+    lay_out(folder, {"train.toml": 'recipe = "generative"\nval = "data/val"'})
     (folder / "tars").mkdir()
     with wds.ShardWriter(f"{folder}/tars/train-%03d.tar", maxcount=10, verbose=0) as sink:
         for n in range(40):
@@ -71,8 +90,13 @@ def left_to_the_reader(page):
         from tests.support.tokenizers import tiny_tokenizer  # It imports transformers.
 
         tiny_tokenizer("my-model")
-    if page == "converting":
-        shutil.rmtree("data/photos")
+    made = {
+        "converting": ["photos"],
+        "first-steps": ["photos"],
+        "sound-and-video": ["speech", "actions"],
+    }
+    for name in made.get(page, ()):
+        shutil.rmtree(f"data/{name}")
     return {
         "train_step": lambda images, labels: None,
         "model": lambda images, *targets: torch.zeros(len(images), 4),
@@ -81,7 +105,7 @@ def left_to_the_reader(page):
 
 
 def run_commands(page, text):
-    if page not in ABOUT_SOURCES and not text.startswith("make"):
+    if page not in ABOUT_SOURCES and not text.startswith(("make", "pip", "torchrun")):
         text = re.sub(r"^shards ", f"{shlex.quote(sys.executable)} -m shards ", text, flags=re.M)
         done = subprocess.run(["sh", "-ec", text], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -127,17 +151,34 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path
 
 
-def test_the_reference_has_every_public_name():
-    text = PAGES["reference"].read_text()
-    names = [*shards.__all__, *(f"shards {name}" for name in typer.main.get_command(app).commands)]
-    for kind in (
-        shards.Dataset,
-        shards.Stream,
-        shards.Loader,
-        LoaderHooks,
-        shards.Writer,
-        shards.Editor,
-    ):
-        names += [name for name in vars(kind) if name[0] != "_"]
-    for_frameworks = {"sampler", "use_stateful_dataloader"}
-    assert {name for name in names if f"`{name}" not in text} == for_frameworks
+def test_the_reference_is_what_the_docstrings_give():
+    assert PAGES["reference"].read_text() == reference.page(), "Run `make reference`."
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"([\w-]+)\.md", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(PAGES.keys() - {"README", "CHANGELOG"})
+
+
+CALLED = {name: each for name, each in reference.everything() if callable(each)}
+
+
+@pytest.mark.parametrize("name", CALLED)
+def test_a_docstring_has_each_argument_the_result_and_an_example_that_runs(name, workplace):
+    _, sections = reference.parts(inspect.getdoc(CALLED[name]))
+    described = reference.entries(sections.get("Args", "") or sections.get("Attributes", ""))
+    names = {word for title, _ in described for word in title.split(", ")}
+    if not issubclass(CALLED[name] if inspect.isclass(CALLED[name]) else object, Exception):
+        signature = inspect.signature(CALLED[name])
+        assert name == "Job" or names >= signature.parameters.keys() - {"self"}
+        assert (
+            "Returns" in sections
+            or inspect.isclass(CALLED[name])
+            or not signature.return_annotation
+        )
+    examples = doctest.DocTestParser().get_examples(sections["Example"])
+    exec(
+        compile("".join(each.source for each in examples), name, "exec"),
+        {"shards": shards, "pc": pc},
+    )
+    assert examples

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
 import wave
 from html.parser import HTMLParser
 from pathlib import Path
@@ -29,6 +30,7 @@ from shards.cli.preview.gathering import choose
 from shards.errors import ConflictError, CorruptError, OptionError
 from shards.storage.s3 import S3Storage
 from tests.support.common import ROOT, image_bytes, numbered, require
+from tests.support.recordings import ffmpeg, sound, tone
 
 BLUE = (0, 0, 160)
 
@@ -314,7 +316,7 @@ def test_samples_without_images_and_no_torch_or_pickle(tmp_path, write, page):
         "npy": np.arange(6, dtype=np.float32).reshape(2, 3),
         "npz": {"tokens": np.arange(500)},
         "wav": sound.getvalue(),
-        "flac": b"fLaC\0\0\0\x22" + bytes(2000),
+        "bin": b"fLaC\0\0\0\x22" + bytes(2000),
         "objects.npy": objects.getvalue(),
         **dict.fromkeys(("pkl", "pth"), pickle.dumps(trap)),
     }
@@ -326,8 +328,40 @@ def test_samples_without_images_and_no_torch_or_pickle(tmp_path, write, page):
     expected = ["Zürich", "[1, null]", "float32 [2, 3], 0 to 5", "int64 [500], 0 to 499"]
     for text in [*expected, "1.50 s, 8,000 Hz, 1 channel", "66 4c 61 43", "2.0 kB", "word word"]:
         assert text in document.text
-    assert len(document.find("trace")) == 2 and page.stat().st_size < 20_000
+    assert len(document.find("trace")) == 2 and page.stat().st_size < 30_000
     assert document.text.count("not opened") == 3 and not trap.path.exists()
+
+
+def test_sounds_play_and_videos_show_their_frames_in_a_browser(write, preview, page, chromium, web):
+    blue = ffmpeg("-f", "lavfi", "-i", "color=0x0000a0:s=160x90:d=1", "blue.mp4")
+    samples = [{"m4a": sound("m4a"), "mp4": blue}, {"m4a": tone(40, 800), "mp4": b""}]
+    document = preview(write(samples))
+    assert "4.00 s, 48,000 Hz, 2 channels" in document.text and "first 30 s play" in document.text
+    assert "1.00 s, 25 frames at 25 fps" in document.text and "is empty" in document.text
+    # The page has no script, so another one frames it, plays its sounds and reports.
+    (page.parent / "player.html").write_text(
+        """<body><iframe src="page.html" width="980" height="700" onload="play(this)"></iframe>
+        <img src="wait" alt=""><script>
+        async function play(frame) {
+          for (const sound of frame.contentDocument.querySelectorAll("audio")) {
+            await sound.play();
+            document.body.append(`played ${Math.round(sound.duration)};`);
+          }
+          fetch("done");
+        }</script></body>"""
+    )
+    done = threading.Event()  # The browser reports once the page has loaded, so hold that up.
+
+    def hold(handler):
+        done.set() if handler.path == "/done" else done.wait(20 * (handler.path == "/wait"))
+
+    web.intercept = hold
+    played, pixels = chromium(
+        f"{web.url}/player.html", "--autoplay-policy=no-user-gesture-required"
+    )
+    assert "played 4;played 30;" in played.text
+    assert len(document.find("img")) == 6
+    assert (np.abs(pixels - BLUE).sum(axis=2) < 20).sum() > 6 * 60 * 30
 
 
 def test_an_empty_dataset(tmp_path, write, preview):

@@ -10,6 +10,7 @@ import pytest
 import shards
 from shards.cli import app
 from shards.errors import OptionError, SampleError
+from shards.format import images, sound_files
 from tests.support.common import files_of, image_bytes
 from tests.support.recordings import sound, tone, video
 from tests.support.sources import converted, lay_out, pack, refused, samples_of
@@ -236,6 +237,8 @@ def test_a_list_longer_than_ten_and_single_paths_among_lists(tmp_path, out):
     (batch,) = shards.Stream(out, batch_size=3)
     assert batch["images"] == [[files["3.png"]], list(files.values())[::-1], []]
     assert set(batch) == {"__key__", "__pad__", "json", "images"}
+    small = converted(tmp_path / "src", tmp_path / "small", max_side=4)["000000001"]
+    assert images.read_header(small["images.11.png"]).width == 4
     (tmp_path / "src/5.png").unlink()
     assert "5.png does not exist" in refused(tmp_path / "src", tmp_path / "2")
 
@@ -262,15 +265,16 @@ def test_the_writer_and_the_editor_keep_the_columns(tmp_path, out):
     assert [row["duration"] for row in index_of(out).values()] == [0.5, 0.75, 1, None]
     with shards.Editor(out) as edit:
         edit.update("a", {"audio": sound("mp3"), "images": [image_bytes(3, 2)]})
-        edit.update("d", {"audio": C})
+        edit.update("d", {"audio": C, "videos": [video("mp4", "-g", "12")]})
     assert set(samples_of(out)["a"]) == {"mp3", "images.0.png"}
     first, *_, last = index_of(out).values()
     assert (first["duration"], first["image_count"], first["width"], last["duration"]) == (
         4,
         1,
         3,
-        1,
+        2,
     )
+    assert (last["video_count"], last["frames"], last["sample_rate"]) == (1, 60, 8000)
 
     with shards.Writer(tmp_path / "own", compression="none") as writer:  # In milliseconds.
         writer.write({"__key__": "a", "wav": A}, columns={"duration": 500})
@@ -283,9 +287,9 @@ def test_without_a_library_the_message_names_the_extra(tmp_path, out, monkeypatc
     for module in ("soundfile", "av"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(
-        shards.format.sound_files,
+        sound_files,
         "_reader_class",
-        shards.format.sound_files._reader_class.__wrapped__,
+        sound_files._reader_class.__wrapped__,
     )
     for name, data, extra in [("a.wav", A, "audio"), ("a.mp4", b"0" * 9, "video")]:
         src = lay_out(tmp_path / extra, {name: data})

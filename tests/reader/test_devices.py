@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pack_sequence
 import shards
 from shards.errors import OptionError, SampleError
 from shards.reader.loader import devices, pinning
-from shards.reader.recipes import build_loader
+from shards.reader.recipes import build_loader, building, register
 from tests.support.common import ROOT, image_bytes, torchrun
 
 DEVICE = os.environ.get("SHARDS_TEST_DEVICE", "cpu")
@@ -133,6 +133,18 @@ def test_packed_sequences_columns_and_recipes(photos, device):
     assert batch["x"].device.type == kind and batch["__key__"] == ["7", "-1", "30"]
     loader = build_loader("classification", photos, batch_size=2, device=device)
     assert next(iter(loader))["image"].device.type == kind
+
+
+def test_a_recipe_keeps_its_own_option_of_that_name(photos, monkeypatch):
+    monkeypatch.setattr(building, "_registered", {})
+
+    @register("mine")
+    def mine(job, *, device="camera"):
+        job.attributes["device"] = device
+        return job.stream(fields="cls").decode()
+
+    loader = build_loader("mine", photos, batch_size=2, device="scanner")
+    assert loader.device == "scanner" and next(iter(loader))["cls"].is_cpu
 
 
 @pytest.mark.parametrize("device", ["cuda:99", 99, "gpu", "hpu", 1.5])

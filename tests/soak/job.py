@@ -46,6 +46,8 @@ def run_job(seed, folder, s3_server):
         )
         if len(datasets) == 1 and not columnar and expected is None and chance.random() < 0.5:
             _train_packed(chance, data, kept[0], seed, events)
+        if len(datasets) == 1 and not columnar and chance.random() < 0.5:
+            _train_on_sounds(chance, data, kept[0], seed, events)
         if columnar and chance.random() < 0.7:
             stream = partial(stream, columns={"txt": "text", "cls": "label"})
         _train(chance, stream, Model(kept, weights, expected), marker, events)
@@ -68,7 +70,8 @@ def _train(chance, stream, model, marker, events):
                 if workers and chance.random() < 0.2:
                     marker.touch()
                     steps = steps.map(partial(_fatal, marker, chance.randrange(10)))
-                loader = shards.Loader(steps, workers, batch_multiplier=chance.choice([1, 3]))
+                device, multiplier = chance.choice([None, "cpu"]), chance.choice([1, 3])
+                loader = shards.Loader(steps, workers, device=device, batch_multiplier=multiplier)
                 if state is not None:
                     loader.load_state_dict(json.loads(state))
                 loader.set_epoch(epoch)
@@ -97,6 +100,22 @@ def _train_packed(chance, data, numbers, seed, events):
     del counts[0]  # The padding.
     assert counts == Counter(token for n in numbers for token in tokens(0, n))
     events["packed epochs"] += 1
+
+
+def _train_on_sounds(chance, data, numbers, seed, events):
+    """Every kept sound must come once and whole, in batches of so many seconds."""
+    lengths, state = [], None
+    for share in (chance.random(), chance.random(), 1):
+        buckets = shards.Buckets(by="duration", budget=chance.choice([0.02, 0.2]))
+
+        def stream(buckets=buckets, **layout):
+            options = {"buckets": buckets, "shuffle": True, "seed": seed, "fields": "audio"}
+            return shards.Stream(data, **options, **layout).decode(shards.Audio(16000))
+
+        batches, state = take_steps(stream, chance.randint(1, 3), state, 0, share)
+        lengths += [n for b in batches if not b["__pad__"] for n in b["audio_lengths"].tolist()]
+    assert sorted(lengths) == [2 * (n + 1) for n in numbers]
+    events["epochs of sounds"] += 1
 
 
 def _fatal(marker, label, sample):

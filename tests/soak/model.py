@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+from tests.support.recordings import tone
+
 
 def sample(source, n):
     """A sample and its columns."""
@@ -18,7 +20,7 @@ def tokens(source, n):
 def with_tokens(source, n):
     """A sample as it is stored, and its columns."""
     fields, columns = sample(source, n)
-    return fields | {"tokens.npy": tokens(source, n)}, columns
+    return fields | {"tokens.npy": tokens(source, n), "wav": tone((n + 1) / 8000)}, columns
 
 
 class Model:

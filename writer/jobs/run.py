@@ -29,15 +29,29 @@ Cut = Callable[[Iterable[tasks.Item]], Iterator[list[tasks.Item]]]
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `convert`, `write`, `compute` or `commit` did. After a dry run, `datasets` is empty."""
+    """What `convert`, `write`, `compute` or `commit` did.
+
+    Attributes:
+        format: The format that the source was read as.
+        datasets: The number of samples in each published dataset, by URL. A dry run has none.
+        skipped: A `where` and a `reason` for each thing that was left out.
+        notes: What was found, assumed or passed over.
+        why: Why `convert` chose the format.
+        files: A FileGroup for each end that the source's files met.
+        outlines: After a dry run, an Outline of each dataset that would be written.
+
+    Example:
+        >>> done = shards.convert("photos/", "data/copy", on_error="skip")
+        >>> [problem.where for problem in done.skipped]
+    """
 
     format: str
-    datasets: dict[str, int]  # The URL of each published dataset, and the samples that it holds.
-    skipped: list[tasks.Problem]  # Where and why, for each thing that was left out.
-    notes: list[str]  # What was found, assumed or passed over.
-    why: str = ""  # The format was chosen.
-    files: list[FileGroup] = field(default_factory=list)  # What became of the source's files.
-    outlines: list[Outline] = field(default_factory=list)  # What a dry run would have written.
+    datasets: dict[str, int]
+    skipped: list[tasks.Problem]
+    notes: list[str]
+    why: str = ""
+    files: list[FileGroup] = field(default_factory=list)
+    outlines: list[Outline] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[str]:

@@ -65,7 +65,8 @@ def compute(
         What was published, with the samples that `on_error="skip"` left without a value.
 
     Example:
-        >>> stream = shards.Stream("data/photos", batch_size=64).decode(shards.CenterCrop(224))
+        >>> stream = shards.Stream("data/photos", batch_size=64, fields=("image",))
+        >>> stream = stream.decode(shards.CenterCrop(224))
         >>> shards.compute(stream, lambda b: {"brightness": b["image"].float().mean((1, 2, 3))})
     """
     _check(stream, fn)

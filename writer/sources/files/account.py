@@ -55,7 +55,7 @@ class FileGroup:
         remedy: What to do, if they were left out although they look like data.
 
     Example:
-        >>> done = shards.convert("photos/", "data/photos")
+        >>> done = shards.convert("photos/", "data/copy")
         >>> left_out = sum(group.count for group in done.files if not group.used)
     """
 

@@ -78,6 +78,11 @@ class _Scaling:
             yield made
 
     def _scaled(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None) -> Record:
+        if isinstance(listed := sample.get(media.IMAGE.plural), list):
+            shrunk = (self._scaled({images.MAIN: each}, None)[0][images.MAIN] for each in listed)
+            if listed and "json" in sample:  # It refuses positions that would no longer fit.
+                self._scaled({images.MAIN: listed[0], "json": sample["json"]}, None)
+            sample = {**sample, media.IMAGE.plural: list(shrunk)}
         field = media.IMAGE.main_field(sample)
         if field is None:
             return sample, columns

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from shards.errors import SourceError
+from shards.errors import OptionError, SourceError
 from shards.format import media
 from shards.format.media import Medium
 from shards.storage import Entry, Storage
@@ -57,6 +57,11 @@ def _claimed(medium: Medium, files: Files, options: Options) -> set[str]:
 def _read(format: str, files: Files, options: Options) -> Source:
     """A sample for each file."""
     medium, account, storage = MEDIA[format], files.account, files.storage
+    if medium is not media.IMAGE and (options.max_side or options.quality):
+        raise OptionError(
+            f"--max-side and --quality are for images, and {medium.noun}s are stored as they are. "
+            "Leave them out."
+        )
     entries, paths = {entry.name: entry for entry in files.entries}, paths_of(medium, files)
     if not paths:
         raise SourceError(

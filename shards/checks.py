@@ -1,9 +1,11 @@
 """Checks of single arguments, with the message that each failure deserves."""
 
+import logging
 import math
 import re
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
@@ -61,6 +63,12 @@ def nearest(name: str, known: Sequence[str]) -> str:
     more = f" and {len(known) - 30:,} more" if len(known) > 30 else ""
     listed = f"It has {', '.join(known[:30])}{more}."
     return f"{listed} The nearest: {', '.join(near)}." if near else listed
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged it before."""
+    logging.getLogger("shards").warning("%s", message)
 
 
 def from_extra(module: str, extra: str) -> ModuleType:

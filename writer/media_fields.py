@@ -1,10 +1,10 @@
 """A sample's images, sounds and videos: the fields that they are stored in, and their columns."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from shards.checks import warn_once
 from shards.errors import OptionError, SampleError
 from shards.format import codecs, images, media, sounds, videos
 from shards.format.limits import LIST_FILES
@@ -100,13 +100,8 @@ def columns_of(files: Mapping[str, bytes], known: Mapping[str, Columns]) -> Colu
     except SampleError:
         return {}
     except OptionError as error:
-        _warn_once(f"Sounds or videos are stored without their duration in the index. {error}")
+        warn_once(f"Sounds or videos are stored without their duration in the index. {error}")
         return {}
     if others:
         return first | {"duration": sum(each["duration"] for each in (first, *others))}
     return first
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("shards").warning("%s", message)

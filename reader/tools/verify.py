@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shards.checks import warn_once
 from shards.errors import CorruptError, NotFoundError, OptionError
 from shards.format import blocks, codecs, images, index, manifest, media, sounds, tar, videos
 from shards.format.blocks import Sample
@@ -139,9 +140,9 @@ def _faults(sample: Sample, row: dict[str, object], decode: bool) -> Iterator[st
         try:
             size = None if field == "__key__" else _decoded_size(field, data)
         except OptionError as error:
-            if media.of_field(field):  # Its library is missing.
-                raise error
-            continue  # A pickle.
+            if media.of_field(field):  # Or else it is a pickle.
+                warn_once(f"Sounds or videos are not decoded. {error}")
+            continue
         except Exception as error:  # Each decoder has errors of its own.
             yield f"field {field!r} cannot be decoded: {str(error).rstrip('.')}"
             continue

@@ -90,6 +90,8 @@ def test_a_file_beside_its_transcript(tmp_path, out):
             '{"file_name":"wavs/b.wav","text":"two"}'
         },
         {"metadata.csv": 'a|"1, he said|one\r\n\r\nb|two\r\n'},  # LJSpeech.
+        {"metadata.csv": '"a"|"one"|"anne"|\n||\n"b"|"two"|"anne"|\n'},  # Saved by a spreadsheet.
+        {"metadata.csv": "wavs/a.wav|anne|one\nwavs/b.wav|anne|two"},
         {"list.csv": "clip,sentence\na.wav,one\nb.wav,two\n"},
     ],
 )

@@ -1,5 +1,6 @@
 """The lists that well-known corpora keep beside their files: LibriSpeech, LJSpeech and Kinetics."""
 
+import csv
 import posixpath
 import re
 from collections import defaultdict
@@ -11,12 +12,12 @@ from ....jobs.tasks import Problem
 from ...files import folders, names, splits
 from ...files.source_files import Files, head_of, text_of
 from ..table import rows_of
+from ..table.layout import filled
 from .metadata_rows import Row, Rows
 
 _HEAD_BYTES = 8192
 _UTTERANCE = re.compile(r"(\d{1,18})-(\d{1,18})-\d+")
 _LJ_LINE = re.compile(r"^[^|,;\t\n]+\|", re.MULTILINE)
-_LJ_MEMBERS = ("id", "text", "normalized_text")
 
 
 def lists_of(medium: media.Medium, files: Files) -> list[str]:
@@ -127,15 +128,26 @@ def _librispeech(files: Files, name: str) -> _Lines:
 
 
 def _ljspeech(files: Files, name: str) -> _Lines:
-    """Each line is id|text|normalised text. Quotation marks are text, so it is no CSV file."""
-    for place, line in _lines(files, name):
-        cells = [cell.strip() for cell in line.split("|")]
+    """Each line is id|text|normalised text. Corpora in its style may have a speaker for either."""
+    lines = [(place, cells) for place, line in _lines(files, name) if (cells := _cells(line))]
+    second, third = (len({cells[n] for _, cells in lines if len(cells) == 3}) for n in (1, 2))
+    members = ("id", "text", "normalized_text")
+    if 2 * min(second, third) <= max(second, third):  # Speakers repeat, and texts do not.
+        members = ("id", "speaker", "text") if second < third else ("id", "text", "speaker")
+    for place, cells in lines:
         wanted = [posixpath.basename(names.cleaned(cells[0]))]
-        if not 2 <= len(cells) <= 3:
-            yield place, wanted, f"{line!r:.80} is not id|text or id|text|normalised text"
+        if 2 <= len(cells) <= 3:
+            row = dict(zip(members if len(cells) == 3 else ("id", "text"), cells, strict=True))
+            text = row.get("normalized_text") or row["text"]
+            yield place, wanted, Row(codecs.encode("json", row), text)
         else:
-            described = codecs.encode("json", dict(zip(_LJ_MEMBERS, cells, strict=False)))
-            yield place, wanted, Row(json=described, text=cells[-1] or cells[1])
+            yield place, wanted, f"{'|'.join(cells)!r:.80} is not id|text or id|text|normalised"
+
+
+def _cells(line: str) -> list[str]:
+    """Quotation marks are text here, unless a spreadsheet has quoted even the id."""
+    cells = next(csv.reader([line], delimiter="|")) if line[0] == '"' else line.split("|")
+    return [cell.strip() for cell in cells[: filled(cells)]]
 
 
 def _kinetics(files: Files, name: str) -> _Lines:

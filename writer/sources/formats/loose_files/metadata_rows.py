@@ -77,7 +77,7 @@ def read(
             else:
                 row[column] = posixpath.relpath(f"/{file}", f"/{folder}")
                 said = None if medium is media.IMAGE else row.get(text_column(row) or "")
-                text = None if said is None else str(said)
+                text = None if said is None else str(said).strip()
                 rows.by_file[file] = Row(codecs.encode("json", row), text)
                 continue
             rows.problems.append((file or path, Problem(f"{url}, row {number}", reason)))

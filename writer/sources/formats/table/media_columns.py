@@ -32,12 +32,15 @@ _NAMES_MEDIA = re.compile(
 def records_name_media(files: Files) -> bool:
     """Whether JSON records name sounds, videos or lists of images, as manifests and chats do."""
     found = names.ending_in(files.non_images, "json", "jsonl", "ndjson")
-    return any(
-        _NAMES_MEDIA.search(head_of(files.storage, name, _HEAD_BYTES, files.options.encoding))
-        and (name.lower().endswith("l") or jsonl.looks_right(files.storage, name, files.options))
-        for name in sorted(found, key=len)[:_LOOKED_AT]
-        if not posixpath.basename(name).lower().startswith("metadata.")
-    )
+    for name in sorted(found, key=len)[:_LOOKED_AT]:
+        head = head_of(files.storage, name, _HEAD_BYTES, files.options.encoding)
+        if _NAMES_MEDIA.search(head) and not posixpath.basename(name).lower().startswith(
+            "metadata."
+        ):
+            lines = names.extension(name) != "json" or '"audio_filepath"' in head  # As NeMo's.
+            if lines or jsonl.looks_right(files.storage, name, files.options):
+                return True
+    return False
 
 
 def text_column(columns: Collection[str]) -> str | None:

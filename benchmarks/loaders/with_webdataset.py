@@ -40,7 +40,7 @@ def tars(url: str) -> list[str]:
 
 def _shuffled(url: str) -> Any:
     # It has no S3 client. The bucket is public, so curl fetches the tars.
-    urls = [tar.replace("s3:/", os.environ["AWS_ENDPOINT_URL"]) for tar in tars(url)]
+    urls = [tar.replace("s3:/", os.environ.get("AWS_ENDPOINT_URL", "")) for tar in tars(url)]
     return wds.WebDataset(urls, shardshuffle=100, empty_check=False).shuffle(1000)
 
 

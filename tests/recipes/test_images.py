@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import shards
-from shards.format.images import main_field
+from shards.format.media import IMAGE
 from shards.reader.recipes import build_loader
 from tests.support import classic_sets as sets
 from tests.support.common import keys, require
@@ -28,7 +28,7 @@ def photos(real_data, tmp_path_factory):
 def through(dataset, mode, *transforms):
     """The images as Pillow decodes and torchvision transforms them, from 0 to 1."""
     steps = v2.Compose([*transforms, v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
-    opened = (Image.open(io.BytesIO(sample[main_field(sample)])) for sample in dataset)
+    opened = (Image.open(io.BytesIO(sample[IMAGE.main_field(sample)])) for sample in dataset)
     return torch.stack([steps(image.convert(mode)) for image in opened])
 
 

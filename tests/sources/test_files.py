@@ -229,9 +229,9 @@ def test_recognition(tmp_path):
     assert shards.convert(src, tmp_path / "2", image_column="path").format == "table"
     assert shards.convert(src / "list.csv", tmp_path / "3").format == "table"
     assert len(converted(pack(tmp_path / "x.zip", {"t.csv": "a,b\n1,2\n"}), tmp_path / "4")) == 1
-    other = lay_out(tmp_path / "other", {"song.mp3": "la"})
-    assert "recognised among song.mp3" in refused(other, tmp_path / "out")
-    assert "has no images among song.mp3" in refused(other, tmp_path / "out", format="images")
+    other = lay_out(tmp_path / "other", {"song.mid": "la"})
+    assert "recognised among song.mid" in refused(other, tmp_path / "out")
+    assert "has no images among song.mid" in refused(other, tmp_path / "out", format="images")
     assert "holds no COCO file" in refused(src, tmp_path / "out", format="coco")
 
 

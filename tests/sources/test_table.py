@@ -15,6 +15,7 @@ from shards.errors import OptionError, SourceError
 from shards.writer import sources
 from shards.writer.sources.base import Options
 from tests.support.common import cli, files_of, image_bytes
+from tests.support.recordings import tone
 from tests.support.tables import assert_same, converted, restored, samples, saved, stored
 
 PNG, JPEG = image_bytes(8, 6), image_bytes(5, 7, "JPEG")
@@ -39,7 +40,8 @@ def test_a_hugging_face_repository_needs_no_flag(tmp_path):
         "label": {"_type": "ClassLabel", "names": ["dog", "cat"]},
     }
     files = [{"bytes": PNG, "path": "a.png"}, {"bytes": JPEG, "path": None}]
-    table = pa.table({"audio": files, "picture": files, "label": [1, -1], "width": [640, 480]})
+    sounds = [{"bytes": tone(0.01), "path": None}] * 2
+    table = pa.table({"audio": sounds, "picture": files, "label": [1, -1], "width": [640, 480]})
     table = table.replace_schema_metadata(
         {"huggingface": json.dumps({"info": {"features": features}})}
     )
@@ -59,10 +61,13 @@ def test_a_hugging_face_repository_needs_no_flag(tmp_path):
     assert_same(restored(train), pa.concat_tables([table, table]))
 
 
-def test_an_image_struct_is_recognised_by_its_bytes(tmp_path):
+def test_a_struct_of_a_file_is_recognised_by_its_bytes(tmp_path):
     columns = {"sound": [{"bytes": b"fLaC", "path": "a"}], "x": [{"bytes": PNG, "path": "a"}]}
     dataset, _ = converted(saved(tmp_path / "t.parquet", columns), tmp_path)
     assert dataset.metadata["__table__"]["fields"] == {"image": "x"}
+    columns["sound"][0]["bytes"] = tone(0.01)
+    dataset, _ = converted(saved(tmp_path / "2" / "t.parquet", columns), tmp_path / "2")
+    assert dataset.metadata["__table__"]["fields"] == {"audio": "sound", "image": "x"}
 
 
 def test_image_paths_and_classes_shared_by_splits(tmp_path):

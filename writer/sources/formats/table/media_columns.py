@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from shards.errors import SampleError
+from shards.errors import SampleError, ShardsError
 from shards.format import media, rows
 
 from ...files import names
@@ -128,9 +128,12 @@ def _medium_of(column: str, files: list[Any], feature: Mapping[str, Any]) -> med
         file = files[0] if isinstance(files[0], dict) else {"bytes": files[0]}
         if medium := names.medium_of(str(file.get("path"))):
             return medium
-        hinted = media.BY_NAME.get(column.lower().removesuffix("s"), media.IMAGE)
-        with suppress(SampleError):
-            return hinted if hinted.read_header(file.get("bytes") or b"") else None
+        for medium in (media.IMAGE, media.VIDEO, media.AUDIO):  # A video has sound too.
+            # A missing library matters only if the column's name says that it is needed.
+            named = column.lower().removesuffix("s") == medium.name
+            with suppress(SampleError if named else ShardsError):
+                medium.read_header(file.get("bytes") or b"")
+                return medium
         return None
     local = [file.strip() if isinstance(file, str) and "://" not in file else "" for file in files]
     kinds = set(map(names.medium_of, local))

@@ -29,7 +29,15 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 # Their commands name published datasets, so only the options are checked.
-ABOUT_SOURCES = {"converting", "detection", "photos", "image-sets", "table-structure", "tables", "tars-and-export"}
+ABOUT_SOURCES = {
+    "converting",
+    "detection",
+    "photos",
+    "image-sets",
+    "table-structure",
+    "tables",
+    "tars-and-export",
+}
 
 
 def blocks(page):

@@ -68,21 +68,21 @@ class Audio(FileDecoder):
     def apply(
         self, data: bytes, notes: Sample, seed: int, placing: Placing = new_image
     ) -> torch.Tensor:
-        size = 0
+        size, seconds = 0, self.seconds or 0
 
         def stretch(length: int, rate: int) -> range:
             nonlocal size
-            size = length if self.seconds is None else max(round(self.seconds * rate), 1)
+            size = max(round(seconds * rate), 1)
             start = random.Random(seed).randint(0, length - size) if size < length else 0
             return range(start, min(start + size, length))
 
-        values = sounds.decode(data, self.sample_rate, self.mono, stretch)
+        values = sounds.decode(data, self.sample_rate, self.mono, stretch if seconds else None)
         channels, length = values.shape
         if length < size:
             if channels * size > limits.SOUND_VALUES:
                 raise SampleError(f"padded, it is over the limit of {limits.SOUND_VALUES:,} values")
             values = np.pad(values, ((0, 0), (0, size - length)))
-        notes[self.LENGTH] = Length(length, size)
+        notes[self.LENGTH] = Length(length, max(length, size))
         return torch.from_numpy(values[0] if self.mono else values)
 
 

@@ -38,12 +38,15 @@ class SoundFile(Protocol):
     def close(self) -> None: ...
 
 
-def opened(data: bytes) -> AbstractContextManager[SoundFile]:
-    """Open a file by what it holds, whatever its name. Use it within `containers.reading`."""
+def opened(data: bytes, whole: bool = False) -> AbstractContextManager[SoundFile]:
+    """Open a file by what it holds, whatever its name. Use it within `containers.reading`.
+
+    `whole` says that all of the file will be read at once. It changes only the speed.
+    """
     containers.check_whole(data)
     start = mp3.after_tags(data)
     if data.startswith(b"fLaC", start):
-        return closing(_flac(data[start : -128 if data[-128:-125] == b"TAG" else None]))
+        return closing(_flac(data[start : -128 if data[-128:-125] == b"TAG" else None], whole))
     if mended := mp3.mended(data):
         return closing(_Sndfile("mp3", *mended))
     extension = _BY_START.get(data[:4])
@@ -61,11 +64,14 @@ class _Sndfile:
         self.sample_rate: int = file.samplerate
         self.channels: int = file.channels
         self.length: int = file.frames if length is None else length
+        self.decoded: np.ndarray | None = None  # All samples, where opening has read them.
         self._at = 0
         # libsndfile lands in the wrong place when it seeks into the last page of a Vorbis file.
         self._seek_limit = _before_last_page(data) if self.extension == "ogg" else self.length
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        if self.decoded is not None:
+            return self.decoded[start:stop]
         first = start
         if start != self._at:
             if self.extension in ("mp3", "opus", "ogg"):
@@ -98,7 +104,7 @@ def _reader_class() -> type:
     return type("Reader", (from_extra("soundfile", "audio").SoundFile,), {"seekable": seekable})
 
 
-def _flac(data: bytes) -> _Sndfile:
+def _flac(data: bytes, whole: bool) -> _Sndfile:
     """The header's length counts if the frames end there. Otherwise they are all decoded."""
     field = int.from_bytes(data[_FLAC_LENGTH])
     stated = field & _FLAC_LONGEST
@@ -110,8 +116,11 @@ def _flac(data: bytes) -> _Sndfile:
 
     if 0 < stated < _FLAC_LONGEST:
         file = stating(stated + 1)
+        # Seeking to the end adds a tenth to decoding an utterance, which finds the end anyway.
+        start = 0 if whole and stated * file.channels <= SOUND_VALUES else stated - 1
         with suppress(RuntimeError):
-            if len(file.read(stated - 1, stated + 1)) == 1:
+            if start + len(values := file.read(start, stated + 1)) == stated:
+                file.decoded = None if start else values
                 return file
         file.close()
     length = 0

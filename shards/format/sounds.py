@@ -49,7 +49,7 @@ def decode(
     `choose` takes the length and the rate of the whole result, and gives the samples that are
     wanted of it.
     """
-    with containers.reading("sound"), sound_files.opened(data) as file:
+    with containers.reading("sound"), sound_files.opened(data, whole=choose is None) as file:
         own = file.sample_rate
         rate = sample_rate or own
         length = max((2 * file.length * rate + own) // (2 * own), 1)

@@ -48,7 +48,8 @@ def speech(sounds: Path, folder: Path, extension: str, rate: int) -> dict[str, A
         (folder / f"files/{n}.txt").write_text("some words " * int(seconds))
     shards.convert(folder / "files", folder / _OURS)
     measure("lhotse", "write_speech", str(folder / "files"), str(folder / "lhotse"), extension)
-    return _in_turn({name: (name, "speech", str(folder / name)) for name in (_OURS, "lhotse")})
+    calls = {name: (name, "speech", str(folder / name)) for name in (_OURS, "lhotse")}
+    return _in_turn({**calls, "a window of 512 MiB": (*calls[_OURS], 512 << 20)})
 
 
 def clips(videos: Path, folder: Path) -> dict[str, Any]:

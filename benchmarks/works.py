@@ -76,7 +76,7 @@ class Bench:
             variants = ["litdata_full_shuffle", "webdataset_defaults"]
             self.read("small", "small", "small", [OURS, *PEERS, *variants])
             self.read("batches", "batches", "small", [OURS, *PEERS])
-            self.read("jpegs", "jpegs", "photos", [OURS, *PEERS, "nothing"])
+            self.read("jpegs", "jpegs", "photos", [OURS, *PEERS])
             self.read("crops", "crops", "photos", [*decoders, "torchvision"])
             self.read("crops 320", "crops", "320", [OURS])
             self.read("resume", "resume", "small", [OURS, "litdata", "mosaic"])

@@ -1,12 +1,9 @@
-"""Yardsticks that are no loader: moving the bytes and nothing else, or parsing whole blocks."""
+"""Yardsticks that are no loader: copying the bytes and nothing else, or parsing whole blocks."""
 
 import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
-
-import pyarrow.parquet as pq
-import zstandard
 
 import shards
 from benchmarks import samples
@@ -19,15 +16,6 @@ def write_photos(folder: Path, dst: str) -> None:
         for _, path, _ in samples.photos(folder):
             file.write(path.read_bytes())
         os.fsync(file.fileno())
-
-
-def jpegs(url: str) -> Iterator[int]:
-    """Read and decompress shardstream's blocks, in one thread."""
-    files = [os.open(path, os.O_RDONLY) for path in sorted(Path(url).glob("shard-*"))]
-    decompressor = zstandard.ZstdDecompressor()
-    for block in pq.read_table(sorted(Path(url).glob("blocks-*"))).to_pylist():
-        decompressor.decompress(os.pread(files[block["shard"]], block["size"], block["offset"]))
-        yield block["samples"]
 
 
 def rows(url: str) -> Iterator[int]:

@@ -58,9 +58,9 @@ def crops(url: str) -> Iterator[int]:
     return (len(batch["image"]) for batch in loader)
 
 
-def speech(url: str) -> Iterator[float]:
+def speech(url: str, window: int = 256 << 20) -> Iterator[float]:
     buckets = Buckets(by="duration", budget=loaders.SPEECH_SECONDS)
-    stream = Stream(url, buckets=buckets, shuffle=True, fields=("audio", "txt"))
+    stream = Stream(url, buckets=buckets, shuffle=True, window=window, fields=("audio", "txt"))
     return loaders.real_seconds(Loader(stream.decode(Audio(loaders.SPEECH_RATE)), WORKERS))
 
 

@@ -8,6 +8,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -64,4 +65,5 @@ for epoch in range(loader.epoch, args.epochs):
     dist.all_reduce(counts)
     if dist.get_rank() == 0:
         print(f"epoch {epoch}: accuracy {counts[0] / counts[1]:.3f} on {counts[1]:.0f} rows")
+del model  # The model holds the process group, which must end before Python does.
 dist.destroy_process_group()

@@ -7,6 +7,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
 from transformers import AutoModelForCausalLM
 
 import shards
@@ -40,4 +41,5 @@ for epoch in range(loader.epoch, args.epochs):
     dist.all_reduce(total)
     if dist.get_rank() == 0:
         print(f"epoch {epoch}: loss {total / len(loader) / dist.get_world_size():.3f}")
+del model  # The model holds the process group, which must end before Python does.
 dist.destroy_process_group()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
 from torch import nn
 
 import shards
@@ -70,4 +71,5 @@ while taken < args.steps:
 
 if dist.get_rank() == 0:
     torch.save({name: part.state_dict() for name, part in parts.items()}, args.checkpoint)
+del model, parts  # The model holds the process group, which must end before Python does.
 dist.destroy_process_group()

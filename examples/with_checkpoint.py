@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
 from torch import nn
 
 import shards
@@ -39,4 +40,5 @@ for epoch in range(loader.epoch, args.epochs):
         if loader.state_dict()["step"] % args.save_every == 0:
             dcp.save(state, checkpoint_id=args.out)
     print(f"rank {dist.get_rank()}: epoch {epoch} is done")
+del model, state  # The model holds the process group, which must end before Python does.
 dist.destroy_process_group()

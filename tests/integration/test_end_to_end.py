@@ -10,7 +10,7 @@ import venv
 from pathlib import Path
 
 import shards
-from tests.support.common import ROOT, all_keys, cli, image_bytes, numbered, torchrun
+from tests.support.common import RANK_STARTUP, ROOT, all_keys, cli, image_bytes, numbered, torchrun
 
 
 def test_three_ranks_train_on_real_data_from_s3(real_data, bucket, tmp_path):
@@ -46,7 +46,8 @@ def test_photos_on_s3_train_on_two_ranks_and_resume_on_three(real_data, bucket, 
     )
 
 
-def test_the_demo_learns_and_sees_each_sample_once():
+def test_the_demo_learns_and_sees_each_sample_once(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(RANK_STARTUP))
     done = cli("demo")
     assert done.returncode == 0, done.stderr
     epochs = re.findall(r"loss (\S+), (\d+) and \2 steps, 601 samples seen 1 x\n", done.stdout)

@@ -4,6 +4,7 @@ Every sample has a class of its own, so the labels that reach the loss tell whic
 """
 
 import json
+import os
 import runpy
 import sys
 from dataclasses import replace
@@ -242,4 +243,5 @@ if __name__ == "__main__":
         run_trainer()
         run_accelerate()
     (FOLDER / f"rank-{rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # The frameworks keep the process group alive, and it may abort an orderly exit.

@@ -39,4 +39,5 @@ if __name__ == "__main__":
         torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "saved.pt")
     name = f"seen-{dist.get_world_size()}-{dist.get_rank()}.json"
     (folder / name).write_text(json.dumps(seen))
+    del model, parts
     dist.destroy_process_group()

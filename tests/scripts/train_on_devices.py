@@ -35,4 +35,5 @@ dist.all_gather_object(gathered, keys)
 assert sorted(key for own in gathered for key in own) == sorted(
     shards.Dataset(url).index("key")["key"].to_pylist()
 )
+del model
 dist.destroy_process_group()

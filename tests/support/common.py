@@ -15,6 +15,7 @@ from PIL import Image
 import shards
 
 ROOT = Path(__file__).resolve().parents[2]
+RANK_STARTUP = ROOT / "tests/support/rank_startup"
 
 
 def require(condition, reason):
@@ -86,8 +87,9 @@ def torchrun(ranks, script, *args):
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += ["-m", script if "." in script else f"tests.scripts.{script}", *map(str, args)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    variables = os.environ | loopback | {"PYTHONPATH": str(RANK_STARTUP)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=variables, **pipes) as process:
         try:
             out, err = process.communicate(timeout=240)
         finally:

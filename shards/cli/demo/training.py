@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
 import torch.multiprocessing
 from torch import nn
 
@@ -67,6 +68,7 @@ def _train(rank: int, ranks: int, url: str, rendezvous: Path) -> None:
         dist.all_gather_object(results, (losses, seen))
         if rank == 0:
             print(_summary(epoch, dataset, results), flush=True)
+    del model  # The model holds the process group, which must end before Python does.
     dist.destroy_process_group()
 
 

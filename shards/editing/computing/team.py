@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -44,6 +45,16 @@ def can_meet() -> bool:
     return dist.is_available() and (dist.is_initialized() or launched)
 
 
+@cache
+def _store(address: str, port: str, rank: int, size: int) -> "dist.Store":
+    """The store at the launcher's address, kept for later meetings.
+
+    Rank 0 may be its server. Were that closed after a meeting, a quicker rank could connect to it
+    for the next one just before it went away.
+    """
+    return next(dist.rendezvous("env://", rank, size))[0]
+
+
 @contextmanager
 def meeting(rank: int, size: int) -> Iterator[Team]:
     """A gloo group of all ranks. A rank that leaves closes it, so that no other waits for ever."""
@@ -53,7 +64,7 @@ def meeting(rank: int, size: int) -> Iterator[Team]:
     if dist.is_initialized():
         team = Team(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE))
     else:
-        store = next(dist.rendezvous("env://", rank, size))[0]
+        store = _store(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], rank, size)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"shards/{attempt}/{next(_meetings)}", store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)

@@ -24,18 +24,17 @@ test-gpu: .venv/installed-dev
 	SHARDS_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/reader/test_devices.py $(ARGS)
 
 # The tests again, with the oldest release of each dependency that pyproject.toml allows. The
-# Hugging Face libraries need later ones, so their tests run apart, with transformers 4.57. The
-# reference is made with the latest typer.
+# Hugging Face libraries need later ones, so their tests run apart, with transformers 4.57.
 test-minimums: .venv-minimums/installed .venv-transformers4/installed
 	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile \
-		-k "not test_frameworks and not from-webdataset and not runs[text] and not docstrings_give" \
+		-k "not test_frameworks and not from-webdataset and not runs[text]" \
 		--ignore tests/tokens/test_converting.py $(ARGS)
 	.venv-transformers4/bin/pytest tests/integration/test_frameworks.py tests/tokens $(ARGS)
 
 .venv-minimums/installed: $(PACKAGE)
 	$(PYTHON) -m venv --clear .venv-minimums
-	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(@D)/pins.txt
-	grep -E '^(audio|video) =' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' | sed 's/>/=/' >> $(@D)/pins.txt
+	sed -nE '/^dependencies/,/^]/p; /^(audio|video) =/p' pyproject.toml \
+		| grep -oE '[a-z0-9-]+>=[0-9.]+' | tr '>' = > $(@D)/pins.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[dev]'
 	touch $@
 

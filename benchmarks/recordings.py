@@ -49,7 +49,7 @@ def speech(sounds: Path, folder: Path, extension: str, rate: int) -> dict[str, A
     shards.convert(folder / "files", folder / _OURS)
     measure("lhotse", "write_speech", str(folder / "files"), str(folder / "lhotse"), extension)
     calls = {name: (name, "speech", str(folder / name)) for name in (_OURS, "lhotse")}
-    return _in_turn({**calls, "a window of 512 MiB": (*calls[_OURS], 512 << 20)})
+    return _in_turn({**calls, "a window of 512 MiB": (*calls[_OURS], {"window": "512MiB"})})
 
 
 def clips(videos: Path, folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import shards
 from benchmarks import loaders, samples
@@ -58,9 +59,9 @@ def crops(url: str) -> Iterator[int]:
     return (len(batch["image"]) for batch in loader)
 
 
-def speech(url: str, window: int = 256 << 20) -> Iterator[float]:
+def speech(url: str, options: dict[str, Any] | None = None) -> Iterator[float]:
     buckets = Buckets(by="duration", budget=loaders.SPEECH_SECONDS)
-    stream = Stream(url, buckets=buckets, shuffle=True, window=window, fields=("audio", "txt"))
+    stream = Stream(url, buckets=buckets, shuffle=True, fields=("audio", "txt"), **options or {})
     return loaders.real_seconds(Loader(stream.decode(Audio(loaders.SPEECH_RATE)), WORKERS))
 
 

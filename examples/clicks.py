@@ -8,7 +8,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
+import torch.distributed.nn  # Import it early, or it keeps the process group from ending.
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
+import torch.distributed.nn  # Import it early, or it keeps the process group from ending.
 from transformers import AutoModelForCausalLM
 
 import shards

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.distributed.nn  # Imported after the process group is made, it would keep that alive.
+import torch.distributed.nn  # Import it early, or it keeps the process group from ending.
 from torch import nn
 
 import shards

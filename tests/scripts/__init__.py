@@ -1,4 +1,4 @@
 """Programs that the tests run in processes of their own, most of them on several ranks."""
 
-# Imported after a process group is made, it would keep that alive.
+# Import it early, or it keeps the process group from ending.
 import torch.distributed.nn  # noqa: F401

@@ -10,7 +10,8 @@ core = Extension(
     depends=sorted(glob("shards/native/*.h")),
     libraries=["jpeg", "m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-fvisibility=hidden"],
+    # Floats must give the same bytes on every processor, and loops that compare them vectorise.
+    extra_compile_args=["-O3", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math"],
     py_limited_api=True,
     optional=True,  # Without a compiler or the headers, everything takes the Python path.
 )

@@ -13,6 +13,7 @@ from .reader.stream.mix import mix as mix
 from .reader.stream.stream import Stream as Stream
 from .reader.trainer import TrainerMixin as TrainerMixin
 from .reader.transform.collate import pad_collate as pad_collate
+from .reader.transform.decode.augment.transform import Transform as Transform
 from .reader.transform.decode.crops import CenterCrop as CenterCrop
 from .reader.transform.decode.crops import FitBucket as FitBucket
 from .reader.transform.decode.crops import RandomResizedCrop as RandomResizedCrop

@@ -1,8 +1,7 @@
 """The `classification` recipe: ImageNet-style training, as in Megatron-LM's vision transformer."""
 
-import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -14,6 +13,11 @@ from shards.format.blocks import Sample
 
 from ..dataset.dataset import Dataset
 from ..stream.stream import Stream
+from ..transform.decode.augment.conversions import ToFloat
+from ..transform.decode.augment.framing import Flip
+from ..transform.decode.augment.steps import Convert, InTurn, Sometimes
+from ..transform.decode.augment.transform import Transform
+from ..transform.decode.augment.translation import translated
 from ..transform.decode.crops import CenterCrop, RandomResizedCrop
 from . import common
 from .job import Job
@@ -45,16 +49,16 @@ def classification(
         common.number("classes_fraction", classes_fraction, 0, 1),
         common.number("data_per_class_fraction", data_per_class_fraction, 0, 1),
     )
-    augments = []
+    steps: list[Any] = [centre]
     if job.training:
-        augments.append(_flipped_at_random)
+        steps = [RandomResizedCrop(side, area), Sometimes((Flip(),), 0.5)]
     if job.training and (color_jitter or auto_augment):
         v2 = common.vision("torchvision.transforms.v2")
-        augments += [v2.ColorJitter(0.4, 0.4, 0.4, 0.1)] * color_jitter
-        augments += [v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET)] * auto_augment
+        steps += [v2.ColorJitter(0.4, 0.4, 0.4, 0.1)] * color_jitter
+        steps += [v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET)] * auto_augment
+    steps += map(Convert, (*common.NORMALISING, ToFloat(cast)))
     stream = job.stream(fields=common.image_and(job.dataset, "cls"))
-    stream = stream.decode(RandomResizedCrop(side, area) if job.training else centre)
-    return stream.map(_Finish(augments, cast))
+    return stream.decode(Transform(InTurn(tuple(map(translated, steps))))).map(_finished)
 
 
 def _choose_samples(job: Job, classes_fraction: float, per_class_fraction: float) -> None:
@@ -92,18 +96,6 @@ def _first_of_each(labels: np.ndarray, order: np.ndarray, fraction: float) -> np
     return kept
 
 
-def _flipped_at_random(image: torch.Tensor) -> torch.Tensor:
-    return image.flip(-1) if random.random() < 0.5 else image
-
-
-@dataclass(frozen=True)
-class _Finish:
-    augments: Sequence[Callable[[torch.Tensor], torch.Tensor]]
-    dtype: torch.dtype
-
-    def __call__(self, sample: Sample) -> Sample:
-        image = common.image_of(sample)
-        for augment in self.augments:
-            image = augment(image)
-        image = common.normalised(image).to(self.dtype)
-        return {"__key__": sample["__key__"], "image": image, "label": common.label_of(sample)}
+def _finished(sample: Sample) -> Sample:
+    image, label = common.image_of(sample), common.label_of(sample)
+    return {"__key__": sample["__key__"], "image": image, "label": label}

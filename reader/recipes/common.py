@@ -12,27 +12,32 @@ import torch
 from shards.checks import from_extra
 from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
+from shards.format.geometry.window import Box, Size, Window
 
 from ..dataset.dataset import Dataset
+from ..transform.decode.augment.conversions import Normalize, ToFloat
+from ..transform.decode.augment.picture import Picture
+from ..transform.decode.image_stack import new_image
+from ..transform.decode.pixels import DecodedImage
 
 UNLABELLED = -1
 
-_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-_DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
-_GAIN, _OFFSET = 1 / (255 * _DEVIATION), -_MEAN / _DEVIATION
+# From bytes to float32, less ImageNet's mean and over its deviation.
+NORMALISING = ToFloat(torch.float32), Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def normalised(image: torch.Tensor) -> torch.Tensor:
-    """RGB [3, H, W] from 0 to 255 as float32, less ImageNet's mean and over its deviation."""
-    floats = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return floats.mul_(_GAIN).add_(_OFFSET)
+def picture_of(pixels: np.ndarray, size: Size | None = None, box: Box | None = None) -> Picture:
+    """uint8 [H, W, 3], or a box of it, stretched to `size` with antialiasing."""
+    picture = Picture(DecodedImage(pixels), {})
+    whole = Window.resizing(picture.size, size or picture.size)
+    picture.reframe(whole._replace(box=box or whole.box))
+    return picture
 
 
-def resized(pixels: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
-    """uint8 [H, W, 3] stretched to `size` with antialiasing, as uint8 [3, height, width]."""
-    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
-    image = torch.nn.functional.interpolate(image, size, mode="bilinear", antialias=True)
-    return image[0].contiguous()
+def normalised(picture: Picture) -> torch.Tensor:
+    """The picture as float32 [3, H, W], normalised as for ImageNet."""
+    picture.conversions = NORMALISING
+    return picture.finished(new_image)
 
 
 def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:

@@ -145,7 +145,7 @@ class _Finish:
         size = pixels.shape[:2]
         new_size, scale = fitted(size, self.image_size)
         flip, noise = (self.augment and random.random() < 0.5 for _ in range(2))
-        image = common.normalised(torch.from_numpy(pixels).permute(2, 0, 1))
+        image = common.normalised(common.picture_of(pixels))
         if flip:
             image = image.flip(-1)
         if noise:
@@ -158,7 +158,7 @@ class _Finish:
             "image_info": np.array([*new_size, 1 / scale, *size], np.float32),
         }
         if self.with_pictures:
-            picture = common.resized(pixels, new_size)
+            picture = torch.from_numpy(common.picture_of(pixels, new_size).pixels())
             result["orig_images"] = self._padded(picture.flip(-1) if flip else picture)
         if self.training or self.with_truth:
             result |= self._truth(sample, size, scale, flip)

@@ -14,6 +14,7 @@ from shards.errors import OptionError, SampleError
 from shards.format.blocks import Sample
 
 from ..stream.stream import Stream
+from ..transform.decode.augment.steps import Jitter
 from . import annotations, common
 from .annotations import Id
 from .default_boxes import default_boxes, targets
@@ -22,6 +23,7 @@ from .overlaps import areas
 
 # The IoU that every box must exceed. None leaves the image whole, and -1 is no threshold.
 _CROP_MODES = (None, 0.1, 0.3, 0.5, 0.7, 0.9, -1)
+_JITTER = Jitter((0.875, 1.125), (0.5, 1.5), (0.5, 1.5), (-0.05, 0.05))
 
 
 def ssd(job: Job, *, image_size: int = 300) -> Stream:
@@ -40,8 +42,7 @@ def ssd(job: Job, *, image_size: int = 300) -> Stream:
             )
         if "num_objects" in job.dataset.columns:
             job.keep(pc.field("num_objects").is_null() | (pc.field("num_objects") > 0), "no box")
-        jitter = common.vision("torchvision.transforms.v2").ColorJitter(0.125, 0.5, 0.5, 0.05)
-        finish = _ForTraining(side, {id: label for label, id in enumerate(categories, 1)}, jitter)
+        finish = _ForTraining(side, {id: label for label, id in enumerate(categories, 1)})
     stream = job.stream(fields=common.image_and(job.dataset, "json"))
     return stream.decode("rgb8", only="image").map(finish)
 
@@ -81,7 +82,6 @@ def _centred_in(boxes: np.ndarray, window: np.ndarray) -> np.ndarray:
 class _ForTraining:
     side: int
     labels: dict[Id, int]
-    jitter: Callable[[torch.Tensor], torch.Tensor]
 
     def __call__(self, sample: Sample) -> Sample | None:
         pixels, objects = common.image_of(sample), annotations.objects_of(sample)
@@ -98,12 +98,13 @@ class _ForTraining:
         # Outwards to whole pixels, so that the boxes move exactly as the picture does.
         window = np.concatenate([np.floor(window[:2]), np.ceil(window[2:])])
         boxes, kept = seen_through(boxes[real], window / extent)
-        left, top, right, bottom = window.astype(int)
-        image = common.resized(pixels[top:bottom, left:right], (self.side, self.side))
+        picture = common.picture_of(pixels, (self.side, self.side), tuple(window.tolist()))
         if random.random() < 0.5:
-            image, boxes = image.flip(-1), common.mirrored(boxes, 1)
+            picture.mirror()
+            boxes = common.mirrored(boxes, 1)
         boxes, labels = targets(boxes.astype(np.float32), labels[real][kept])
-        image = common.normalised(self.jitter(image))
+        _JITTER(picture, random.Random(random.getrandbits(64)))
+        image = common.normalised(picture)
         return {"__key__": sample["__key__"], "image": image, "boxes": boxes, "labels": labels}
 
 
@@ -111,7 +112,7 @@ def _for_evaluation(side: int, sample: Sample) -> Sample:
     pixels = common.image_of(sample)
     return {
         "__key__": sample["__key__"],
-        "image": common.normalised(common.resized(pixels, (side, side))),
+        "image": common.normalised(common.picture_of(pixels, (side, side))),
         "image_id": annotations.image_id_of(sample),
         "size": np.array(pixels.shape[:2]),
     }

@@ -52,7 +52,7 @@ def tables(
         collate=_collate,
         buckets=buckets if job.training else None,
     )
-    return stream.decode("torchrgb8").map(partial(_finished, labels, job.training))
+    return stream.decode("rgb8").map(partial(_finished, labels, job.training))
 
 
 def _choose_samples(job: Job, most_pixels: int) -> None:
@@ -67,7 +67,7 @@ def _choose_samples(job: Job, most_pixels: int) -> None:
 
 
 def _finished(labels: Mapping[str, int], training: bool, sample: Sample) -> Sample | None:
-    image = common.normalised(common.image_of(sample))
+    image = common.normalised(common.picture_of(common.image_of(sample)))
     size = image.shape[2], image.shape[1]
     table = sample.get("json")
     targets = table_targets.of_table(table, size, labels)

@@ -14,6 +14,7 @@ from shards.format.columns import columns_of
 from .batch import Allocator
 from .sound_batches import along_time, with_sounds_padded
 from .table_values import Keys, Ragged, RaggedRow
+from .views import StackedViews, Views
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 _NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.int64: "i8"}
@@ -110,6 +111,10 @@ def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
         return values
     if isinstance(values, np.ndarray):
         return torch.from_numpy(values)
+    if isinstance(values, StackedViews):
+        return values.tensors
+    if type(values[0]) is Views and all(type(each) is Views for each in values):
+        return [_stacked(name, list(view), allocate) for view in zip(*values, strict=True)]
     if isinstance(values[0], _NUMBERS) and all(
         issubclass(k, _NUMBERS) for k in {*map(type, values)}
     ):

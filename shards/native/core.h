@@ -46,5 +46,11 @@ PyObject *core_jpeg_header(PyObject *module, PyObject *data);
 PyObject *core_decode_jpeg(PyObject *module, PyObject *args);
 PyObject *core_crop_jpeg(PyObject *module, PyObject *args);
 PyObject *core_resize(PyObject *module, PyObject *args);
+PyObject *core_adjust(PyObject *module, PyObject *args);
+PyObject *core_look_up(PyObject *module, PyObject *args);
+PyObject *core_mirror(PyObject *module, PyObject *args);
+PyObject *core_sharpen(PyObject *module, PyObject *args);
+PyObject *core_blur(PyObject *module, PyObject *args);
+PyObject *core_warp(PyObject *module, PyObject *args);
 
 #endif

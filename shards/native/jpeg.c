@@ -17,12 +17,13 @@ typedef struct {
     Resizer resizer;
 } Decoding;
 
-/* What to make of a file. Without a box, `out` is [height, width, 3] and takes all of it. */
+/* What to make of a file. Without a box, `out` is [height, width, 3 or 4] and takes all. */
 typedef struct {
     const Py_buffer *file, *out;
     const Box *box;
     int shrink;
     bool sees_around; /* Whether the filter takes in the pixels around the box. */
+    bool bicubic;
 } Request;
 
 static void on_error(j_common_ptr jpeg) { longjmp(((Decoding *)jpeg)->give_up, 1); }
@@ -36,7 +37,7 @@ static bool read_whole(j_decompress_ptr jpeg, const Py_buffer *out) {
         jpeg->output_components != out->shape[2])
         return false;
     while (jpeg->output_scanline < jpeg->output_height) {
-        JSAMPROW row = (JSAMPROW)out->buf + (size_t)jpeg->output_scanline * jpeg->output_width * 3;
+        JSAMPROW row = (JSAMPROW)out->buf + jpeg->output_scanline * out->strides[0];
         if (!jpeg_read_scanlines(jpeg, &row, 1)) return false;
     }
     return true;
@@ -50,13 +51,15 @@ static bool read_box(Decoding *decoding, const Request *request) {
     Region region;
     if (!region_of(box, (int)jpeg->output_width, (int)jpeg->output_height, &region)) return false;
     if (request->sees_around)
-        region = region_around(box, (int)jpeg->output_width, (int)jpeg->output_height, out);
+        region = region_around(box, (int)jpeg->output_width, (int)jpeg->output_height, out,
+                               request->bicubic);
     JDIMENSION left = (JDIMENSION)(region.left > COLOUR_MARGIN ? region.left - COLOUR_MARGIN : 0);
     JDIMENSION right = (JDIMENSION)(region.left + region.width + COLOUR_MARGIN);
     JDIMENSION width = (right < jpeg->output_width ? right : jpeg->output_width) - left;
     jpeg_crop_scanline(jpeg, &left, &width); /* This widens the columns to whole blocks. */
     decode_only_columns(jpeg, left, width);
-    if (!resizer_init(&decoding->resizer, box, region, (int)left, (int)width, out, true))
+    if (!resizer_init(&decoding->resizer, box, region, (int)left, (int)width, out, request->bicubic,
+                      true))
         return false;
     if (region.top && jpeg_skip_scanlines(jpeg, (JDIMENSION)region.top) != (JDIMENSION)region.top)
         return false;
@@ -74,7 +77,7 @@ static bool run(Decoding *decoding, const Request *request) {
     jpeg_create_decompress(jpeg);
     jpeg_mem_src(jpeg, data, (unsigned long)request->file->len);
     jpeg_read_header(jpeg, TRUE);
-    jpeg->out_color_space = request->box ? JCS_EXT_RGBX : JCS_RGB;
+    jpeg->out_color_space = request->box || request->out->shape[2] == 4 ? JCS_EXT_RGBX : JCS_RGB;
     jpeg->scale_num = 1;
     jpeg->scale_denom = (unsigned)request->shrink;
     jpeg_start_decompress(jpeg);
@@ -109,7 +112,7 @@ static bool decode(Request request) {
 PyObject *core_decode_jpeg(PyObject *module, PyObject *args) {
     Py_buffer file, out;
     if (!PyArg_ParseTuple(args, "y*O&", &file, writable_image_from_python, &out)) return NULL;
-    bool done = decode((Request){&file, &out, NULL, 1, false});
+    bool done = decode((Request){&file, &out, NULL, 1, false, false});
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
     return PyBool_FromLong(done);
@@ -119,15 +122,15 @@ PyObject *core_crop_jpeg(PyObject *module, PyObject *args) {
     Py_buffer file, out;
     Box box;
     Planes planes;
-    int shrink, sees_around = false;
-    if (!PyArg_ParseTuple(args, "y*iO&O&|p", &file, &shrink, box_from_python, &box,
-                          writable_image_from_python, &out, &sees_around))
+    int shrink, sees_around = false, bicubic = false;
+    if (!PyArg_ParseTuple(args, "y*iO&O&|pp", &file, &shrink, box_from_python, &box,
+                          writable_image_from_python, &out, &sees_around, &bicubic))
         return NULL;
     PyObject *result = NULL;
     if (shrink != 1 && shrink != 2 && shrink != 4 && shrink != 8)
         PyErr_SetString(PyExc_ValueError, "shrink must be 1, 2, 4 or 8");
     else if (planes_of(&out, &planes))
-        result = PyBool_FromLong(decode((Request){&file, &out, &box, shrink, sees_around}));
+        result = PyBool_FromLong(decode((Request){&file, &out, &box, shrink, sees_around, bicubic}));
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
     return result;

@@ -64,16 +64,37 @@ static PyMethodDef functions[] = {
      "The stored height and width of a JPEG and whether EXIF data may turn it, or None."},
     {"decode_jpeg", core_decode_jpeg, METH_VARARGS,
      "decode_jpeg(data, out)\n--\n\n"
-     "Decode a JPEG into uint8 [height, width, 3], or return False to decline it."},
+     "Decode a JPEG into uint8 [height, width, 3 or 4], or return False to decline it."},
     {"crop_jpeg", core_crop_jpeg, METH_VARARGS,
-     "crop_jpeg(data, shrink, box, out, sees_around=False)\n--\n\n"
+     "crop_jpeg(data, shrink, box, out, sees_around=False, bicubic=False)\n--\n\n"
      "Decode a JPEG at 1/shrink of its size, and resize the box (left, top, right, bottom) of\n"
      "that into uint8 [3, height, width]. With `sees_around`, the filter takes in the pixels\n"
      "around the box, as that of `resize` does. Return False to decline it."},
     {"resize", core_resize, METH_VARARGS,
-     "resize(pixels, box, out, vectors=True)\n--\n\n"
-     "Resize a box of uint8 [height, width, 3] into uint8 [3, height, width]. Without `vectors`,\n"
-     "it runs the plain C that other processors get."},
+     "resize(pixels, box, out, vectors=True, bicubic=False)\n--\n\n"
+     "Resize a box of uint8 [height, width, 3], with any strides, into uint8 [3, height, width].\n"
+     "Without `vectors`, it runs the plain C that other processors get."},
+    {"adjust", core_adjust, METH_VARARGS,
+     "adjust(pixels, name, amount, vectors=True)\n--\n\n"
+     "Change the colours of uint8 [3, height, width] in place, or return False to decline. The\n"
+     "names are brightness, contrast, saturation, hue, solarize, posterize, autocontrast and equalize."},
+    {"look_up", core_look_up, METH_VARARGS,
+     "look_up(pixels, tables, out)\n--\n\n"
+     "Write what each colour's table of 256 entries has for its pixels to `out`. Return False to\n"
+     "decline entries that have neither 2 nor 4 bytes, or an `out` of another size."},
+    {"mirror", core_mirror, METH_VARARGS,
+     "mirror(pixels, vectors=True)\n--\n\n"
+     "Swap left and right of uint8 [3, height, width] in place, or return False to decline."},
+    {"sharpen", core_sharpen, METH_VARARGS,
+     "sharpen(pixels, factor, vectors=True)\n--\n\n"
+     "Change the sharpness of uint8 [3, height, width] in place, or return False to decline."},
+    {"blur", core_blur, METH_VARARGS,
+     "blur(pixels, across, down, sigma, vectors=True)\n--\n\n"
+     "Blur uint8 [3, height, width] in place with a Gaussian of these radii, or return False."},
+    {"warp", core_warp, METH_VARARGS,
+     "warp(pixels, matrix, bilinear, fill, vectors=True)\n--\n\n"
+     "Give pixel (x, y) of uint8 [3, height, width] the colour at `matrix` times (x, y, 1), in place.\n"
+     "The matrix has two rows of three, and `fill` three bytes or none. Return False to decline."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,4 +1,4 @@
-/* Antialiased bilinear resizing with Pillow's filter, in 14-bit whole numbers.
+/* Antialiased resizing with Pillow's bilinear or bicubic filter, in 14-bit whole numbers.
 
    Rows are blended first and columns second, since the second pass costs more for each pixel and
    then runs only once for each row of the output. The vector code gives the same bytes. */
@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-enum { HALF = 1 << (WEIGHT_BITS - 1), LARGEST_SIDE = 1 << 28 };
+enum { ONE = 1 << WEIGHT_BITS, HALF = ONE / 2, LARGEST_SIDE = 1 << 28 };
 
 bool region_of(Box box, int width, int height, Region *region) {
     if (!(0 <= box.left && box.left < box.right && box.right <= width && 0 <= box.top &&
@@ -17,19 +17,33 @@ bool region_of(Box box, int width, int height, Region *region) {
     return true;
 }
 
-Region region_around(Box box, int width, int height, Planes out) {
-    double across = fmax((box.right - box.left) / out.width, 1) / 2;
-    double down = fmax((box.bottom - box.top) / out.height, 1) / 2;
-    Box around = {fmax(box.left - across, 0), fmax(box.top - down, 0),
-                  fmin(box.right + across, width), fmin(box.bottom + down, height)};
+/* fmin and fmax are calls on x86, since they must look for NaN. */
+static inline double least(double a, double b) { return a < b ? a : b; }
+static inline double greatest(double a, double b) { return a > b ? a : b; }
+
+Region region_around(Box box, int width, int height, Planes out, bool bicubic) {
+    double reach = bicubic ? 1.5 : 0.5; /* Beyond the box, in pixels of the coarser grid. */
+    double across = greatest((box.right - box.left) / out.width, 1) * reach;
+    double down = greatest((box.bottom - box.top) / out.height, 1) * reach;
+    Box around = {greatest(box.left - across, 0), greatest(box.top - down, 0),
+                  least(box.right + across, width), least(box.bottom + down, height)};
     Region region = {0};
     region_of(around, width, height, &region);
     return region;
 }
 
-/* A triangle filter that brings the span from `start` to `stop` of `inputs` pixels to `outputs`. */
-static bool filter_init(Filter *filter, double start, double stop, int inputs, int outputs) {
-    double scale = (stop - start) / outputs, support = fmax(scale, 1);
+/* The weight of a pixel at a distance: a triangle, or the Catmull-Rom cubic. */
+static inline double weight_at(double distance, bool bicubic) {
+    double x = fabs(distance);
+    if (!bicubic) return greatest(1 - x, 1e-9);
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
+}
+
+/* A filter that brings the span from `start` to `stop` of `inputs` pixels to `outputs`. */
+static bool filter_init(Filter *filter, double start, double stop, int inputs, int outputs,
+                        bool bicubic) {
+    double scale = (stop - start) / outputs, step = 1 / greatest(scale, 1);
+    double support = greatest(scale, 1) * (bicubic ? 2 : 1);
     filter->taps = ((int)ceil(2 * support) + 3) / 4 * 4;
     filter->firsts = malloc((size_t)outputs * sizeof(int));
     filter->counts = malloc((size_t)outputs * sizeof(int));
@@ -37,16 +51,18 @@ static bool filter_init(Filter *filter, double start, double stop, int inputs, i
     if (!filter->firsts || !filter->counts || !filter->weights) return false;
     for (int n = 0; n < outputs; n++) {
         double centre = start + (n + 0.5) * scale, total = 0, so_far = 0;
-        int first = (int)fmin(fmax(centre - support + 0.5, 0), inputs - 1);
-        int count = (int)fmin(centre + support + 0.5, inputs) - first;
+        int first = (int)least(greatest(centre - support + 0.5, 0), inputs - 1);
+        int count = (int)least(centre + support + 0.5, inputs) - first;
         count = count < 1 ? 1 : count > filter->taps ? filter->taps : count;
         for (int tap = 0; tap < count; tap++)
-            total += fmax(support - fabs(first + tap + 0.5 - centre), 1e-9);
-        /* Rounding the running sum makes the weights add up to exactly one. */
+            total += weight_at((first + tap + 0.5 - centre) * step, bicubic);
+        /* Rounding the running sum makes the weights add up to exactly one. That sum may be a
+           little below zero, so one is added while it is cut to a whole number. */
         int16_t *weights = filter->weights + (size_t)n * (size_t)filter->taps;
+        double units = ONE / total;
         for (int tap = 0, given = 0; tap < count; given += weights[tap++]) {
-            so_far += fmax(support - fabs(first + tap + 0.5 - centre), 1e-9);
-            weights[tap] = (int16_t)((int)(so_far / total * (1 << WEIGHT_BITS) + 0.5) - given);
+            so_far += weight_at((first + tap + 0.5 - centre) * step, bicubic);
+            weights[tap] = (int16_t)((int)(so_far * units + ONE + 0.5) - ONE - given);
         }
         filter->firsts[n] = first;
         filter->counts[n] = count;
@@ -61,7 +77,7 @@ static void filter_free(Filter *filter) {
 }
 
 bool resizer_init(Resizer *resizer, Box box, Region region, int row_left, int row_pixels,
-                  Planes out, bool vectors) {
+                  Planes out, bool bicubic, bool vectors) {
     *resizer = (Resizer){
         .out = out,
         .row_bytes = (size_t)row_pixels * PIXEL_BYTES + ROW_SLACK,
@@ -69,9 +85,9 @@ bool resizer_init(Resizer *resizer, Box box, Region region, int row_left, int ro
         .region_bytes = (size_t)region.width * PIXEL_BYTES,
     };
     if (!filter_init(&resizer->down, box.top - region.top, box.bottom - region.top, region.height,
-                     out.height) ||
+                     out.height, bicubic) ||
         !filter_init(&resizer->across, box.left - region.left, box.right - region.left,
-                     region.width, out.width))
+                     region.width, out.width, bicubic))
         return false;
     size_t padding = (size_t)resizer->across.taps * PIXEL_BYTES + ROW_SLACK;
     resizer->ring = calloc((size_t)resizer->down.taps, resizer->row_bytes);
@@ -96,6 +112,12 @@ static uint8_t *ring_row(const Resizer *resizer, int row) {
 
 uint8_t *resizer_next_row(Resizer *resizer) { return ring_row(resizer, resizer->rows_taken); }
 
+/* A bicubic filter overshoots at sharp edges. */
+static inline uint8_t byte_of(int32_t sum) {
+    int32_t value = (sum + HALF) >> WEIGHT_BITS;
+    return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value);
+}
+
 /* In pieces of a fixed size, which compilers turn into the vector code of any processor. */
 static void blend_rows(const uint8_t **rows, const int16_t *weights, int count, size_t size,
                        uint8_t *out) {
@@ -103,8 +125,7 @@ static void blend_rows(const uint8_t **rows, const int16_t *weights, int count, 
         int32_t sums[ROW_SLACK] = {0};
         for (int tap = 0; tap < count; tap++)
             for (size_t n = 0; n < ROW_SLACK; n++) sums[n] += rows[tap][at + n] * weights[tap];
-        for (size_t n = 0; n < ROW_SLACK; n++)
-            out[at + n] = (uint8_t)((sums[n] + HALF) >> WEIGHT_BITS);
+        for (size_t n = 0; n < ROW_SLACK; n++) out[at + n] = byte_of(sums[n]);
     }
 }
 
@@ -113,11 +134,11 @@ static void blend_columns(const uint8_t *row, const Filter *across, int first, i
     for (int n = first; n < outputs; n++) {
         const uint8_t *pixel = row + (size_t)across->firsts[n] * PIXEL_BYTES;
         const int16_t *weights = across->weights + (size_t)n * (size_t)across->taps;
-        int32_t sums[3] = {HALF, HALF, HALF};
+        int32_t sums[3] = {0};
         for (int tap = 0; tap < across->counts[n]; tap++, pixel += PIXEL_BYTES)
             for (int colour = 0; colour < 3; colour++) sums[colour] += pixel[colour] * weights[tap];
         for (size_t colour = 0; colour < 3; colour++)
-            red[colour * plane_bytes + (size_t)n] = (uint8_t)(sums[colour] >> WEIGHT_BITS);
+            red[colour * plane_bytes + (size_t)n] = byte_of(sums[colour]);
     }
 }
 
@@ -157,7 +178,7 @@ static int image_from_python(PyObject *array, Py_buffer *buffer, int flags) {
         PyBuffer_Release(buffer);
         return 1;
     }
-    if (PyObject_GetBuffer(array, buffer, flags | PyBUF_C_CONTIGUOUS)) return 0;
+    if (PyObject_GetBuffer(array, buffer, flags)) return 0;
     bool fits = buffer->ndim == 3 && buffer->itemsize == 1;
     for (int axis = 0; axis < 3 && fits; axis++)
         fits = 0 < buffer->shape[axis] && buffer->shape[axis] <= LARGEST_SIDE;
@@ -168,11 +189,11 @@ static int image_from_python(PyObject *array, Py_buffer *buffer, int flags) {
 }
 
 static int readable_image_from_python(PyObject *array, void *buffer) {
-    return image_from_python(array, buffer, 0);
+    return image_from_python(array, buffer, PyBUF_STRIDES);
 }
 
 int writable_image_from_python(PyObject *array, void *buffer) {
-    return image_from_python(array, buffer, PyBUF_WRITABLE);
+    return image_from_python(array, buffer, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS);
 }
 
 bool planes_of(const Py_buffer *buffer, Planes *planes) {
@@ -180,15 +201,27 @@ bool planes_of(const Py_buffer *buffer, Planes *planes) {
     return buffer->shape[0] == 3 || PyErr_Format(PyExc_ValueError, "the result needs three planes");
 }
 
-static bool resize_rgb(const uint8_t *pixels, size_t width, Box box, Region region, Planes out,
+/* Copy a row of RGB to RGBX. `pixel` and `colour` are its strides, of which the usual are quick. */
+static void widen_row(const uint8_t *restrict source, Py_ssize_t pixel, Py_ssize_t colour, int width,
+                      uint8_t *restrict target) {
+    if (pixel == PIXEL_BYTES && colour == 1)
+        memcpy(target, source, (size_t)width * PIXEL_BYTES - 1);
+    else if (colour == 1)
+        for (Py_ssize_t n = 0; n < width; n++) memcpy(target + n * PIXEL_BYTES, source + n * pixel, 3);
+    else
+        for (Py_ssize_t n = 0; n < width; n++)
+            for (int own = 0; own < 3; own++)
+                target[n * PIXEL_BYTES + own] = source[n * pixel + own * colour];
+}
+
+static bool resize_rgb(const Py_buffer *image, Box box, Region region, Planes out, bool bicubic,
                        bool vectors) {
     Resizer resizer;
-    bool ready = resizer_init(&resizer, box, region, region.left, region.width, out, vectors);
+    const Py_ssize_t *strides = image->strides;
+    bool ready = resizer_init(&resizer, box, region, region.left, region.width, out, bicubic, vectors);
     for (int row = region.top; ready && row < region.top + region.height; row++) {
-        const uint8_t *source = pixels + ((size_t)row * width + (size_t)region.left) * 3;
-        uint8_t *target = resizer_next_row(&resizer);
-        for (size_t n = 0; n < (size_t)region.width; n++)
-            memcpy(target + n * PIXEL_BYTES, source + n * 3, 3);
+        const uint8_t *source = (uint8_t *)image->buf + row * strides[0] + region.left * strides[1];
+        widen_row(source, strides[1], strides[2], region.width, resizer_next_row(&resizer));
         resizer_take_row(&resizer);
     }
     resizer_free(&resizer);
@@ -200,17 +233,17 @@ PyObject *core_resize(PyObject *module, PyObject *args) {
     Box box;
     Region region;
     Planes out;
-    int vectors = true;
-    if (!PyArg_ParseTuple(args, "O&O&O&|p", readable_image_from_python, &image, box_from_python,
-                          &box, writable_image_from_python, &result, &vectors))
+    int vectors = true, bicubic = false;
+    if (!PyArg_ParseTuple(args, "O&O&O&|pp", readable_image_from_python, &image, box_from_python,
+                          &box, writable_image_from_python, &result, &vectors, &bicubic))
         return NULL;
     if (image.shape[2] != 3 || !region_of(box, (int)image.shape[1], (int)image.shape[0], &region)) {
         PyErr_SetString(PyExc_ValueError, "the box must lie within an RGB image");
     } else if (planes_of(&result, &out)) {
         bool done;
-        region = region_around(box, (int)image.shape[1], (int)image.shape[0], out);
+        region = region_around(box, (int)image.shape[1], (int)image.shape[0], out, bicubic);
         Py_BEGIN_ALLOW_THREADS
-        done = resize_rgb(image.buf, (size_t)image.shape[1], box, region, out, vectors);
+        done = resize_rgb(&image, box, region, out, bicubic, vectors);
         Py_END_ALLOW_THREADS
         if (!done) PyErr_NoMemory();
     }

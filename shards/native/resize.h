@@ -1,4 +1,4 @@
-/* Antialiased bilinear resizing, from rows of RGBX pixels to three planes. It needs no GIL. */
+/* Antialiased resizing, from rows of RGBX pixels to three planes. It needs no GIL. */
 #ifndef SHARDS_RESIZE_H
 #define SHARDS_RESIZE_H
 
@@ -46,12 +46,12 @@ typedef struct {
 /* False if the box is empty or reaches outside the image. */
 bool region_of(Box box, int width, int height, Region *region);
 /* The pixels of an image that the filter reaches when it brings a box within it to `out`. */
-Region region_around(Box box, int width, int height, Planes out);
+Region region_around(Box box, int width, int height, Planes out, bool bicubic);
 
 /* The rows will hold `row_pixels` pixels, of which the first is the image's column `row_left`.
    False if memory is short. Call resizer_free in either case. */
 bool resizer_init(Resizer *resizer, Box box, Region region, int row_left, int row_pixels,
-                  Planes out, bool vectors);
+                  Planes out, bool bicubic, bool vectors);
 /* Where to put the next row, before calling resizer_take_row. */
 uint8_t *resizer_next_row(Resizer *resizer);
 void resizer_take_row(Resizer *resizer);

@@ -10,7 +10,6 @@ from PIL import Image
 from shards import ShardsError, native
 from shards.format import codecs, columns, keys, tar
 from shards.reader.transform.decode import pixels
-from shards.reader.transform.decode.image_stack import new_image
 
 
 def on_both_paths(function, *arguments):
@@ -87,5 +86,9 @@ def random_framing(chance):
     return lambda h, w: ((across[0] * w, down[0] * h, across[1] * w, down[1] * h), size)
 
 
-def cropped(data, framing):
-    return pixels.crop(data, framing, new_image).astype(int)
+def cropped(data, framing, bicubic=False):
+    image = pixels.EncodedImage(data)
+    box, size = framing(*image.size)
+    out = np.empty((3, *size), np.uint8)
+    image.cut(pixels.whole_box(box, *image.size), out, False, bicubic)
+    return out.astype(int)

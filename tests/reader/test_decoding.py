@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 import subprocess
 import sys
 
@@ -56,7 +57,7 @@ def test_crops_are_close_to_pillows(photos, size):
     crop, errors = RandomResizedCrop(size), []
     for seed, data in enumerate(photos):
         image = pillow(data)
-        box, _ = crop._frame({}, seed, image.height, image.width)
+        box, _ = crop._frame({}, random.Random(seed), image.height, image.width)
         expected = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
         errors.append(error(crop.apply(data, {}, seed), expected))
     assert np.mean(errors) < {64: 2.0, 224: 0.3}[size] and max(errors) < 8, (
@@ -78,7 +79,7 @@ def test_a_random_crop_of_a_turned_photo_is_that_of_the_upright_one(photos, orie
     pillow(photos[1]).resize((90, 70)).save(file := io.BytesIO(), "JPEG", exif=exif)
     upright = pillow(file.getvalue())
     for seed in range(5):
-        box, _ = crop._frame({}, seed, upright.height, upright.width)
+        box, _ = crop._frame({}, random.Random(seed), upright.height, upright.width)
         expected = upright.crop(box).resize((56, 40), Image.Resampling.BILINEAR)
         assert error(crop.apply(file.getvalue(), {}, seed), expected) < 0.5
 
@@ -121,7 +122,9 @@ def test_the_crops_frame_as_torchvisions_do(photos):
     torch.manual_seed(0)
     image, bounds = torch.empty(3, 300, 500), ((0.08, 1.0), (3 / 4, 4 / 3))
     theirs = [v2.RandomResizedCrop.get_params(image, *bounds) for _ in range(2000)]
-    boxes = [RandomResizedCrop(8)._frame({}, seed, 300, 500)[0] for seed in range(2000)]
+    boxes = [
+        RandomResizedCrop(8)._frame({}, random.Random(seed), 300, 500)[0] for seed in range(2000)
+    ]
     ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
     np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), rtol=0.08)
 

@@ -188,9 +188,9 @@ def test_the_vision_extra_is_needed_only_where_it_is_used(tmp_path, monkeypatch)
     for recipe, options in SMALL.items():
         mode = "train" if recipe == "generative" else "eval"
         assert keys(build_loader(recipe, source, mode=mode, batch_size=1, **options)) == ["key 1"]
-    for recipe in ("ssd", "maskrcnn"):
-        with pytest.raises(shards.ShardsError, match=r"pip install 'shardstream\[vision\]'"):
-            build_loader(recipe, source, batch_size=1)
+    assert keys(build_loader("ssd", source, batch_size=1)) == ["key 1"]
+    with pytest.raises(shards.ShardsError, match=r"pip install 'shardstream\[vision\]'"):
+        build_loader("maskrcnn", source, batch_size=1)
 
 
 def test_a_users_recipe_gets_the_shared_options(ten, monkeypatch):

@@ -1,10 +1,10 @@
 """Decoders that go from image bytes to a uint8 [3, height, width] tensor in one step."""
 
 import math
-import random
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from random import Random
 from typing import ClassVar
 
 import numpy as np
@@ -12,41 +12,40 @@ import torch
 
 from shards.checks import whole
 from shards.errors import OptionError
-from shards.format import media
 from shards.format.blocks import Sample
 from shards.format.geometry.window import Box, Size, Window
 
 from . import pixels
-from .file_decoder import FileDecoder
-from .image_stack import new_image
-from .pixels import Placing
+from .file_decoder import ImageDecoder
+from .image_stack import Placing, new_image
 
 
-class Crop(FileDecoder):
+class Crop(ImageDecoder):
     """Takes a box of an image, and brings it to a size."""
 
-    medium = media.IMAGE
     resizes_first: ClassVar[bool] = False  # Whether the box is a part of the resized image.
 
     def apply(
         self, data: bytes, notes: Sample, seed: int, placing: Placing = new_image
     ) -> torch.Tensor:
         """Decode one image of a sample. Equal seeds crop images of equal size alike."""
-
-        def framing(height: int, width: int) -> tuple[Box, Size]:
-            window = notes[self.WINDOW] = self.window(notes, seed, height, width)
-            return window.box, window.size
-
-        return torch.from_numpy(pixels.crop(data, framing, placing, self.resizes_first))
+        image = pixels.EncodedImage(data)
+        window = notes[self.WINDOW] = self.window(notes, seed, *image.size)
+        out = placing((3, *window.size))
+        image.cut(window.box, out, self.resizes_first)
+        return torch.from_numpy(out)
 
     def window(self, notes: Sample, seed: int, height: int, width: int) -> Window:
-        """Exactly what `apply` shows of an image of this size."""
-        box, size = self._frame(notes, seed, height, width)
+        return self.draw(notes, Random(seed), height, width)
+
+    def draw(self, notes: Sample, chance: Random, height: int, width: int) -> Window:
+        """The window for an image of this size, with numbers from `chance`."""
+        box, size = self._frame(notes, chance, height, width)
         box = box if self.resizes_first else pixels.whole_box(box, height, width)
         return Window((height, width), box, size)
 
     @abstractmethod
-    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, chance: Random, height: int, width: int) -> tuple[Box, Size]:
         """The part of an image to take, and the size to bring it to."""
 
 
@@ -77,8 +76,7 @@ class RandomResizedCrop(Crop):
             if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
                 raise OptionError(f"{name} must be (least, most), above zero; got {bounds!r}.")
 
-    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
-        chance = random.Random(seed)
+    def _frame(self, notes: Sample, chance: Random, height: int, width: int) -> tuple[Box, Size]:
         for _ in range(10):
             area = height * width * chance.uniform(*self.scale)
             ratio = math.exp(chance.uniform(*map(math.log, self.ratio)))
@@ -117,7 +115,7 @@ class CenterCrop(Crop):
         if self.resize is not None:
             whole("resize", self.resize, max(size))
 
-    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, chance: Random, height: int, width: int) -> tuple[Box, Size]:
         down, across = size = _pair(self.size)
         # The sides and the offsets are rounded as torchvision does.
         if self.resize:
@@ -151,7 +149,7 @@ class Resize(Crop):
     def __post_init__(self) -> None:
         _pair(self.size)
 
-    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, chance: Random, height: int, width: int) -> tuple[Box, Size]:
         size = _pair(self.size)
         if np.ndim(self.size) == 0:
             shorter = min(height, width)
@@ -179,13 +177,12 @@ class FitBucket(Crop):
     random_crop: bool = False
     draws = True
 
-    def _frame(self, notes: Sample, seed: int, height: int, width: int) -> tuple[Box, Size]:
+    def _frame(self, notes: Sample, chance: Random, height: int, width: int) -> tuple[Box, Size]:
         if "__shape__" not in notes:
             raise OptionError("FitBucket needs a Stream with buckets=shards.AspectBuckets(...).")
         down, across = size = notes["__shape__"]
         scale = max(down / height, across / width)
         spare = round(height * scale) - down, round(width * scale) - across
-        chance = random.Random(seed)
         top, left = (chance.randint(0, n) if self.random_crop else n // 2 for n in spare)
         notes.setdefault("original_size", np.array([height, width]))
         notes.setdefault("crop_offset", np.array([top, left]))

@@ -20,18 +20,35 @@ from shards.format.recordings.excerpt import Excerpt
 from shards.threads import in_threads
 
 from ..batch import Allocator, Batch
-from . import following, pixels
-from .crops import CenterCrop, Crop, FitBucket, RandomResizedCrop, Resize
-from .file_decoder import FileDecoder
+from . import following
+from .augment.transform import Transform
+from .crops import CenterCrop, FitBucket, RandomResizedCrop, Resize
+from .file_decoder import FileDecoder, ImageDecoder
 from .handlers import Handler, ImageSpec, checked, idle, takes
-from .image_stack import ImageStack, new_image
+from .image_stack import ImageStack, Placing, new_image
 from .recordings import Audio, Clip
 
 _WINDOWS = "__windows__"  # The note of what the crops and clips of each field have shown.
+_PASSING_NOTES = (
+    FileDecoder.START,
+    FileDecoder.WINDOW,
+    FileDecoder.SECONDS,
+    FileDecoder.HAS_SOUND,
+    FileDecoder.VALUES,
+)
 _USUAL_MASKS = tuple(
     f"{name}.png" for name in ("mask", "seg", "segmentation", "label", "labels", "instances")
 )
-_OUR_HANDLERS = (ImageSpec, RandomResizedCrop, CenterCrop, Resize, FitBucket, Audio, Clip)
+_OUR_HANDLERS = (
+    ImageSpec,
+    RandomResizedCrop,
+    CenterCrop,
+    Resize,
+    FitBucket,
+    Transform,
+    Audio,
+    Clip,
+)
 
 
 class Decoder:
@@ -66,9 +83,10 @@ class Decoder:
         self._only = set(only.split()) if isinstance(only, str) else only
         self._columns, self._allow_pickle = frozenset(columns), allow_pickle
         # Masks follow the first of our handlers for images. Without one they are like any field.
-        ours = [handler for handler in given if isinstance(handler, Crop | ImageSpec)]
+        ours = [handler for handler in given if isinstance(handler, ImageDecoder | ImageSpec)]
         self._masks = frozenset(masks if ours else ())
         self._mask_handler = next(iter(ours), None)
+        self._needs_boxes = any(isinstance(h, ImageDecoder) and h.needs_boxes for h in ours)
 
     def expands(self, fields: Collection[str]) -> bool:
         """Whether samples with these fields can become many times as large."""
@@ -87,7 +105,7 @@ class Decoder:
                 done = [any(d._decodes(field, d._handlers) for d in earlier) for field in own]
                 if own and all(done):
                     raise idle(handler, "an earlier decode")
-                if isinstance(handler, Crop) and has_only_videos:
+                if isinstance(handler, ImageDecoder) and has_only_videos:
                     raise OptionError(
                         f"{handler!r} would do nothing, since it takes images and this stream has "
                         "videos. Give it to the clip, as in Clip(crop=...)."
@@ -107,6 +125,8 @@ class Decoder:
         seed = random.getrandbits(64) if self.draws else 0
         for field in self._in_order(sample):
             if _is_stored(field, sample[field]) and self._wants(field):
+                if self._needs_boxes:
+                    decoded[FileDecoder.VALUES] = self._followers((columns or {}) | decoded)
                 if field in self._masks:
                     decoded[field] = self._mask(field, sample, decoded, seed)
                 else:
@@ -114,7 +134,7 @@ class Decoder:
         if windows := _without_notes(decoded):
             files = [field for field in sample if field not in self._masks]
             for values in filter(None, (decoded, columns)):
-                own = {name: value for name, value in values.items() if self._follows(name)}
+                own = self._followers(values)
                 values |= following.changes(sample.get("__key__"), own, windows, files)
         return decoded
 
@@ -123,7 +143,9 @@ class Decoder:
         columns = batch.columns
         if not isinstance(columns, dict):
             return False
-        notes: dict[int, Sample] = {}  # What a crop is told of a sample, and what it adds to it.
+        notes: dict[
+            int, Sample
+        ] = {}  # For each row, what the decoders are given and what they add.
         files = {f: v for f, v in columns.items() if media.of_field(f)}
         for field in self._in_order(columns):
             if isinstance(values := columns[field], list) and self._wants(field):
@@ -148,11 +170,7 @@ class Decoder:
     ) -> None:
         """Move the positions in a batch's decoded columns."""
         columns: Any = batch.columns
-        fields = [
-            field
-            for field, values in columns.items()
-            if isinstance(values, list | np.ndarray) and self._follows(field)
-        ]
+        fields = self._following_columns(columns)
         unmasked, moved = files.keys() - self._masks, defaultdict[str, dict[int, Any]](dict)
         for row in windows if fields else ():
             if windows[row] and row not in batch.failures:
@@ -170,12 +188,19 @@ class Decoder:
             columns[field] = [rows.get(row, value) for row, value in enumerate(columns[field])]
 
     def _in_order(self, fields: Collection[str]) -> list[str]:
-        """Where a sound follows a clip, videos come first. The files of lists follow nothing."""
-        if len(self._draws_moments) < 2:
-            return list(fields)
-        return sorted(
-            fields, key=lambda field: (field in media.BY_PLURAL, not media.VIDEO.holds(field))
-        )
+        """Put the fields that others depend on first.
+
+        A sound may follow a clip, a mask follows its image, and a crop may go by the boxes. The
+        files of lists follow nothing.
+        """
+        ordered = list(fields)
+        if len(self._draws_moments) > 1:
+            ordered.sort(key=lambda field: (field in media.BY_PLURAL, not media.VIDEO.holds(field)))
+        if self._needs_boxes:
+            ordered.sort(key=lambda field: not following.may_follow(field))
+        if self._masks:
+            ordered.sort(key=self._masks.__contains__)
+        return ordered
 
     def _first_notes(self, files: Sample) -> Sample:
         """What a clip must know of the other fields of its sample."""
@@ -190,6 +215,16 @@ class Decoder:
 
     def _follows(self, field: str) -> bool:
         return following.may_follow(field) and (self._only is None or field in self._only)
+
+    def _followers(self, sample: Sample) -> Sample:
+        return {name: value for name, value in sample.items() if self._follows(name)}
+
+    def _following_columns(self, columns: dict[str, Any]) -> list[str]:
+        return [
+            field
+            for field, values in columns.items()
+            if isinstance(values, list | np.ndarray) and self._follows(field)
+        ]
 
     def _decodes(self, field: str, handlers: Sequence[Any]) -> bool:
         """Whether one of our own handlers among these decodes a field's files."""
@@ -224,41 +259,50 @@ class Decoder:
             in_threads(Excerpt.fetch_outline, list(unread.values()))
         for row, data in enumerate(values):
             if _is_stored(field, data) and row not in batch.failures:
-                told = notes.get(row) or ({"__shape__": shapes[row]} if shapes else {})
+                row_notes = notes.get(row) or ({"__shape__": shapes[row]} if shapes else {})
                 if self._clip_sounds:
-                    told |= self._first_notes(following.row_of(files, files, row))
+                    row_notes |= self._first_notes(following.row_of(files, files, row))
+                if self._needs_boxes:
+                    fields = self._following_columns(columns)
+                    row_notes[FileDecoder.VALUES] = following.row_of(columns, fields, row)
                 seed = seeds[row] if seeds else 0
                 try:
                     if field in self._masks:
                         own = following.row_of(files, files, row)
-                        values[row] = self._mask(field, own, told, seed)
+                        values[row] = self._mask(field, own, row_notes, seed)
                     else:
-                        values[row] = self._value(field, data, told, seed, stack.placing(row))
+                        values[row] = self._value(field, data, row_notes, seed, stack.placing(row))
                 except SampleError as error:
                     batch.failures[row] = error
-                if told:
-                    notes[row] = told
+                if row_notes:
+                    notes[row] = row_notes
         return stack.column(values)
 
     def _mask(self, field: str, stored: Sample, sample: Sample, seed: int) -> Any:
         """A mask's labels: cut as its image is, and in the same kind of container."""
         handler: Any = self._mask_handler
-        kind = "torch" if isinstance(handler, Crop) else autodecode.imagespecs[handler.spec][0]
+        kind = (
+            "torch" if isinstance(handler, ImageDecoder) else autodecode.imagespecs[handler.spec][0]
+        )
         try:
             if kind == "pil":
                 return images.decode(stored[field], None)
             labels = label_maps.decode(stored[field])
-            if isinstance(handler, Crop):
-                _check_size(labels, {f: v for f, v in stored.items() if f not in self._masks})
-                labels = handler.window(sample, seed, *labels.shape).cut(labels)
+            if isinstance(handler, ImageDecoder):
+                main = _image_of(labels, {f: v for f, v in stored.items() if f not in self._masks})
+                shown = sample.get(_WINDOWS, {}).get(main)
+                window = shown[0] if shown else handler.window(sample, seed, *labels.shape)
+                labels = window.cut(labels)
+        except OptionError as error:
+            raise OptionError(
+                f"The mask {field!r} cannot follow its image: {error}. Leave it out with fields=."
+            ) from None
         except SampleError as error:
             raise SampleError(f"the mask {field!r} cannot be decoded: {error}") from error
         labels = labels.astype(np.int64, order="C")
         return torch.from_numpy(labels) if kind == "torch" else labels
 
-    def _value(
-        self, field: str, data: Any, sample: Sample, seed: int, placing: pixels.Placing
-    ) -> Any:
+    def _value(self, field: str, data: Any, sample: Sample, seed: int, placing: Placing) -> Any:
         """What a field's bytes, or each file in its list, decode to. Sounds add their lengths."""
         listed, values, lengths = isinstance(data, list), [], []
         added = defaultdict[str, list[Any]](list)
@@ -295,9 +339,7 @@ class Decoder:
             sample.setdefault(f"{field}_lengths", lengths)
         return values
 
-    def _handled(
-        self, name: str, data: Any, sample: Sample, seed: int, placing: pixels.Placing
-    ) -> Any:
+    def _handled(self, name: str, data: Any, sample: Sample, seed: int, placing: Placing) -> Any:
         for handler in self._handlers:
             if isinstance(handler, FileDecoder):
                 if handler.medium.holds(name):
@@ -328,7 +370,7 @@ def _is_stored(field: str, value: Any) -> bool:
 
 def _without_notes(sample: Sample) -> following.Windows:
     """Take out what the decoders have noted only for one another, and give the windows."""
-    for note in (FileDecoder.START, FileDecoder.WINDOW, FileDecoder.SECONDS, FileDecoder.HAS_SOUND):
+    for note in _PASSING_NOTES:
         sample.pop(note, None)
     return sample.pop(_WINDOWS, {})
 
@@ -344,7 +386,7 @@ def mask_fields(
     If none is listed, a crop goes by the usual names, since it would blend their labels.
     """
     if masks is None:
-        has_crop = any(isinstance(handler, Crop) for handler in handlers)
+        has_crop = any(isinstance(handler, ImageDecoder) for handler in handlers)
         return frozenset(listed or _USUAL_MASKS * has_crop)
     masks = masks.split() if isinstance(masks, str) else masks
     if fields is not None:
@@ -353,8 +395,8 @@ def mask_fields(
     return frozenset(masks)
 
 
-def _check_size(labels: np.ndarray, sample: Sample) -> None:
-    """A mask of another size would be cut from another box."""
+def _image_of(labels: np.ndarray, sample: Sample) -> str | None:
+    """The field of a mask's image. A mask of another size would be cut from another box."""
     if main := media.IMAGE.main_field(
         name for name, value in sample.items() if type(value) is bytes
     ):
@@ -364,3 +406,4 @@ def _check_size(labels: np.ndarray, sample: Sample) -> None:
                 f"it has {labels.shape[1]} x {labels.shape[0]} pixels, but its image has "
                 f"{width} x {height}"
             )
+    return main

@@ -9,9 +9,9 @@ from shards.errors import OptionError
 from shards.format import media
 from shards.format.columns import MISSING
 from shards.format.geometry import positions
-from shards.format.geometry.window import Window
+from shards.format.geometry.chain import Movement
 
-Windows = Mapping[str, list[Window]]  # What was shown of the files in each field.
+Windows = Mapping[str, list[Movement]]  # What was shown of the files in each field.
 
 _NO_POSITIONS = frozenset({"cls", "txt", "width", "height", *media.BY_PLURAL})
 
@@ -45,7 +45,7 @@ def changes(
         ) from None
 
 
-def _cut(name: str, array: np.ndarray, window: Window) -> np.ndarray:
+def _cut(name: str, array: np.ndarray, window: Movement) -> np.ndarray:
     """An array of the image's size, such as depths or a mask for each object."""
     axes = (0, 1) if array.shape[:2] == window.image else (-2, -1)
     array = np.moveaxis(array, axes, (0, 1))

@@ -76,7 +76,7 @@ def idle(handler: FileDecoder, earlier: str) -> OptionError:
     """The error for a decoder that would never get a file."""
     return OptionError(
         f"{handler!r} would do nothing, since {earlier} takes every {handler.medium.noun} first. "
-        "A file gets one crop or decoder: give only that one, and do the rest in map. For "
+        "A file gets one crop or decoder: give only that one, or all steps in one Transform. For "
         "different fields, call decode for each with only=."
     )
 
@@ -89,6 +89,11 @@ def _handler(handler: Handler | str) -> Handler:
         return ImageSpec(choice("An image spec", handler, autodecode.imagespecs))
     if isinstance(handler, type) or not callable(handler):
         raise OptionError(
-            f"decode takes image specs, crops, Audio, Clip and handlers; got {handler!r}."
+            "decode takes image specs, crops, Transform, Audio, Clip and handlers; "
+            f"got {handler!r}."
+        )
+    if type(handler).__module__.startswith("torchvision.transforms"):
+        raise OptionError(
+            f"To decode with a {type(handler).__name__}, wrap it in shards.Transform."
         )
     return handler

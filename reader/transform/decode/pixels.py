@@ -4,7 +4,6 @@ The compiled core takes ordinary JPEGs. Pillow takes all else, and words every e
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
@@ -12,11 +11,6 @@ from PIL import Image
 from shards import native
 from shards.format import deep_images, images, limits, videos
 from shards.format.geometry.window import Box, Size
-
-# From an image's height and width, to the box to take and the size to bring it to.
-Framing = Callable[[int, int], tuple[Box, Size]]
-# Gives the uint8 array for a result of this shape, such as [3, height, width].
-Placing = Callable[[tuple[int, ...]], np.ndarray]
 
 # For each EXIF orientation: whether the stored image is the upright one with its columns reversed,
 # its rows reversed, and then its axes swapped.
@@ -42,34 +36,55 @@ def decode(data: bytes, mode: str = "RGB", floats: bool = False) -> np.ndarray:
     return images.decode_to_array(data, mode, floats)
 
 
-def crop(
-    data: bytes, framing: Framing, placing: Placing, resized_first: bool = False
-) -> np.ndarray:
-    """Resize a part of an image, with antialiasing, into the array that `placing` gives.
+class EncodedImage:
+    """An image file of which only the header has been read."""
 
-    The part is cut at whole pixels and then resized. With `resized_first` it is a part of the
-    resized image, so its edges may lie within pixels, and are blended with those around it.
-    """
-    ordinary = _ordinary_jpeg(data)
-    header = ordinary or images.read_header(data)
-    box, size = framing(header.height, header.width)
-    box = box if resized_first else whole_box(box, header.height, header.width)
-    # A JPEG can be decoded at a half, a quarter or an eighth of its size for much less.
-    spare = min((box[3] - box[1]) / size[0], (box[2] - box[0]) / size[1])
-    shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
-    box = _as_stored(box, header.height, header.width, header.orientation)
-    out = placing((3, *size))
-    stored = out if header.orientation == 1 else _unturned(out, header.orientation)
-    if not (
-        ordinary
-        and native.core.crop_jpeg(data, shrink, _shrunk(box, shrink), stored, resized_first)
-    ):
-        image, shrink = images.decode_as_stored(data, shrink)
-        # `Image.crop` would apply Pillow's own limit on pixels, which is lower than ours.
-        _resize(np.asarray(image), _shrunk(box, shrink), stored, resized_first)
-    if stored is not out:
-        _turn(stored, header.orientation, out)
-    return out
+    def __init__(self, data: bytes) -> None:
+        ordinary = _ordinary_jpeg(data)
+        header = ordinary or images.read_header(data)
+        self._data, self._is_ordinary, self._orientation = data, bool(ordinary), header.orientation
+        self.size: Size = header.height, header.width
+
+    def cut(self, box: Box, out: np.ndarray, sees_around: bool, bicubic: bool = False) -> None:
+        """Resize a part of the image into uint8 [3, height, width], with antialiasing.
+
+        With `sees_around`, the box is a part of the resized image, so its edges may lie within
+        pixels, and are blended with those around it.
+        """
+        # A JPEG can be decoded at a half, a quarter or an eighth of its size for much less.
+        spare = min((box[3] - box[1]) / out.shape[1], (box[2] - box[0]) / out.shape[2])
+        shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+        box = _as_stored(box, *self.size, self._orientation)
+        stored = out if self._orientation == 1 else _unturned(out, self._orientation)
+        if not self._is_ordinary or not native.core.crop_jpeg(
+            self._data, shrink, _shrunk(box, shrink), stored, sees_around, bicubic
+        ):
+            image, shrink = images.decode_as_stored(self._data, shrink)
+            # `Image.crop` would apply Pillow's own limit on pixels, which is lower than ours.
+            _resize(np.asarray(image), _shrunk(box, shrink), stored, sees_around, bicubic)
+        if stored is not out:
+            _turn(stored, self._orientation, out)
+
+    def decoded(self) -> "DecodedImage":
+        """Decode all of it, so that many parts can be cut from it."""
+        padded = np.empty((*self.size, 4), np.uint8)  # The core resizes pixels of four bytes.
+        is_plain = self._is_ordinary and self._orientation == 1
+        if not (is_plain and native.core.decode_jpeg(self._data, padded)):
+            planes = np.empty((3, *self.size), np.uint8)
+            self.cut((0, 0, self.size[1], self.size[0]), planes, False)
+            padded[..., :3] = planes.transpose(1, 2, 0)
+        return DecodedImage(padded[..., :3])
+
+
+class DecodedImage:
+    """The same for uint8 [height, width, 3]."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+        self.size: Size = pixels.shape[0], pixels.shape[1]
+
+    def cut(self, box: Box, out: np.ndarray, sees_around: bool, bicubic: bool = False) -> None:
+        _resize(self._pixels, box, out, sees_around, bicubic)
 
 
 def crop_frame(frame: videos.Frame, box: Box, out: np.ndarray, resized_first: bool) -> None:
@@ -131,16 +146,19 @@ def _shrunk(box: Box, shrink: int) -> Box:
     return box[0] / shrink, box[1] / shrink, box[2] / shrink, box[3] / shrink
 
 
-def _resize(pixels: np.ndarray, box: Box, out: np.ndarray, sees_around: bool) -> None:
+def _resize(
+    pixels: np.ndarray, box: Box, out: np.ndarray, sees_around: bool, bicubic: bool = False
+) -> None:
     """Unless it `sees_around`, the filter has only the pixels that the box touches."""
-    across = sees_around * max((box[2] - box[0]) / out.shape[2], 1) / 2
-    down = sees_around * max((box[3] - box[1]) / out.shape[1], 1) / 2
+    reach = sees_around * (1.5 if bicubic else 0.5)
+    across = reach * max((box[2] - box[0]) / out.shape[2], 1)
+    down = reach * max((box[3] - box[1]) / out.shape[1], 1)
     left, top = int(max(box[0] - across, 0)), int(max(box[1] - down, 0))
     region = pixels[top : math.ceil(box[3] + down), left : math.ceil(box[2] + across)]
     box = box[0] - left, box[1] - top, box[2] - left, box[3] - top
     if native.core:
-        native.core.resize(np.ascontiguousarray(region), box, out)
+        native.core.resize(region, box, out, True, bicubic)
         return
-    size = out.shape[2], out.shape[1]
-    resized = Image.fromarray(region).resize(size, Image.Resampling.BILINEAR, box)
+    kind = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
+    resized = Image.fromarray(region).resize((out.shape[2], out.shape[1]), kind, box)
     out[...] = np.asarray(resized).transpose(2, 0, 1)

@@ -19,8 +19,7 @@ from ..sound_batches import Length
 from . import pixels
 from .crops import Crop, RandomResizedCrop
 from .file_decoder import FileDecoder
-from .image_stack import new_image
-from .pixels import Placing
+from .image_stack import Placing, new_image
 
 _HIGHEST_RATE = 768_000
 _SPARE_SECONDS = 0.01  # Of a track, so that no rounding of rates leaves a clip's sound short.

@@ -5,7 +5,7 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from shards.format.geometry.window import Window
+from shards.format.geometry.chain import Movement
 
 LARGEST_FRACTION = 2  # Numbers up to this are taken for fractions of the image, not for pixels.
 
@@ -69,7 +69,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def moved(members: dict[Any, Any], group: Group, window: Window, parent: str) -> dict[str, Any]:
+def moved(members: dict[Any, Any], group: Group, window: Movement, parent: str) -> dict[str, Any]:
     """The group's numbers as a window shows them, each in its own type, unless they stay.
 
     `parent` is the name under which the dict stands. Boxes are cut to the window, and points may
@@ -101,7 +101,7 @@ def moved(members: dict[Any, Any], group: Group, window: Window, parent: str) ->
     }
 
 
-def _in_result(kind: str, values: list[float], window: Window) -> list[float]:
+def _in_result(kind: str, values: list[float], window: Movement) -> list[float]:
     if kind == "sized":
         x, y, width, height = values
         left, top, right, bottom = window.corners(x, y, x + width, y + height)

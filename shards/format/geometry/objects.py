@@ -8,7 +8,7 @@ import numpy as np
 
 from shards.errors import SourceError
 from shards.format.geometry import run_lengths
-from shards.format.geometry.window import Window
+from shards.format.geometry.chain import Movement
 
 Annotation = dict[str, Any]
 
@@ -61,17 +61,18 @@ def named(annotation: Annotation, names: re.Pattern[str], group: int) -> list[tu
     return found
 
 
-def moved(annotation: Annotation, window: Window) -> Annotation | None:
+def moved(annotation: Annotation, window: Movement) -> Annotation | None:
     """An object's members of geometry as a window shows them, or None if all of it is cut off."""
     done: Annotation = {}
     share = 1.0  # Of the object, what is left.
-    across, down = window.factors
     for name, (x, y, width, height) in named(annotation, BOX, 4):
         left, top, right, bottom = window.corners(x, y, x + width, y + height)
         done[name] = list(map(pixels, (left, top, right - left, bottom - top)))
         if name == "bbox":
-            whole = width * across * height * down
-            share = (right - left) * (bottom - top) / whole if whole else window.shows(x, y)
+            if window.drops((x, y, x + width, y + height)):
+                return None
+            whole = width * height * window.area_factor
+            share = min((right - left) * (bottom - top) / whole, 1) if whole else window.shows(x, y)
     for name, keypoints in named(annotation, KEYPOINTS, 3):
         done[name] = _keypoints(keypoints, window)
     if "keypoints" in done and "num_keypoints" in annotation and not window.is_whole:
@@ -81,11 +82,11 @@ def moved(annotation: Annotation, window: Window) -> Annotation | None:
         done["segmentation"], own_share = move(shape, window)
         share = share if own_share is None else own_share
     if annotation.get("area"):
-        done["area"] = pixels(annotation["area"] * across * down * share)
+        done["area"] = pixels(annotation["area"] * window.area_factor * share)
     return done if share or window.is_whole else None
 
 
-def _keypoints(values: list[float], window: Window) -> list[float]:
+def _keypoints(values: list[float], window: Movement) -> list[float]:
     """A point that is cut off becomes 0, 0, 0, which COCO writes for one that is not labelled."""
     done: list[float] = []
     for x, y, seen in zip(values[::3], values[1::3], values[2::3], strict=True):
@@ -94,21 +95,19 @@ def _keypoints(values: list[float], window: Window) -> list[float]:
     return done
 
 
-def _polygons(polygons: list[Any], window: Window) -> tuple[list[Any], float | None]:
+def _polygons(polygons: list[Any], window: Movement) -> tuple[list[Any], float | None]:
     """The polygons, and the share of their area that is left, if they had any."""
     listed = polygons if isinstance(polygons[0], list) else [polygons]
-    outlines = [
-        (np.array(polygon, float).reshape(-1, 2) - window.box[:2]) * window.factors
-        for polygon in listed
-    ]
-    share = None
-    if not window.is_whole:
-        before = sum(map(_area, outlines))
-        for axis, side in enumerate(window.size[::-1]):
-            outlines = [_clipped(points, points[:, axis]) for points in outlines]
-            outlines = [_clipped(points, side - points[:, axis]) for points in outlines]
-        outlines = [points for points in outlines if len(points) > 2]
-        share = sum(map(_area, outlines)) / before if before else None
+    outlines = [np.array(polygon, float).reshape(-1, 2) for polygon in listed]
+    before = 0 if window.is_whole else sum(map(_area, outlines)) * window.area_factor
+    for move in window.moves:
+        outlines = [np.stack(move.point(*points.T), 1) for points in outlines]
+        if not move.is_whole:
+            for axis, side in enumerate(move.size[::-1]):
+                outlines = [_clipped(points, points[:, axis]) for points in outlines]
+                outlines = [_clipped(points, side - points[:, axis]) for points in outlines]
+            outlines = [points for points in outlines if len(points) > 2]
+    share = sum(map(_area, outlines)) / before if before else None
     return [(points.round(2) + 0.0).ravel().tolist() for points in outlines], share
 
 
@@ -131,12 +130,11 @@ def _clipped(points: np.ndarray, depths: np.ndarray) -> np.ndarray:
     return np.stack([points, crossings], 1)[np.stack([inside, crosses], 1)]
 
 
-def _mask(runs: dict[str, Any], window: Window) -> tuple[dict[str, Any], float | None]:
+def _mask(runs: dict[str, Any], window: Movement) -> tuple[dict[str, Any], float | None]:
     """A run-length mask, and the share of its pixels that is left, if it had any."""
     if tuple(map(int, runs["size"])) != window.image:
         raise SourceError(f"a mask has the size {runs['size']}, but its image {[*window.image]}")
     mask, share = run_lengths.decode(runs), None
     if not window.is_whole and (before := np.count_nonzero(mask)):
-        left, top, right, bottom = map(round, window.box)
-        share = np.count_nonzero(mask[top:bottom, left:right]) / before
+        share = window.pixels_shown(mask) / before
     return run_lengths.encode(window.cut(mask), packed=isinstance(runs["counts"], str)), share

@@ -14,8 +14,9 @@ import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
 from shards.format.geometry import coordinates, objects
+from shards.format.geometry.chain import Chain, Movement, Sieve
 from shards.format.geometry.coordinates import UnknownLayout
-from shards.format.geometry.window import Window
+from shards.format.geometry.window import Box, Size
 
 _GEOMETRY = re.compile(
     r"(?:.*[_/. ])?(?:(?:b|bnd|bounding)?box(?:es)?|rects?|rectangles?|rois?|segmentations?"
@@ -28,7 +29,7 @@ _PLAIN = (int, float, str, bool, type(None))
 _CUT_OFF = object()
 
 
-def moved(members: dict[str, Any], windows: Collection[Window]) -> dict[str, Any]:
+def moved(members: dict[str, Any], windows: Collection[Movement]) -> dict[str, Any]:
     """Those of a sample's decoded fields or columns that change when its images pass `windows`.
 
     Raises OptionError for positions that cannot follow, and SampleError for malformed ones.
@@ -43,6 +44,8 @@ def moved(members: dict[str, Any], windows: Collection[Window]) -> dict[str, Any
             f"it has {error.args[0]!r}, which looks like positions in its image, in a layout that "
             "cannot be moved with the pixels"
         ) from None
+    except OptionError:
+        raise
     except SourceError as error:
         raise SampleError(f"its positions cannot be moved with its image: {error}") from None
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -54,7 +57,14 @@ def moved(members: dict[str, Any], windows: Collection[Window]) -> dict[str, Any
     return changes
 
 
-def _moved(value: Any, window: Window, name: str, under: str | None) -> Any:
+def boxes_in(members: dict[str, Any], image: Size) -> list[Box]:
+    """The corners of all boxes among a sample's decoded fields or columns."""
+    found: dict[Box, bool] = {}
+    moved(members, [Chain(image, image, (Sieve(lambda box: found.setdefault(box, True)),))])
+    return list(found)
+
+
+def _moved(value: Any, window: Movement, name: str, under: str | None) -> Any:
     """The same object if nothing in it moves. `under` is a name above it that means geometry."""
     if isinstance(value, dict):
         changes = _changes(value, window, name, under)
@@ -68,13 +78,13 @@ def _moved(value: Any, window: Window, name: str, under: str | None) -> Any:
     return value
 
 
-def _listed(value: Any, window: Window, name: str, under: str | None) -> Any:
+def _listed(value: Any, window: Movement, name: str, under: str | None) -> Any:
     if isinstance(value, dict) and objects.is_one(value):
         return _object(value, window)
     return _moved(value, window, name, under)
 
 
-def _object(annotation: dict[str, Any], window: Window) -> Any:
+def _object(annotation: dict[str, Any], window: Movement) -> Any:
     done = objects.moved(annotation, window)
     if done is None:
         return _CUT_OFF
@@ -87,7 +97,7 @@ def _object(annotation: dict[str, Any], window: Window) -> Any:
 
 
 def _changes(
-    members: dict[Any, Any], window: Window, parent: str, under: str | None
+    members: dict[Any, Any], window: Movement, parent: str, under: str | None
 ) -> dict[Any, Any]:
     """The members of a dict that move. A `width` and `height` that are the image's follow them."""
     if isinstance(members.get("cells"), list) and "layout" in members:
@@ -110,7 +120,7 @@ def _changes(
 
 
 def _members(
-    members: dict[Any, Any], window: Window, parent: str, under: str | None
+    members: dict[Any, Any], window: Movement, parent: str, under: str | None
 ) -> dict[Any, Any]:
     changes: dict[Any, Any] = {}
     names = tuple(members)
@@ -142,7 +152,7 @@ def _least_numbers(names: tuple[Any, ...]) -> list[int]:
     return [0 if match is None else 1 if match[1] else 2 for match in matches]
 
 
-def _refuse(value: Any, window: Window, name: str, least: int = 1) -> None:
+def _refuse(value: Any, window: Movement, name: str, least: int = 1) -> None:
     """Raise if a value has numbers that a window makes wrong. A resize leaves fractions right."""
     sizes = np.abs(_numbers(value))
     largest = coordinates.LARGEST_FRACTION if window.is_whole else 0
@@ -160,7 +170,7 @@ def _numbers(value: Any) -> list[float]:
     return [float(value)] if coordinates.is_number(value) else []
 
 
-def _table(cells: list[dict[str, Any]], window: Window) -> dict[str, Any]:
+def _table(cells: list[dict[str, Any]], window: Movement) -> dict[str, Any]:
     """A cut would take rows and words out of a table, so its cells only follow a resize."""
 
     def point(x: float, y: float) -> list[float]:

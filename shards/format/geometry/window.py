@@ -1,11 +1,12 @@
 """`Window`: the part of an image that a crop or a resize shows, and at which size."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom in the upright image.
 Size = tuple[int, int]  # Height and width.
+Numbers = TypeVar("Numbers", float, np.ndarray)
 
 
 class Window(NamedTuple):
@@ -35,7 +36,17 @@ class Window(NamedTuple):
         left, top, right, bottom = self.box
         return self.size[1] / (right - left), self.size[0] / (bottom - top)
 
-    def point(self, x: float, y: float) -> tuple[float, float]:
+    @property
+    def area_factor(self) -> float:
+        across, down = self.factors
+        return across * down
+
+    @property
+    def moves(self) -> list["Window"]:
+        """The steps to take in turn, of which a Chain has several."""
+        return [self]
+
+    def point(self, x: Numbers, y: Numbers) -> tuple[Numbers, Numbers]:
         """Where a point of the image lies in the result, which may be outside it."""
         across, down = self.factors
         return (x - self.box[0]) * across, (y - self.box[1]) * down
@@ -52,6 +63,15 @@ class Window(NamedTuple):
             left, right = (min(max(x, 0), self.size[1]) for x in (left, right))
             top, bottom = (min(max(y, 0), self.size[0]) for y in (top, bottom))
         return left, top, right, bottom
+
+    def drops(self, box: Box) -> bool:
+        """Whether an object goes because of its box, whatever is left of its mask."""
+        return False
+
+    def pixels_shown(self, mask: np.ndarray) -> float:
+        """How many of the pixels that are set in a mask are left after the cut."""
+        left, top, right, bottom = map(round, self.box)
+        return np.count_nonzero(mask[top:bottom, left:right])
 
     def cut(self, labels: np.ndarray) -> np.ndarray:
         """An array of the image's size in the result, by the pixel nearest each centre."""

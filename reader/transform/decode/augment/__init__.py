@@ -1,0 +1,1 @@
+"""`Transform`: torchvision's transforms, run by the compiled core while an image is decoded."""

@@ -1,0 +1,30 @@
+/* What colours.c and filters.c share. Both change uint8 [3, height, width] in place, as
+   torchvision changes such a tensor.
+
+   Their loops are plain C that compilers turn into vector code. On x86 each is compiled a second
+   time for AVX2. No multiplication is fused with an addition, so all forms give the same bytes. */
+#ifndef SHARDS_AUGMENT_H
+#define SHARDS_AUGMENT_H
+
+#include "resize.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+#if defined(__x86_64__)
+#define WITH_AVX2 __attribute__((target("avx2")))
+#else
+#define WITH_AVX2
+#endif
+
+/* Beyond this, an amount or a position could overflow an int, so it is declined. */
+#define LARGEST_AMOUNT 1e6
+
+INLINE size_t plane_size(Planes image) { return (size_t)image.height * (size_t)image.width; }
+
+/* The whole part of a value, within 0 to 255. */
+INLINE uint8_t clamped(float value) {
+    int whole = (int)value;
+    return (uint8_t)(whole < 0 ? 0 : whole > 255 ? 255 : whole);
+}
+
+#endif

@@ -88,9 +88,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# PHOTOS is a folder of JPEGs and COCO a COCO source. The peers get an environment of their own.
+# DATA is a folder of real files: ARGS=--help says which. The peers get an environment of their own.
 benchmark: .venv-bench/installed minio
-	.venv-bench/bin/python -m benchmarks $(PHOTOS) $(COCO) $(ARGS)
+	.venv-bench/bin/python -m benchmarks $(DATA) $(ARGS)
 
 benchmark-gpu: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.gpu $(PHOTOS) --device $(DEVICE) $(ARGS)

@@ -1,41 +1,26 @@
-"""Converting at the usual size and at ten times that, and a dry run.
+"""Converting at the usual size and at ten times that, and a dry run."""
 
-python -m benchmarks.converting PHOTOS
-"""
-
-import json
 import os
-import statistics
-import subprocess
-import sys
-import tempfile
+import time
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
-_ROOT = Path(__file__).resolve().parents[1]
-_PHOTOS, _ROWS, _LISTED, _ROUNDS = 4000, 50_000, 1_000_000, 3
-
-# In a process of its own. The clock starts after the imports, and the memory is the main process's.
-_MEASURE = """
-import re, sys, tempfile, time
+from benchmarks import processes
+from benchmarks.inputs import Inputs
 from shards import convert
-from shards.storage import open_storage
-src, work = sys.argv[1:]
-with tempfile.TemporaryDirectory() as dst:
+
+
+def timed(src: Path, dst: Path | str, options: dict[str, Any]) -> dict[str, float]:
     start = time.perf_counter()
-    if work == "list":
-        sorted(open_storage(src).list())
-    else:
-        convert(src, dst, **({"dry_run": True} if work == "dry run" else {}))
-    print(time.perf_counter() - start)
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
+    convert(src, dst, **options)
+    return {"seconds": time.perf_counter() - start}
 
 
-def _cost(src: Path, work: str = "convert") -> list[float]:
-    command = [sys.executable, "-c", _MEASURE, src, work]
-    seconds, kilobytes = subprocess.check_output(command, cwd=_ROOT).split()
-    return [float(seconds), int(kilobytes) / 1000]
+def cost(src: Path, dst: Path | str, **options: Any) -> dict[str, float]:
+    """The seconds after the imports, and the peak memory of all of a conversion's processes."""
+    result = processes.call(f"{__name__}:timed", src, dst, options, memory=True)
+    return {"Seconds": result["seconds"], "Peak MB": result["peak_bytes"] / 1e6}
 
 
 def _photos(folder: Path, originals: list[Path], count: int) -> Path:
@@ -55,24 +40,14 @@ def _rows(folder: Path, count: int) -> Path:
     return folder
 
 
-def measure(photos: Path) -> dict[str, list[float]]:
-    """The median seconds and peak megabytes of each work."""
-    found, originals = {}, sorted(photos.resolve().iterdir())
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        for times in (1, 10):
-            sources = {
-                f"{_PHOTOS * times:,} photos": _photos(
-                    scratch / f"p{times}", originals, _PHOTOS * times
-                ),
-                f"{_ROWS * times:,} rows": _rows(scratch / f"r{times}", _ROWS * times),
-            }
-            for title, src in sources.items():
-                rounds = [_cost(src) for _ in range(_ROUNDS)]
-                found[title] = list(map(statistics.median, zip(*rounds, strict=True)))
-        many = _photos(scratch / "many", originals, _LISTED)
-        return found | {f"{_LISTED:,} files, {w}": _cost(many, w) for w in ("list", "dry run")}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1])), indent=2))
+def measure(inputs: Inputs) -> dict[str, Any]:
+    folder, originals, sources = inputs.scratch, sorted(inputs.photos.iterdir()), {}
+    for count in (inputs.scaled(4000, 100) * times for times in (1, 10)):
+        sources[f"{count:,} photos"] = _photos(folder / f"photos{count}", originals, count)
+    for count in (inputs.scaled(50_000) * times for times in (1, 10)):
+        sources[f"{count:,} rows of CSV"] = _rows(folder / f"rows{count}", count)
+    found = {title: cost(src, f"{src}-converted") for title, src in sources.items()}
+    count = inputs.scaled(100_000, 100)
+    many = _photos(folder / "many", originals, count)
+    found[f"A dry run on {count:,} photos"] = cost(many, folder / "dry", dry_run=True)
+    return {"Converting": found}

@@ -14,7 +14,8 @@ from statistics import median
 import torch
 
 from benchmarks.measuring import measure
-from benchmarks.works import OURS, Bench
+from benchmarks.reporting import OURS
+from benchmarks.works import Copies
 
 _PEERS = ("torchvision", "webdataset", "litdata")
 _LOADERS = {OURS: OURS, "nvjpeg": OURS, **{name: name for name in _PEERS}}  # With their data.
@@ -36,12 +37,11 @@ def main() -> None:
     os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1")
     counts = [count for count in options.workers if count <= (os.cpu_count() or 1)]
     with tempfile.TemporaryDirectory("-benchmark") as scratch:
-        bench = Bench(Path(scratch), options.photos, 0, options.count, 1)
-        for loader in (OURS, "webdataset", "litdata"):
-            bench.write("write photos", "photos", loader)
+        data = Copies(Path(scratch), options.count, options.photos)
+        data.prepare(OURS, "webdataset", "litdata")
 
         def rate(loader: str, workers: int, trains: bool) -> float:
-            url = f"{scratch}/photos-{_LOADERS.get(loader)}"
+            url = str(data.path(_LOADERS.get(loader, OURS)))
             call = loader, url, workers, options.batch_size, options.device, trains, options.seconds
             return median(
                 measure("a_device", "run", *call)["steady"] for _ in range(options.rounds)

@@ -1,67 +1,35 @@
-"""Shuffling a large sorted table while converting it, and the bytes that array jobs read.
-
-python -m benchmarks.large_sources [shuffle | shuffle-rows | parts]
-"""
+"""Shuffling a large sorted table while converting it, and the bytes that array jobs read."""
 
 import json
-import subprocess
-import sys
-import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shards
+from benchmarks.converting import cost
+from benchmarks.inputs import Inputs
 from shards.cli.demo.server import FileServer, RangeHandler
 
-_ROOT = Path(__file__).resolve().parents[1]
-_ROWS, _CLASSES, _GROUP_ROWS = 10_000_000, 100, 131_072
-_FILES, _DOCUMENTS, _PARTS = 32, 4000, 8
-
-# In a process of its own, so that its memory is the conversion's alone.
-_CONVERT = """
-import json, sys, time
-from shards import convert
-start = time.perf_counter()
-convert(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
-print(time.perf_counter() - start)
-"""
+_CLASSES, _GROUP_ROWS = 100, 131_072
+_FILES, _PARTS = 32, 8
 
 
-def _sorted_table(path: Path) -> None:
-    chance = np.random.default_rng(0)
-    columns = {"label": np.arange(_ROWS) * _CLASSES // _ROWS}
-    columns |= {f"id{n}": chance.integers(0, 100_000, _ROWS, np.int32) for n in range(4)}
-    columns |= {f"x{n}": chance.random(_ROWS, np.float32) for n in range(4)}
-    pq.write_table(pa.table(columns), path, _GROUP_ROWS, compression="zstd")
-
-
-def _cost(src: Path, **options: Any) -> dict[str, float]:
-    """The seconds, the peak memory of all processes together, and how well the rows are mixed."""
-    with tempfile.TemporaryDirectory() as dst:
-        command = [sys.executable, "-c", _CONVERT, src, dst, json.dumps(options)]
-        process, peak = psutil.Popen(command, cwd=_ROOT, stdout=subprocess.PIPE), 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            time.sleep(0.1)
-        first = shards.Dataset(dst).index("cls")["cls"][:1000]
-        seconds = float(process.stdout.read())
-        return {"seconds": seconds, "MB": peak / 1e6, "classes in 1,000 rows": len(first.unique())}
-
-
-def shuffle(scratch: Path, columnar: bool = True) -> dict[str, Any]:
+def _shuffling(scratch: Path, rows: int) -> dict[str, Any]:
     """A table that is sorted by its label, converted as it is and shuffled."""
-    _sorted_table(src := scratch / "sorted.parquet")
-    options = {"columnar": columnar, "label_column": "label"}
-    return {"plain": _cost(src, **options), "shuffled": _cost(src, shuffle=True, **options)}
+    chance, src, found = np.random.default_rng(0), scratch / "sorted.parquet", {}
+    columns = {"label": np.arange(rows) * _CLASSES // rows}
+    columns |= {f"id{n}": chance.integers(0, 100_000, rows, np.int32) for n in range(4)}
+    columns |= {f"x{n}": chance.random(rows, np.float32) for n in range(4)}
+    pq.write_table(pa.table(columns), src, _GROUP_ROWS, compression="zstd")
+    for name, shuffle in {"--columnar": False, "--columnar --shuffle": True}.items():
+        dst = scratch / f"shuffle={shuffle}"
+        found[name] = cost(src, dst, columnar=True, label_column="label", shuffle=shuffle)
+        first = shards.Dataset(dst).index("cls")["cls"][:1000]
+        found[name]["Classes in the first 1,000 rows"] = len(first.unique())
+    return found
 
 
 class _Counting(RangeHandler):
@@ -74,13 +42,13 @@ class _Counting(RangeHandler):
         super().do_GET()
 
 
-def parts(scratch: Path) -> dict[str, Any]:
+def _parts(scratch: Path, documents: int) -> dict[str, Any]:
     """The share of a corpus that each job reads over HTTP. They run one by one, the last first."""
     chance, found = np.random.default_rng(0), {}
     words = np.array([chance.bytes(3).hex() for _ in range(20_000)])
     for file in range(_FILES):
-        texts = [" ".join(chance.choice(words, 150)) for _ in range(_DOCUMENTS)]
-        pq.write_table(pa.table({"text": texts}), scratch / f"{file}.parquet", 1000)
+        texts = [" ".join(chance.choice(words, 150)) for _ in range(documents)]
+        pq.write_table(pa.table({"text": texts}), scratch / f"{file}.parquet", documents // 4)
         with pa.output_stream(scratch / f"{file}.jsonl.zst") as stream:
             stream.write("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
     with FileServer(scratch, _Counting) as server:
@@ -92,16 +60,14 @@ def parts(scratch: Path) -> dict[str, Any]:
                 shards.convert(src, scratch / f"{ending}-parts", part=(number, _PARTS))
                 shares.append(_Counting.sent / size)
             shards.commit(scratch / f"{ending}-parts")
-            shards.convert(src, scratch / f"{ending}-whole")
-            ids = {shards.Dataset(scratch / f"{ending}-{n}").content_id for n in ("parts", "whole")}
-            found[ending] = {"MB": size / 1e6, "most": max(shares), "all": sum(shares)}
-            found[ending]["same as one job"] = len(ids) == 1
+            found[ending] = {"The most, %": 100 * max(shares), "All jobs, %": 100 * sum(shares)}
     return found
 
 
-_WORKS = {"shuffle": shuffle, "shuffle-rows": lambda folder: shuffle(folder, False), "parts": parts}
-
-if __name__ == "__main__":
-    for work in sys.argv[1:] or _WORKS:
-        with tempfile.TemporaryDirectory() as name:
-            print(json.dumps({work: _WORKS[work](Path(name))}, indent=2))
+def measure(inputs: Inputs) -> dict[str, Any]:
+    rows = inputs.scaled(10_000_000)
+    (corpus := inputs.scratch / "corpus").mkdir()
+    return {
+        f"Converting {rows:,} rows that are sorted by label": _shuffling(inputs.scratch, rows),
+        f"What {_PARTS} array jobs read of {_FILES} files": _parts(corpus, inputs.scaled(2000, 40)),
+    }

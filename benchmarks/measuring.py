@@ -1,92 +1,112 @@
-"""One measurement, in a process of its own: python -m benchmarks.measuring LOADER FUNCTION ARGS."""
+"""Timing a loader's epoch, and taking several loaders in turn."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Generator
+from contextlib import nullcontext
 from importlib import import_module
-from pathlib import Path
-from statistics import median
 from typing import Any
 
-import psutil
-
+from benchmarks import processes
 from benchmarks.loaders import FIGURES
 from benchmarks.trainer import beside_a_trainer
 
-LONGEST_SECONDS = 20.0  # A slow loader is stopped within its epoch.
+STEADY_SECONDS = 4.0  # From its first batch on, an epoch of known size is timed for so long.
+LONGEST_SECONDS = 20.0  # Any other is stopped after so long.
+
+Result = dict[str, float]
+Mark = tuple[float, float]  # The seconds and the samples so far.
+
+
+def _module(loader: str) -> str:
+    return f"benchmarks.loaders.with_{loader}"
+
+
+def preload(*loaders: str) -> None:
+    """Make these loaders' imports side by side."""
+    processes.preload(*map(_module, loaders))
 
 
 def measure(
     loader: str,
     function: str,
     *arguments: Any,
-    memory: bool = False,
+    epoch: float | None = None,
     trainer: bool = False,
-    variables: dict[str, str] | None = None,
-) -> dict[str, float]:
-    """Run a function of a loader's module. Watching its memory slows it."""
-    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+") as log:
-        out = Path(scratch, "result.json")
-        command = [sys.executable, "-m", __name__, out, loader, function, json.dumps(arguments)]
-        process = psutil.Popen(
-            [*command, json.dumps(trainer)],
-            env=os.environ | {"TMPDIR": scratch} | (variables or {}),
-            stdout=log,
-            stderr=log,
-        )
-        peak = 0
-        while memory and process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            time.sleep(0.05)
-        if process.wait(600) or not out.exists():
-            log.seek(0)
-            raise subprocess.SubprocessError(f"{loader}.{function} failed:\n{log.read()[-3000:]}")
-        return json.loads(out.read_text()) | {"peak_bytes": peak}
+    **options: Any,
+) -> Result:
+    """Time a function of a loader's module, in a process of its own.
+
+    Given the samples in its `epoch`, a slow loader is cut off, and the rest of its time is
+    estimated. The `options` are those of `processes.call`.
+    """
+    start, timed = time.perf_counter(), (loader, function, arguments, epoch, trainer)
+    result = processes.call(f"{__name__}:timed", *timed, imports=_module(loader), **options)
+    rounded = {name: round(value, 2) for name, value in result.items()}
+    print(f"  {time.perf_counter() - start:4.1f} s: {loader}.{function} {rounded}", flush=True)
+    return result
 
 
-def in_turn(loaders: dict[str, tuple[Any, ...]], count: int = 3) -> dict[str, dict[str, float]]:
-    """The median of each figure over some rounds, given each loader's arguments for `measure`."""
-    rounds = [{name: measure(*call) for name, call in loaders.items()} for _ in range(count)]
-    return {
-        name: {figure: round(median(r[name][figure] for r in rounds), 4) for figure in own}
-        for name, own in rounds[0].items()
-    }
+def in_turn(
+    works: dict[str, Callable[[], Result]], rounds: int = 1, once: Collection[str] = ()
+) -> dict[str, list[Result]]:
+    """Each work's results. They take turns, so that all meet the same noise."""
+    found: dict[str, list[Result]] = {name: [] for name in works}
+    for number in range(rounds):
+        for name, work in works.items():
+            if not number or name not in once:
+                found[name].append(work())
+    return found
 
 
-def _timed(function: Any, name: str, arguments: list[Any]) -> dict[str, float]:
-    """The clock starts after the imports, and before the dataset is opened."""
-    if name == "resume":
-        function, arguments = function(*arguments), []
-    elif name == "write_photos":
-        arguments[0] = Path(arguments[0])
-    start = time.perf_counter()
-    steps = function(*arguments)
-    if name == "resume" or steps is None:
-        return {"seconds": time.perf_counter() - start}
+def cells(found: dict[str, list[Result]], figure: str = "rate", unit: float = 1) -> dict[str, Any]:
+    """A row of a table. The report shows the median of each cell's rounds."""
+    return {name: {"rounds": [r[figure] / unit for r in own]} for name, own in found.items()}
+
+
+def estimated_seconds(marks: list[Mark], epoch: float) -> float:
+    """How long an epoch that was cut off would have taken.
+
+    The start counts once, as it would have. The rest comes at the rate since the first batch, or
+    at that of the second half if that is higher, so that a slow warm-up is not multiplied.
+    """
+    seconds, count = marks[-1]
+    middle = next(mark for mark in marks if 2 * mark[0] >= marks[0][0] + seconds)
+    rate = max((count - n) / (seconds - at) for at, n in (marks[0], middle) if at < seconds)
+    return seconds + max(epoch - count, 0) / rate
+
+
+def _epoch(steps: Generator[float, None, None], start: float, epoch: float | None) -> Result:
     count = next(steps)
-    first, check = time.perf_counter() - start, 0
+    marks = [(first := time.perf_counter() - start, count)]
+    limit = first + STEADY_SECONDS if epoch else LONGEST_SECONDS
     for size in steps:
         count += size
-        if count > check:
-            check = count + 200
-            if time.perf_counter() - start > LONGEST_SECONDS:
+        if size != 1 or not count % 128:  # Single samples come too fast to time each.
+            marks.append((time.perf_counter() - start, count))
+            if marks[-1][0] > limit:
                 break
     seconds = time.perf_counter() - start
-    steps.close()
-    return {"seconds": seconds, "rate": count / seconds, "first_seconds": first, **FIGURES}
+    if epoch and marks[-1][0] > limit:
+        seconds, count = estimated_seconds(marks, epoch), epoch
+    return {"seconds": seconds, "rate": count / seconds, "first_seconds": first}
 
 
-if __name__ == "__main__":
-    out, loader, name, arguments, trainer = sys.argv[1:]
+def timed(
+    loader: str, name: str, arguments: tuple[Any, ...], epoch: float | None, trainer: bool
+) -> Result:
+    """Runs in the measured process. The clock starts before the dataset is opened."""
     import_module("torch").set_num_threads(1)
-    function = getattr(import_module(f"benchmarks.loaders.with_{loader}"), name)
-    pace: dict[str, float] = {}
-    with beside_a_trainer(pace) if json.loads(trainer) else nullcontext():
-        figures = _timed(function, name, json.loads(arguments))
-    Path(out).write_text(json.dumps(figures | pace))
+    module = import_module(_module(loader))
+    function = getattr(module, name)
+    if hasattr(module, "before_the_clock"):
+        module.before_the_clock()
+    if name == "resume":
+        function, arguments = function(*arguments), ()
+    with beside_a_trainer(FIGURES) if trainer else nullcontext():
+        start = time.perf_counter()
+        steps = function(*arguments)
+        if name == "resume" or steps is None:
+            return {"seconds": time.perf_counter() - start}
+        figures = _epoch(steps, start, epoch)
+    steps.close()
+    return figures | FIGURES

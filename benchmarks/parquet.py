@@ -1,81 +1,65 @@
-"""Parquet read where it lies, beside `datasets` and litdata, from MinIO with and without latency.
+"""Parquet read where it lies, beside `datasets` and litdata, from MinIO and its bounds."""
 
-python -m benchmarks.parquet PHOTOS FOLDER [--rounds N] [WORK...]
-
-The files are made in FOLDER, unless they are there. The works are crops, rows, opening and bounds.
-"""
-
-import argparse
-import json
-import multiprocessing
 import os
 import socket
 import socketserver
-import statistics
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shards
 from benchmarks import tables
-from benchmarks.latency import DELAY_SECONDS, Slow
-from benchmarks.measuring import measure
+from benchmarks.inputs import Inputs
+from benchmarks.latency import DELAY_SECONDS, Slow, serving
+from benchmarks.loaders import PARQUET_FILES
+from benchmarks.measuring import Result, cells, in_turn, measure, preload
+from benchmarks.reporting import OURS
+from benchmarks.works import s3_server, upload
 from shards.cli.demo.server import FileServer
-from tests.support.servers import DUMMY_AWS, S3Server
 
-FILES, PHOTOS_IN_A_FILE, ROWS_IN_A_FILE = 8, 1000, 1_000_000
-_LOADERS = ["shardstream", "datasets", "litdata"]
-_OPENED_FILES = 1000
+_PHOTO_FIELDS = {"fields": ("image", "label"), "batch_size": 64}
 
 
-def prepare(photos: Path, folder: Path) -> None:
-    """Photos as `datasets` writes them today and did earlier, tables, and huge row groups."""
-    datasets, originals = import_module("datasets"), sorted(photos.iterdir())
+def _first_file(folder: Path) -> Path:
+    folder.mkdir()
+    return folder / "0.parquet"
+
+
+def _repeat(file: Path, folder: Path, count: int) -> None:
+    folder.mkdir(exist_ok=True)
+    for number in range(file.parent == folder, count):
+        os.link(file, folder / f"{number}.parquet")
+
+
+def _write_photos(inputs: Inputs) -> int:
+    """Photos as `datasets` writes them today and did earlier. Returns how many an epoch has."""
+    datasets, originals = import_module("datasets"), sorted(inputs.photos.iterdir())
     kinds = {"image": datasets.Image(), "label": datasets.ClassLabel(num_classes=1000)}
-    for name in (
-        "crops",
-        "rows",
-        "groups of 100",
-        "huge crops",
-        "huge rows",
-        "many",
-        "many 100",
-        "middling rows",
-    ):
-        (folder / name).mkdir(parents=True)
-    for file in range(FILES):
-        numbers = range(file * PHOTOS_IN_A_FILE, (file + 1) * PHOTOS_IN_A_FILE)
-        paths = [originals[n % len(originals)] for n in numbers]
-        columns = {
-            "image": [{"bytes": path.read_bytes(), "path": path.name} for path in paths],
-            "label": [n % 1000 for n in numbers],
-        }
-        made = datasets.Dataset.from_dict(columns, datasets.Features(kinds))
-        made.to_parquet(folder / f"crops/{file}.parquet")
-        plain = {"use_dictionary": False, "row_group_size": 100}
-        pq.write_table(made.data.table, folder / f"groups of 100/{file}.parquet", **plain)
-    tables.make(folder / "rows/0.parquet", ROWS_IN_A_FILE)
-    rows, every = pq.read_table(folder / "rows/0.parquet"), pq.read_table(folder / "crops")
-    for name, table in [("crops", every), ("rows", pa.concat_tables([rows] * 2))]:
-        table = table[: len(table) * 500_000_000 // table.nbytes]
-        path = folder / f"huge {name}/0.parquet"
-        pq.write_table(table, path, len(table), use_dictionary=False, write_batch_size=16)
-    pq.write_table(rows, folder / "middling rows/0.parquet", ROWS_IN_A_FILE // 5)
-    copies = [("rows", "rows", FILES), *((f"huge {n}", f"huge {n}", 4) for n in ("crops", "rows"))]
-    copies += [("crops", "many", _OPENED_FILES), ("groups of 100", "many 100", _OPENED_FILES)]
-    copies += [("middling rows", "middling rows", 4)]
-    for source, name, count in copies:
-        for number in range(source == name, count):
-            os.link(folder / source / "0.parquet", folder / name / f"{number}.parquet")
-    for name in ("crops", "rows"):  # litdata needs an index of its own.
-        import_module("litdata").index_parquet_dataset(str(folder / name), str(folder / name))
+    paths = [originals[n % len(originals)] for n in range(inputs.scaled(1000, 100))]
+    columns = {
+        "image": [{"bytes": path.read_bytes(), "path": path.name} for path in paths],
+        "label": list(range(len(paths))),
+    }
+    made = datasets.Dataset.from_dict(columns, datasets.Features(kinds))
+    made.to_parquet(indexed := _first_file(inputs.scratch / "crops"))
+    plain = _first_file(inputs.scratch / "groups of 100")
+    pq.write_table(made.data.table, plain, 100, use_dictionary=False)
+    for file in (indexed, plain):
+        _repeat(file, file.parent, PARQUET_FILES)
+    return PARQUET_FILES * len(paths)
+
+
+def _write_rows(inputs: Inputs) -> int:
+    count = inputs.scaled(1_000_000, 50_000)
+    tables.make(file := _first_file(inputs.scratch / "rows"), count)
+    _repeat(file, file.parent, PARQUET_FILES)
+    return PARQUET_FILES * count
 
 
 class _Delaying(socketserver.BaseRequestHandler):
@@ -99,100 +83,82 @@ def _relay(source: socket.socket, target: socket.socket, delay: float) -> None:
         target.shutdown(socket.SHUT_RDWR)
 
 
-@contextmanager
-def _serving(server: socketserver.TCPServer) -> Iterator[str]:
-    server.socket.listen(512)
-    process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
-    process.start()
-    try:
-        yield f"http://127.0.0.1:{server.server_address[1]}"
-    finally:
-        process.kill()
-        server.server_close()
+def _epoch(loader: str, work: str, count: int) -> Result:
+    module = "litdata_parquet" if loader == "litdata" else "parquet"
+    return measure(module, f"{loader}_{work}", work, epoch=None if loader == OURS else count)
 
 
-def rates(folder: Path, work: str, rounds: int) -> dict[str, Any]:
+def rates(inputs: Inputs) -> dict[str, Any]:
     """Samples a second, from the path on and with no cache. The servers share the cores."""
-    found: dict[str, list[float]] = {}
-    with S3Server(folder / "s3") as server:
-        client = server.client()
-        if work not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
-            server.create_public_bucket(work)
-            for path in (folder / work).iterdir():
-                client.put_object(Bucket=work, Key=f"data/{path.name}", Body=path.read_bytes())
+    preload("parquet", "litdata_parquet")
+    counts, found = {"crops": _write_photos(inputs), "rows": _write_rows(inputs)}, {}
+    with s3_server(inputs) as server:
+        for work, title in {"crops": "Photos to crops", "rows": "Table rows"}.items():
+            folder = inputs.scratch / work
+            import_module("litdata").index_parquet_dataset(str(folder), str(folder))
+            upload(server, work, {f"data/{path.name}": path for path in folder.iterdir()})
+            loaders = (OURS, "datasets", "litdata")
+            epochs = {loader: partial(_epoch, loader, work, counts[work]) for loader in loaders}
+            rounds = inputs.rounds if work == "crops" else 1
+            found[title] = cells(in_turn(epochs, rounds, once=["datasets"]))
         proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Delaying)
         proxy.target = server.port
-        with _serving(proxy) as slow:
-            servers = {"MinIO": server.endpoint, "50 ms": slow}
-            for name, loader in [
-                (name, loader) for name in servers for loader in _LOADERS
-            ] * rounds:
-                variables = {"AWS_ENDPOINT_URL": servers[name]}
-                module = "litdata_parquet" if loader == "litdata" else "parquet"
-                result = measure(module, f"{loader}_{work}", work, variables=variables)
-                found.setdefault(f"{loader}, {name}", []).append(round(result["rate"]))
-    return {name: [statistics.median(own), own] for name, own in found.items()}
+        with serving(proxy) as url:
+            os.environ["AWS_ENDPOINT_URL"] = url
+            slow = _epoch(OURS, "crops", counts["crops"])
+        found["Photos to crops, with 50 ms on each request"] = {OURS: slow["rate"]}
+    return {"Samples a second, from Parquet on MinIO": found}
 
 
-def opening(folder: Path, rounds: int) -> dict[str, Any]:
-    """The seconds for a thousand files of 110 MB, on a web server that waits before each answer."""
-    found: dict[str, Any] = {}
-    with _serving(FileServer(folder, Slow)) as url:
-        for name in ("many", "many 100"):
-            pattern = f"{url}/{name.replace(' ', '%20')}/{{0..{_OPENED_FILES - 1}}}.parquet"
-            for _ in range(rounds):
-                result = measure("parquet", "opening", pattern)
-                own = [round(result[each], 2) for each in ("first_seconds", "seconds")]
-                found.setdefault(f"{name}: opened, and planned", []).append(own)
-    return found
+def _opening(folder: Path, kind: str, count: int) -> dict[str, float]:
+    """The seconds for many files, on a web server that waits before each answer."""
+    _repeat(folder / kind / "0.parquet", many := folder / f"many {kind}", count)
+    with serving(FileServer(many, Slow)) as url:
+        result = measure("parquet", "opening", f"{url}/{{0..{count - 1}}}.parquet")
+    return {"Seconds to open": result["first_seconds"], "With a Stream planned": result["seconds"]}
 
 
-def bounds(folder: Path) -> dict[str, Any]:
-    """What eight ranks fetch over the wanted columns, and the memory with row groups of 500 MB."""
-    found: dict[str, Any] = {}
-    photos = {"fields": ("image", "label"), "batch_size": 64}
-    for name, options, leaves in [
-        ("crops", photos, ("image.bytes", "label")),
-        ("groups of 100", photos, ("image.bytes", "label")),
-        ("rows", {"columns": ["i1", "c1", "clicked"], "batch_size": 8192}, ("i1", "c1", "clicked")),
-    ]:
-        data, wanted, fetched = shards.Dataset(folder / name), 0, 0
-        for file in map(pq.read_metadata, (folder / name).glob("*.parquet")):
-            groups = map(file.row_group, range(file.num_row_groups))
-            chunks = (group.column(n) for group in groups for n in range(file.num_columns))
-            wanted += sum(c.total_compressed_size for c in chunks if c.path_in_schema in leaves)
-        window = "2GiB" if name == "rows" else None  # A lane for each rank.
-        for rank in range(8):
-            stream = shards.Stream(
-                data, shuffle=True, rank=rank, world_size=8, window=window, **options
-            )
-            loader = shards.Loader(stream)
-            for _ in loader:
-                pass
-            fetched += loader.stats.bytes_fetched
-        found[f"fetched, {name}"] = round(fetched / wanted, 3)
-    for name in ("huge crops", "huge rows", "middling rows", "groups of 100", "crops"):
-        result = measure("parquet", "memory", str(folder / name))
-        found[f"added MB, {name}"] = round(result["added_bytes"] / 1e6)
-    return found
+def _fetched(folder: Path, leaves: tuple[str, ...], **options: Any) -> float:
+    """What eight ranks fetch, over the bytes of the wanted columns."""
+    data, wanted, fetched = shards.Dataset(folder), 0, 0
+    for file in map(pq.read_metadata, folder.glob("*.parquet")):
+        groups = map(file.row_group, range(file.num_row_groups))
+        chunks = (group.column(n) for group in groups for n in range(file.num_columns))
+        wanted += sum(c.total_compressed_size for c in chunks if c.path_in_schema in leaves)
+    for rank in range(8):
+        stream = shards.Stream(data, shuffle=True, rank=rank, world_size=8, **options)
+        for _ in (loader := shards.Loader(stream)):
+            pass
+        fetched += loader.stats.bytes_fetched
+    return fetched / wanted
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of JPEGs, which are repeated")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("works", nargs="*", default=["crops", "rows", "opening", "bounds"])
-    parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    os.environ.update(DUMMY_AWS, LITDATA_DISABLE_VERSION_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1")
-    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_ENDPOINT="http://127.0.0.1:9")
-    if not given.folder.exists():
-        prepare(given.photos, given.folder)
-    for work in given.works:
-        if work in ("crops", "rows"):
-            figures = rates(given.folder, work, given.rounds)
-        else:
-            figures = (
-                bounds(given.folder) if work == "bounds" else opening(given.folder, given.rounds)
-            )
-        print(json.dumps({work: figures}, indent=1), flush=True)
+def bounds(inputs: Inputs) -> dict[str, Any]:
+    """Opening many files, what the ranks fetch, and the memory with large row groups."""
+    folder, count, size = inputs.scratch, inputs.scaled(1000, 10), inputs.scaled(500)
+    _write_photos(inputs)
+    _write_rows(inputs)
+    photos = pq.read_table(folder / "crops")
+    photos = photos[: len(photos) * size * 10**6 // photos.nbytes]
+    huge = _first_file(folder / "huge")
+    pq.write_table(photos, huge, len(photos), use_dictionary=False, write_batch_size=16)
+    _repeat(huge, huge.parent, 4)
+    del photos
+    kinds = {"crops": "Photos with page indexes", "groups of 100": "Photos in row groups of 100"}
+    opened = {title: _opening(folder, kind, count) for kind, title in kinds.items()}
+    leaves, columns = ("image.bytes", "label"), ("i1", "c1", "clicked")
+    fetched = {title: _fetched(folder / k, leaves, **_PHOTO_FIELDS) for k, title in kinds.items()}
+    # With this window each rank has a lane.
+    fetched["Rows, 3 of 40 columns, with a window of 2 GiB"] = _fetched(
+        folder / "rows", columns, columns=list(columns), batch_size=8192, window="2GiB"
+    )
+    kinds |= {"huge": f"Photos in row groups of {size} MB", "rows": "Rows, a row group a file"}
+    memory = {
+        title: measure("parquet", "memory", str(folder / kind))["added_bytes"] / 1e6
+        for kind, title in kinds.items()
+    }
+    return {
+        f"{count:,} Parquet files, on a web server that adds 50 ms": opened,
+        "What eight ranks fetch of Parquet, over the wanted columns": fetched,
+        "MB by which Parquet raises a rank's peak memory": memory,
+    }

@@ -1,17 +1,15 @@
-"""What planning costs one of 512 ranks, and how good the plans are.
+"""What planning costs one of 512 ranks, and how good the plans are."""
 
-python -m benchmarks.planning
-"""
-
-import json
 import multiprocessing
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from benchmarks.inputs import Inputs
 from shards import Buckets
 from shards.reader.order.catalog import Catalog
 from shards.reader.order.lanes import USUAL_WINDOW, default_window
@@ -42,18 +40,18 @@ def _cost(
     del earlier
     start = time.perf_counter()
     next(now.portions(position, place(512, now.catalog), Seat(300)))
-    return {"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes()}
+    return {"Seconds": time.perf_counter() - start, "Peak MB": peak_bytes() / 1e6}
 
 
-def fetched() -> dict[str, float]:
+def _fetched(blocks: int) -> dict[str, float]:
     """How often the ranks fetch each block, on average, with 256 lanes and batches of 16."""
     found = {}
     for count, ranks in [(1, 8), (1, 3), (1, 24), (1, 48), (4, 8), (100, 8), (1000, 24)]:
         weights = np.random.default_rng(0).integers(1, 9, count)
-        sizes = [[200] * max(int(3000 * weight / weights.sum()), 1) for weight in weights]
+        sizes = [[200] * max(int(blocks * weight / weights.sum()), 1) for weight in weights]
         plans = planner(catalog(*sizes), weights=list(map(sum, sizes)))
         run = Run(plans, plans.origin(), layout(ranks, 16, window=256 * 200_000))
-        found[f"{count:,} sources on {ranks} ranks"] = len(run.reads) / len(set(run.reads))
+        found[f"{count:,} on {ranks} ranks"] = len(run.reads) / len(set(run.reads))
     return found
 
 
@@ -63,23 +61,28 @@ def peak_bytes() -> int:
     return int(peak) * 1024
 
 
-def measure() -> dict[str, dict[str, float]]:
-    buckets = Buckets(budget=4e6, max_batch_size=32)
+def measure(inputs: Inputs) -> dict[str, Any]:
     cases = {
-        f"{name}{', resumed from 256 ranks' * resumed}": (*case, resumed)
-        for name, case in {
-            "100 million photos": (10**8, _PHOTOS, None),
-            "10 billion small samples": (10**10, _SMALL, None),
-            "10 million photos, bucketed": (10**7, _PHOTOS, buckets),
-        }.items()
-        for resumed in (False, True)
+        "photos": (10**8, _PHOTOS, None),
+        "small samples": (10**10, _SMALL, None),
+        "photos, bucketed": (10**7, _PHOTOS, Buckets(budget=4e6, max_batch_size=32)),
     }
-    spawn = multiprocessing.get_context("spawn")
+    costs, spawn = {}, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        found = {name: pool.submit(_cost, *case).result() for name, case in cases.items()}
-    found["fetched"] = fetched()
-    return found | {"80,000 tables": table_batches(), "3 MB photos": photo_batches()}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+        for name, (full, *case) in cases.items():
+            count = inputs.scaled(full, 500_000)
+            new, resumed = (pool.submit(_cost, count, *case, r).result() for r in (False, True))
+            costs[f"{count:,} {name}"] = new | {f"{n}, resumed": v for n, v in resumed.items()}
+    tables, photos = table_batches(), photo_batches()
+    return {
+        "Planning for one of 512 ranks": costs,
+        "Times that each block is fetched, by the datasets in a mix": _fetched(
+            inputs.scaled(3000, 300)
+        ),
+        "Buckets": {
+            "80,000 tables: padding, %": 100 * tables["padding"],
+            "80,000 tables: a step's mean cost over its largest, %": 100 * tables["balance"],
+            "20,000 photos of 3 MB: full batches, %": 100 * photos["full"],
+            "20,000 photos of 3 MB: reads of each block": photos["reads_per_block"],
+        },
+    }

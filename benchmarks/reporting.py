@@ -1,125 +1,140 @@
 """The results as Markdown tables and a chart."""
 
-import json
 import os
 import re
 import subprocess
-import sys
-import time
-from importlib.metadata import version
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+OURS = "shardstream"
+RATES, AUGMENTED = "Samples a second", "Augmented photos a second"
 
-from benchmarks.works import OURS
+Table = dict[str, dict[str, Any]]  # The cells, by row and column.
 
-_TITLES = {
-    "small": "Read small samples, one process",
-    "batches": "The same in batches of 256, 2 workers",
-    "rows": "Read small samples by row, in random order",
-    "jpegs": "Read JPEG bytes, undecoded",
-    "crops": "JPEG to a random 224 crop, 2 workers",
-    "crops s3": "The same from MinIO, cold",
-    "crops 320": "The same, written with --max-side 320",
-    "write small": "Write small samples, one process",
-    "write photos": "Convert an image folder",
-}
 _NAMES = {
-    OURS: "shardstream",
-    "webdataset": "webdataset",
-    "litdata": "litdata",
     "mosaic": "Mosaic",
+    "lancedb": "LanceDB",
     "dali": "DALI",
-    "torchvision": "ImageFolder",
+    "lhotse": "Lhotse",
 }
-_PACKAGES = ("torch", "webdataset", "litdata", "mosaicml-streaming", "nvidia-dali-cuda120")
+_PACKAGES = ["torch", "torchvision", "webdataset", "litdata", "mosaicml-streaming", "lancedb"]
+_PACKAGES += ["pylance", "nvidia-dali-cuda120", "datasets", "pyarrow", "lhotse", "torchcodec"]
+_PACKAGES += ["av", "trl"]
+_CHARTED = [
+    "JPEG to a random 224 crop",
+    "Crops from MinIO, cold",
+    "JPEG bytes, undecoded",
+    "Small samples in batches of 256",
+    "Small samples one by one, one process",
+    "Writing small samples, one process",
+]
 
 
 def machine() -> dict[str, Any]:
+    """What a figure depends on: the commit, the processor and the peers' versions."""
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
-    return {"processor": processor, "cores": os.cpu_count(), **{p: version(p) for p in _PACKAGES}}
+    commit = subprocess.getoutput("git describe --always --dirty 2> /dev/null")
+    installed = {each.name.replace("_", "-"): each.version for each in distributions()}
+    found = {"commit": commit, "processor": "".join(processor), "cores": os.cpu_count()}
+    return found | {name: installed[name] for name in _PACKAGES if name in installed}
 
 
-def start_up_seconds() -> dict[str, float]:
-    def seconds(arguments: list[str]) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    commands = {
-        "import shards": ["-c", "import shards"],
-        "shards --help": ["-m", "shards", "--help"],
-    }
-    return {name: median(seconds(each) for _ in range(5)) for name, each in commands.items()}
+def _is_cell(value: Any) -> bool:
+    return not isinstance(value, dict) or list(value) == ["rounds"]
 
 
-def _median(works: dict[str, Any], work: str, loader: str, figure: str = "rate") -> float | None:
-    runs = works.get(work, {}).get(loader)
-    return median(run[figure] for run in runs) if runs else None
+def _value(cell: Any) -> Any:
+    return median(cell["rounds"]) if isinstance(cell, dict) else cell
 
 
-def tables(results: dict[str, Any]) -> str:
-    works, larger = results["works"], results["ten times"]
+def _spelled(value: Any) -> str:
+    """A number with three digits, which is all that the noise leaves of it."""
+    if isinstance(value, list):
+        return "; ".join(map(_spelled, value))
+    if type(value) not in (int, float):
+        return "" if value is None else str(value)
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 or type(value) is int else f"{rounded:#.3g}"
 
-    def row(title: str, work: str, figure: str, spell: Any) -> str:
-        cells = [_median(works, work, loader, figure) for loader in _NAMES]
-        cells.insert(1, _median(larger, work, OURS, figure))
-        return f"| {title} | {' | '.join('' if c is None else spell(c) for c in cells)} |"
 
-    def rounded(value: float) -> str:
-        return f"{float(f'{value:.3g}'):,.0f}"
+def _tables_in(title: str, figures: dict[str, Any]) -> Iterator[tuple[str, Table]]:
+    """Nested figures as tables. The innermost two levels are the rows and the columns."""
+    table = {}
+    for name, own in figures.items():
+        if _is_cell(own):
+            table[name] = {"": _value(own)}
+        elif all(map(_is_cell, own.values())):
+            table[name] = {column: _value(cell) for column, cell in own.items()}
+        else:
+            yield from _tables_in(f"{title}: {name}", own)
+    if table:
+        yield title, table
 
-    heads = [_NAMES[OURS], "at 10 x", *list(_NAMES.values())[1:]]
-    lines = [f"| | {' | '.join(heads)} |", "|---" + "|--:" * len(heads) + "|"]
-    lines += [row(title, work, "rate", rounded) for work, title in _TITLES.items()]
-    lines += [
-        row("Bytes on disk for a small sample", "write small", "bytes_per_sample", rounded),
-        row("Bytes on disk for a photo", "write photos", "bytes_per_sample", rounded),
-        row("Peak MB of all processes, crops", "memory", "peak_bytes", lambda b: rounded(b / 1e6)),
-        row("Seconds to the first batch, small", "batches", "first_seconds", "{:.2f}".format),
-        row("Seconds to the first batch, crops", "crops", "first_seconds", "{:.2f}".format),
-        row("Seconds to resume at 90%, small", "resume", "seconds", "{:.2f}".format),
-        "",
+
+def _tables(results: dict[str, Any]) -> dict[str, Table]:
+    """The tables of all parts. Those with the same title become one."""
+    found: dict[str, Table] = defaultdict(dict)
+    for entry in results.values():
+        for heading, figures in entry.get("figures", {}).items():
+            for title, table in _tables_in(heading, figures):
+                found[title] |= table
+    return found
+
+
+def _with_lead(row: dict[str, Any]) -> dict[str, Any]:
+    peers = [rate for name, rate in row.items() if name != OURS and rate]
+    return row | {"Over the fastest peer": row[OURS] / max(peers)} if OURS in row and peers else row
+
+
+def _markdown(title: str, table: Table) -> str:
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    if "a second" in title:  # Its columns are loaders, and more is better.
+        table = {name: _with_lead(row) for name, row in table.items()}
+        columns += list({name for row in table.values() for name in row} - set(columns))
+    lines = [
+        [title, *(_NAMES.get(name, name) for name in columns)],
+        ["---", *["--:"] * len(columns)],
     ]
-    for work, loaders in works.items():
-        lines += [
-            f"{work}, {n}: {rounded(_median(works, work, n) or 0)}"
-            for n in loaders
-            if n not in _NAMES or work.endswith("without the core")
-        ]
-        lines += [
-            f"{work}, {n}: {rounded(_median(works, work, n) or 0)}, and the trainer keeps "
-            f"{_median(works, work, n, 'trainers_pace'):.0%} of its pace"
-            for n in loaders
-            if work.endswith("beside a trainer")
-        ]
-    eight = _median(works, "memory with 8 workers", OURS, "peak_bytes") or 0
-    lines.append(f"Peak MB of all processes, crops with 8 workers: {rounded(eight / 1e6)}")
-    rest = {name: value for name, value in results.items() if name not in ("works", "ten times")}
-    return "\n".join([*lines, json.dumps(rest, indent=1)])
+    lines += [[name, *(_spelled(row.get(c)) for c in columns)] for name, row in table.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def markdown(results: dict[str, Any]) -> str:
+    """The figures, and then which parts were run in which setting and which failed."""
+    blocks = [_markdown(title, table) for title, table in _tables(results).items()]
+    settings = defaultdict(list)
+    for name, entry in results.items():
+        setting = ", ".join(f"{key} {value}" for key, value in entry["setting"].items())
+        settings[setting].append(f"{name} ({entry['seconds']:.0f} s)")
+    blocks += [f"With {setting}: {', '.join(names)}." for setting, names in settings.items()]
+    blocks += [f"{name} FAILED: {own['error']}" for name, own in results.items() if "error" in own]
+    minutes = sum(entry["seconds"] for entry in results.values()) / 60
+    return "\n\n".join([*blocks, f"These parts took {minutes:.1f} minutes.\n"])
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
-    works = results["works"]
-    shown = [work for work in _TITLES if work not in ("rows", "crops 320", "write photos")]
-    with rc_context({"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": OURS}):
-        figure = Figure((9, 5.4), layout="constrained")
-        for axes, work in zip(figure.subplots(3, 2).flat, shown, strict=True):
-            rates = {
-                n: rate for loader, n in _NAMES.items() if (rate := _median(works, work, loader))
-            }
+    """Draw the main rates as bars, if the results have any."""
+    tables = _tables(results)
+    shown = tables[AUGMENTED] | {n: tables[RATES][n] for n in _CHARTED if n in tables[RATES]}
+    if not shown:
+        return
+    rows, style = (len(shown) + 1) // 2, {"svg.fonttype": "none", "font.size": 9}
+    with import_module("matplotlib").rc_context(style | {"svg.hashsalt": OURS}):
+        figure = import_module("matplotlib.figure").Figure((9, 1.8 * rows), layout="constrained")
+        for place, (title, row) in enumerate(shown.items(), 1):
+            rates = {_NAMES.get(name, name): rate for name, rate in row.items() if rate}
             names = sorted(rates, key=rates.__getitem__)
-            colours = ["#1f6feb" if name == OURS else "#b6bcc4" for name in names]
+            colours = ["#1f6feb" if name.startswith(OURS) else "#b6bcc4" for name in names]
+            axes = figure.add_subplot(rows, 2, place)
             bars = axes.barh(names, [rates[name] for name in names], color=colours)
-            axes.bar_label(bars, fmt=lambda value: f"{float(f'{value:.3g}'):,.0f}", padding=3)
-            axes.set_title(
-                _TITLES[work].replace("The same", "Crops" if "s3" in work else "Small samples"),
-                loc="left",
-            )
+            axes.bar_label(bars, [_spelled(rates[name]) for name in names], padding=3)
+            axes.set_title(title, loc="left")
             axes.set(xticks=[], xlim=(0, 1.2 * max(rates.values())))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.supxlabel("Samples a second", fontsize=9)
+        figure.supxlabel(RATES, fontsize=9)
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -8,16 +8,17 @@ from pydoc_data.topics import topics
 from typing import Any
 
 TEXT_BYTES = 660
+ROWS_READ = 50_000
 
 
-def small(count: int) -> Iterator[tuple[str, str, int]]:
+def small(count: int, start: int = 0) -> Iterator[tuple[str, str, int]]:
     """A key, a text and a label."""
-    return ((f"{n:08d}", TEXTS[n % len(TEXTS)], n % 1000) for n in range(count))
+    return ((f"{n:08d}", TEXTS[n % len(TEXTS)], n % 1000) for n in range(start, start + count))
 
 
 def at_random(dataset: Any) -> Iterator[int]:
-    """Read 50,000 of a dataset's rows in random order."""
-    for row in random.Random(0).choices(range(len(dataset)), k=50_000):
+    """Read some of a dataset's rows in random order."""
+    for row in random.Random(0).choices(range(len(dataset)), k=ROWS_READ):
         yield bool(dataset[row])
 
 
@@ -41,7 +42,7 @@ def repeat_photos(source: Path, folder: Path, count: int) -> None:
         os.symlink(originals[place], folder / f"{copy:04d}" / f"{place:04d}.jpg")
 
 
-def photos(folder: Path) -> Iterator[tuple[str, Path, int]]:
+def photos(folder: Path | str) -> Iterator[tuple[str, Path, int]]:
     """A key, a path and a label."""
-    for path in sorted(folder.glob("*/*.jpg")):
+    for path in sorted(Path(folder).glob("*/*.jpg")):
         yield f"{path.parent.name}/{path.stem}", path, int(path.parent.name)

@@ -1,27 +1,23 @@
-"""The classes in a batch of data that is stored sorted by class, beside a full shuffle and peers.
+"""The classes in a batch of data that is sorted by class, beside a full shuffle and litdata."""
 
-python -m benchmarks.shuffling
-"""
-
-import json
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
-from importlib import import_module
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
+import litdata
 import numpy as np
 
 import shards
 from benchmarks import samples
+from benchmarks.inputs import Inputs
 
-_SAMPLES, _CLASSES, _BATCH = 200_000, 100, 256
+_CLASSES, _BATCH = 100, 256
 
 
-def _sorted_samples() -> Iterator[dict[str, object]]:
-    for n, (key, text, _) in enumerate(samples.small(_SAMPLES)):
-        yield {"__key__": key, "txt": text, "cls": n * _CLASSES // _SAMPLES}
+def _sorted_samples(count: int) -> Iterator[dict[str, object]]:
+    for n, (key, text, _) in enumerate(samples.small(count)):
+        yield {"__key__": key, "txt": text, "cls": n * _CLASSES // count}
 
 
 def _classes(batches: Iterable[Iterable[int]]) -> float:
@@ -42,28 +38,23 @@ def _labels(batch: dict) -> list[int]:
     return batch["cls"].tolist()
 
 
-def measure() -> dict[str, float]:
-    litdata = import_module("litdata")
-    labels = np.random.default_rng(0).permutation(_SAMPLES) * _CLASSES // _SAMPLES
-    found = {"a full shuffle": _classes(np.array_split(labels, _SAMPLES // _BATCH))}
-    with tempfile.TemporaryDirectory() as name:
-        ours, theirs = Path(name, "ours"), f"{name}/litdata"
-        cache = litdata.streaming.Cache(theirs, chunk_bytes="64MB")
-        with shards.Writer(ours) as writer:
-            for number, sample in enumerate(_sorted_samples()):
-                writer.write(sample)
-                cache[number] = sample
-        cache.done()
-        cache.merge()
-        for workers in (0, 2, 6):
-            found[f"shardstream, {workers} workers"] = _classes(_ours(ours, workers))
-            data = litdata.StreamingDataset(theirs, shuffle=True)
-            loader = litdata.StreamingDataLoader(data, batch_size=_BATCH, num_workers=workers)
-            found[f"litdata, {workers} workers"] = _classes(batch["cls"] for batch in loader)
-        found["shardstream, 8 ranks together"] = _classes(_ours(ours, 0, 8))
-    return found
-
-
-if __name__ == "__main__":
-    os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1")
-    print(json.dumps(measure(), indent=2))
+def measure(inputs: Inputs) -> dict[str, Any]:
+    count = inputs.scaled(200_000, 10_000)
+    ours, theirs = inputs.scratch / "ours", str(inputs.scratch / "litdata")
+    cache = litdata.streaming.Cache(theirs, chunk_bytes="64MB")
+    with shards.Writer(ours) as writer:
+        for number, sample in enumerate(_sorted_samples(count)):
+            writer.write(sample)
+            cache[number] = sample
+    cache.done()
+    cache.merge()
+    labels = np.random.default_rng(0).permutation(count) * _CLASSES // count
+    data = litdata.StreamingDataset(theirs, shuffle=True)
+    loader = litdata.StreamingDataLoader(data, batch_size=_BATCH, num_workers=2)
+    found = {
+        "A full shuffle": _classes(np.array_split(labels, count // _BATCH)),
+        "shardstream, 2 workers": _classes(_ours(ours, 2)),
+        "shardstream, as a step of 8 ranks with no workers": _classes(_ours(ours, 0, 8)),
+        "litdata's default shuffle, 2 workers": _classes(batch["cls"] for batch in loader),
+    }
+    return {f"Classes in a batch, of {count:,} texts that are sorted into {_CLASSES}": found}

@@ -1,11 +1,6 @@
-"""Images a second of target assignment on one thread, against all-pairs IoU in torchvision.
+"""Images a second of target assignment on one thread, against all-pairs IoU in torchvision."""
 
-python -m benchmarks.targets DATASET
-"""
-
-import json
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +11,7 @@ import torch
 
 import shards
 from benchmarks import plain_targets
+from benchmarks.inputs import Inputs
 from shards.reader.recipes import anchors, annotations, default_boxes
 from shards.reader.recipes.maskrcnn import fitted
 
@@ -92,5 +88,8 @@ def _rate(assign: Callable[..., Any], images: Sequence[Any], seconds: float) -> 
     return count / (time.process_time() - start)
 
 
-if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1]), indent=2))
+def on_coco(inputs: Inputs) -> dict[str, Any]:
+    shards.convert(inputs.coco, inputs.scratch / "coco")
+    return {
+        "Images a second, targets on one thread": measure(inputs.scratch / "coco", inputs.scale)
+    }

@@ -1,133 +1,215 @@
-"""The datasets that are written, and the measurements that are taken on them."""
+"""The comparison with other loaders: small samples, photos, and photos from a bucket."""
 
+import os
 import shutil
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from benchmarks import samples
-from benchmarks.measuring import measure
+from benchmarks.inputs import Inputs
+from benchmarks.measuring import Result, cells, in_turn, measure, preload
+from benchmarks.reporting import OURS, RATES
 from tests.support.servers import S3Server
 
-OURS = "shardstream"
-PEERS = ["litdata", "mosaic", "webdataset"]
-_SLOW_WRITERS = {"webdataset": 5, "webdataset_defaults": 10}  # They get fewer samples.
+_FORMATS = [OURS, "webdataset", "litdata", "mosaic", "lancedb"]
+_TEXTS, _PHOTOS = 500_000, 8000
 _NO_CORE = {"SHARDS_NO_CORE": "1"}
-_READS_FROM = {"litdata_full_shuffle": "litdata", "nothing": OURS}
+_COSTS, _TRAINER, _OURS_ALONE = "Sizes and waits", "Beside a trainer", "Other set-ups"
 
 
-def _warm(folder: Path) -> None:
-    """Bring files into the page cache, so that no loader is measured on the disk's speed."""
-    for path in {path.resolve() for path in folder.rglob("*") if path.is_file()}:
-        path.read_bytes()
-
-
-@dataclass
-class Bench:
-    """Takes each measurement `rounds` times, the loaders in turn, so that all meet one noise."""
+@dataclass(frozen=True)
+class Copies:
+    """The same samples in each loader's format. They are texts, unless `photos` is given."""
 
     folder: Path
-    source: Path
-    texts: int
-    photos: int
-    rounds: int
+    count: int
+    photos: Path | None = None
 
-    def __post_init__(self) -> None:
-        self.found: dict[str, dict[str, list[dict[str, float]]]] = defaultdict(dict)
-        samples.repeat_photos(self.source, self.folder / "photos-torchvision", self.photos)
+    def path(self, loader: str) -> Path:
+        return self.folder / loader
 
-    def note(self, work: str, loader: str, result: dict[str, float]) -> None:
-        self.found[work].setdefault(loader, []).append(result)
-        print(work, loader, {name: round(value, 2) for name, value in result.items()}, flush=True)
+    def _count(self, loader: str) -> int:
+        """webdataset would take a minute to write all the texts."""
+        return self.count // 5 if loader == "webdataset" and not self.photos else self.count
 
-    def write(self, work: str, kind: str, loader: str, *more: Any) -> None:
-        dst = self.folder / f"{kind}-{loader}"
+    def write(self, loader: str, *more: Any) -> Result:
+        dst, count = self.path(loader), self._count(loader)
+        (whole := self.folder / f"{loader}.whole").unlink(missing_ok=True)
         shutil.rmtree(dst, ignore_errors=True)
-        count = self.texts // _SLOW_WRITERS.get(loader, 1) if kind == "small" else self.photos
-        what = count if kind == "small" else str(self.folder / "photos-torchvision")
-        _warm(self.source)
-        function = "write_small" if kind == "small" else "write_photos"
-        seconds = measure(loader, function, what, str(dst), *more)["seconds"]
-        size = sum(path.stat().st_size for path in dst.iterdir())
-        self.note(work, loader, {"rate": count / seconds, "bytes_per_sample": size / count})
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.photos and not self.path("torchvision").exists():
+            samples.repeat_photos(self.photos, self.path("torchvision"), count)
+        what = ("write_photos", self.path("torchvision")) if self.photos else ("write_small", count)
+        seconds = measure(loader, *what, str(dst), *more)["seconds"]
+        size = sum(path.stat().st_size for path in self.files(loader))
+        if loader == "mosaic":  # Its first epoch would otherwise pay for this.
+            measure(loader, "unpack", str(dst))
+        whole.touch()
+        return {"rate": count / seconds, "bytes": size / count}
 
-    def read(self, work: str, function: str, kind: str, loaders: list[str], **options: Any) -> None:
+    def files(self, loader: str) -> list[Path]:
+        return [path for path in self.path(loader).rglob("*") if path.is_file()]
+
+    def prepare(self, *loaders: str) -> None:
+        """Write the copies that no earlier part has, and bring all into the page cache."""
         for loader in loaders:
-            url = str(self.folder / f"{kind}-{_READS_FROM.get(loader, loader)}")
-            _warm(Path(url))
-            self.note(work, loader, measure(loader, function, url, **options))
+            if not (self.folder / f"{loader}.whole").exists():
+                self.write(loader)
+            for path in self.files(loader):
+                path.read_bytes()
 
-    def beside_the_peers(self) -> None:
-        decoders = [OURS, "dali", *PEERS]
-        for _ in range(self.rounds):
-            for loader in (OURS, "mosaic", "webdataset", "webdataset_defaults"):
-                self.write("write small", "small", loader)
-            for loader in (OURS, "webdataset", "nothing"):
-                self.write("write photos", "photos", loader)
-        self.write("write small", "small", "litdata")
-        for loader in ("litdata", "mosaic", "dali"):
-            self.write("write photos", "photos", loader)
-        self.write("write 320", "320", OURS, 320)
-        for _ in range(self.rounds):
-            variants = ["litdata_full_shuffle", "webdataset_defaults"]
-            self.read("small", "small", "small", [OURS, *PEERS, *variants])
-            self.read("batches", "batches", "small", [OURS, *PEERS])
-            self.read("jpegs", "jpegs", "photos", [OURS, *PEERS])
-            self.read("crops", "crops", "photos", [*decoders, "torchvision"])
-            self.read("crops 320", "crops", "320", [OURS])
-            for work, kind in (("batches", "small"), ("crops", "photos")):
-                self.read(f"{work} beside a trainer", work, kind, [OURS, "litdata"], trainer=True)
-            for name, workers in (("a thread", 0), ("a process", 1)):
-                url = str(self.folder / f"photos-{OURS}")
-                result = measure(OURS, "crops", url, workers, trainer=True)
-                self.note(f"crops in {name} beside a trainer", OURS, result)
-            self.read("resume", "resume", "small", [OURS, "litdata", "mosaic"])
-            self.read("rows", "rows", "small", [OURS, "nothing"])
-        self.read("rows", "rows", "small", ["litdata", "mosaic"])
-        for work, kind in (("small", "small"), ("batches", "small"), ("crops", "photos")):
-            self.read(f"{work} without the core", work, kind, [OURS], variables=_NO_CORE)
-        self.read("memory", "crops", "photos", [*decoders, "torchvision"], memory=True)
-        eight = measure(OURS, "crops", str(self.folder / f"photos-{OURS}"), 8, memory=True)
-        self.note("memory with 8 workers", OURS, eight)
-        self.from_s3("crops s3", decoders, beside_a_trainer=[OURS, "litdata"])
+    def read(
+        self,
+        function: str,
+        loaders: Sequence[str],
+        rounds: int = 1,
+        once: Collection[str] = (),
+        bucket: str | None = None,
+        **options: Any,
+    ) -> dict[str, list[Result]]:
+        """Time an epoch of each loader. The peers may be cut off, and ours runs to its end."""
 
-    def at_ten_times_the_samples(self) -> None:
-        """On a Bench that was made with so many."""
-        self.write("write small", "small", OURS)
-        self.write("write photos", "photos", OURS)
-        self.write("write 320", "320", OURS, 320)
-        for _ in range(self.rounds):
-            for work in ("small", "batches"):
-                self.read(work, work, "small", [OURS])
-            for work in ("jpegs", "crops"):
-                self.read(work, work, "photos", [OURS])
-            self.read("crops 320", "crops", "320", [OURS])
-        self.read("resume", "resume", "small", [OURS])
-        self.read("rows", "rows", "small", [OURS])
-        self.read("memory", "crops", "photos", [OURS], memory=True)
-        self.from_s3("crops s3", [OURS])
+        def run(loader: str) -> Result:
+            url = f"s3://{bucket}/{loader}" if bucket else str(self.path(loader))
+            count = samples.ROWS_READ if function == "rows" else self._count(loader)
+            epoch = None if loader == OURS else count
+            return measure(loader, function, url, epoch=epoch, **options)
 
-    def from_s3(self, work: str, loaders: list[str], beside_a_trainer: Sequence[str] = ()) -> None:
-        """No loader has a cache when it starts. MinIO shares the machine's cores."""
-        with S3Server(self.folder / "s3") as server:
-            client = server.client()
-            server.create_public_bucket("data")
-            for loader in loaders:
-                for path in (self.folder / f"photos-{loader}").iterdir():
-                    if path.suffix != ".mds":  # The copy that Mosaic unpacked.
-                        client.put_object(
-                            Bucket="data", Key=f"{loader}/{path.name}", Body=path.read_bytes()
-                        )
-            variables = dict.fromkeys(["AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"], server.endpoint)
-            spent = psutil.Process(server.process.pid).cpu_times
-            runs = [(work, loader, False) for loader in loaders]
-            runs += [(f"{work} beside a trainer", loader, True) for loader in beside_a_trainer]
-            for title, loader, trainer in runs * self.rounds:
-                before, url = sum(spent()[:2]), f"s3://data/{loader}"
-                result = measure(loader, "crops", url, trainer=trainer, variables=variables)
-                self.note(title, loader, result | {"server_seconds": sum(spent()[:2]) - before})
-        shutil.rmtree(self.folder / "s3")
+        return in_turn({loader: partial(run, loader) for loader in loaders}, rounds, once)
+
+
+def shared_photos(inputs: Inputs) -> Copies:
+    return Copies(inputs.shared / "photos", inputs.scaled(_PHOTOS, 256), inputs.photos)
+
+
+@contextmanager
+def s3_server(inputs: Inputs) -> Iterator[S3Server]:
+    """MinIO on loopback, as the endpoint of every S3 client from now on."""
+    with S3Server(inputs.scratch / "s3") as server:
+        os.environ.update(AWS_ENDPOINT_URL=server.endpoint, S3_ENDPOINT_URL=server.endpoint)
+        yield server
+
+
+def upload(server: S3Server, bucket: str, files: dict[str, Path]) -> None:
+    """Make a public bucket with these keys."""
+    server.create_public_bucket(bucket)
+    put = partial(server.client().put_object, Bucket=bucket)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda key: put(Key=key, Body=files[key].read_bytes()), files))
+
+
+def _trainer_rows(work: str, found: dict[str, list[Result]]) -> dict[str, Any]:
+    return {
+        f"{work}, {name}": {
+            "Samples a second": result["rate"],
+            "The trainer keeps, %": 100 * result["trainers_pace"],
+        }
+        for name, (result,) in found.items()
+    }
+
+
+def small(inputs: Inputs) -> dict[str, Any]:
+    """Writing and reading texts of 660 bytes."""
+    preload(*_FORMATS)
+    data, rounds = Copies(inputs.scratch, inputs.scaled(_TEXTS, 10_000)), inputs.rounds
+    writers = {loader: partial(data.write, loader) for loader in _FORMATS}
+    written = in_turn(writers, rounds, once=["webdataset", "litdata"])
+    data.prepare(*_FORMATS)
+    single = data.read("small", _FORMATS, rounds, once=["webdataset", "mosaic"])
+    batches = data.read("batches", _FORMATS, rounds, once=["mosaic"])
+    indexed = [loader for loader in _FORMATS if loader != "webdataset"]
+    rows, resumed = data.read("rows", indexed), data.read("resume", indexed)
+    beside = data.read("batches", [OURS, "litdata"], trainer=True)
+    no_core = data.read("batches", [OURS], variables=_NO_CORE)
+    return {
+        RATES: {
+            "Small samples one by one, one process": cells(single),
+            "Small samples in batches of 256": cells(batches),
+            "Small samples by row, in random order": cells(rows),
+            "Writing small samples, one process": cells(written),
+        },
+        _COSTS: {
+            "Bytes on disk for a small sample": cells(written, "bytes"),
+            "Seconds to the first batch, small": cells(batches, "first_seconds"),
+            "Seconds to resume at 90%, small": cells(resumed, "seconds"),
+        },
+        _TRAINER: _trainer_rows("Small samples in batches", beside),
+        _OURS_ALONE: {"Small samples a second in batches, without the core": cells(no_core)},
+    }
+
+
+def photos(inputs: Inputs) -> dict[str, Any]:
+    """Converting photos, and reading them from the disk."""
+    decoders = [*_FORMATS, "dali", "torchvision"]
+    preload(*decoders)
+    data, rounds = shared_photos(inputs), inputs.rounds
+    written = in_turn({loader: partial(data.write, loader) for loader in decoders[:-1]})
+    data.prepare(*written)
+    jpegs = data.read("jpegs", _FORMATS, rounds, once=["webdataset", "mosaic"])
+    crops = data.read("crops", decoders, rounds)
+    reduced = Copies(inputs.scratch, data.count // 2, inputs.photos)
+    reduced.write(OURS, 320)
+    own_crops = partial(measure, OURS, "crops", str(data.path(OURS)))
+    beside = data.read("crops", [OURS, "litdata"], trainer=True)
+    beside[f"{OURS} with no worker"] = [own_crops(0, epoch=data.count, trainer=True)]
+    beside[f"{OURS} with one worker"] = [own_crops(1, epoch=data.count, trainer=True)]
+    alone = {
+        "Crops a second, written with --max-side 320": cells(reduced.read("crops", [OURS], rounds)),
+        "Crops a second, without the core": {
+            OURS: own_crops(epoch=data.count, variables=_NO_CORE)["rate"]
+        },
+    }
+    memory = data.read("crops", decoders, memory=True)
+    alone["Peak MB, crops with 8 workers"] = {OURS: own_crops(8, memory=True)["peak_bytes"] / 1e6}
+    return {
+        RATES: {
+            "JPEG bytes, undecoded": cells(jpegs),
+            "JPEG to a random 224 crop": cells(crops),
+            "Converting an image folder": cells(written),
+        },
+        _COSTS: {
+            "Bytes on disk for a photo": cells(written, "bytes"),
+            "Seconds to the first batch, crops": cells(crops, "first_seconds"),
+            "Peak MB, crops": cells(memory, "peak_bytes", 1e6),
+        },
+        _TRAINER: _trainer_rows("Crops", beside),
+        _OURS_ALONE: alone,
+    }
+
+
+def photos_from_s3(inputs: Inputs) -> dict[str, Any]:
+    """No loader has a cache when it starts. MinIO shares the machine's cores."""
+    loaders, data = [*_FORMATS, "dali"], shared_photos(inputs)
+    preload(*loaders)
+    data.prepare(*loaders)
+    files = (path for loader in loaders for path in data.files(loader))
+    # Mosaic's unpacked copy stays behind.
+    keys = {str(path.relative_to(data.folder)): path for path in files if path.suffix != ".mds"}
+    with s3_server(inputs) as server:
+        upload(server, "data", keys)
+        crops = data.read("crops", loaders, inputs.rounds, ["mosaic", "dali"], bucket="data")
+    return {
+        RATES: {"Crops from MinIO, cold": cells(crops)},
+        _COSTS: {"Seconds to the first batch, MinIO": cells(crops, "first_seconds")},
+    }
+
+
+def growth(inputs: Inputs) -> dict[str, Any]:
+    """Whether the rate, the waits and the memory hold with ten times the samples."""
+    rows = {}
+    for count in (inputs.scaled(_TEXTS, 10_000) * times for times in (1, 10)):
+        url = str(inputs.scratch / str(count))
+        measure(OURS, "write_small_in_parallel", count, url)
+        resumed, epoch = measure(OURS, "resume", url), measure(OURS, "batches", url, memory=True)
+        rows[f"{count:,}"] = {
+            "In batches, a second": epoch["rate"],
+            "Seconds to the first batch": epoch["first_seconds"],
+            "Seconds to resume at 90%": resumed["seconds"],
+            "Peak MB": epoch["peak_bytes"] / 1e6,
+        }
+    return {"Small samples": rows}

@@ -16,15 +16,20 @@ from benchmarks.loaders import SPEECH_RATE, SPEECH_SECONDS, WORKERS, real_second
 _BUCKETS = 30  # Its recipes' usual number. Its default of 10 pads more.
 
 
-def write_speech(files: str, dst: str, extension: str) -> None:
+def write_speech(files: str, dst: str, copies: int) -> None:
+    """It encodes every sound again, so the copies are links to the first one's shards."""
     cuts = []
-    for path in sorted(Path(files).glob(f"*.{extension}")):
+    for path in sorted(Path(files).glob("0-*.flac")):
         cut = Recording.from_file(path).to_cut()
         text = path.with_suffix(".txt").read_text()
         cut.supervisions = [SupervisionSegment(cut.id, cut.id, 0, cut.duration, text=text)]
         cuts.append(cut)
     os.makedirs(dst)
-    CutSet(cuts).to_shar(dst, fields={"recording": extension}, shard_size=250)
+    written = CutSet(cuts).to_shar(dst, fields={"recording": "flac"}, shard_size=250)
+    for paths in written.values():
+        for number in range(len(paths), copies * len(paths)):
+            field, _, ending = Path(original := paths[number % len(paths)]).name.split(".", 2)
+            os.link(original, Path(dst, f"{field}.{number:06d}.{ending}"))
 
 
 class _Batches(torch.utils.data.Dataset):

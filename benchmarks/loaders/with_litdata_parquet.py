@@ -36,8 +36,9 @@ def litdata_rows(bucket: str) -> Iterator[int]:
     return (len(batch["label"]) for batch in _loader(bucket, BATCH, with_parquet.tensors_of))
 
 
-# Imports are not timed, also in the workers.
-multiprocessing.set_forkserver_preload([with_parquet.__name__, "polars"])
-_first = multiprocessing.get_context("forkserver").Process(target=int)
-_first.start()
-_first.join()
+def before_the_clock() -> None:
+    """Imports are not timed, also in the workers."""
+    multiprocessing.set_forkserver_preload([with_parquet.__name__, "polars"])
+    first = multiprocessing.get_context("forkserver").Process(target=int)
+    first.start()
+    first.join()

@@ -28,6 +28,12 @@ def write_photos(folder: Path, dst: str) -> None:
     _write(rows, dst, jpg="bytes", cls="int")
 
 
+def unpack(url: str) -> None:
+    dataset = StreamingDataset(local=url, batch_size=1, keep_zip=True)
+    for shard in range(dataset.num_shards):
+        dataset.prepare_shard(shard)
+
+
 class _Cropped(StreamingDataset):
     def __getitem__(self, number: int) -> Any:
         row = super().__getitem__(number)

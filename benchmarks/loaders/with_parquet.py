@@ -10,9 +10,8 @@ from litdata.streaming import downloader
 from torch.utils.data import DataLoader, default_collate
 
 import shards
-from benchmarks.loaders import CROP_BATCH, FIGURES, SIDE, WORKERS
+from benchmarks.loaders import CROP_BATCH, FIGURES, PARQUET_FILES, SIDE, WORKERS
 from benchmarks.loaders.with_torchvision import cropped
-from benchmarks.parquet import FILES
 from benchmarks.planning import peak_bytes
 from benchmarks.tables import BATCH, DENSE, SPARSE, tensors
 
@@ -39,7 +38,8 @@ def shardstream_rows(bucket: str) -> Iterator[int]:
 
 def _streamed(bucket: str) -> Any:
     """Over HTTP, as it reads the Hub."""
-    urls = [f"{os.environ['AWS_ENDPOINT_URL']}/{bucket}/data/{n}.parquet" for n in range(FILES)]
+    folder = f"{os.environ['AWS_ENDPOINT_URL']}/{bucket}/data"
+    urls = [f"{folder}/{number}.parquet" for number in range(PARQUET_FILES)]
     return datasets.IterableDataset.from_parquet(urls, cache_dir=tempfile.mkdtemp())
 
 
@@ -75,8 +75,10 @@ def opening(url: str) -> Iterator[int]:
 def memory(folder: str) -> Iterator[int]:
     """An epoch without decoding. It notes how far the process's peak memory rises."""
     before = peak_bytes()
-    wanted: Any = {"columns": _COLUMNS} if "rows" in folder else {"fields": ("image", "label")}
-    size = BATCH if "rows" in folder else CROP_BATCH
+    wanted: Any = (
+        {"columns": _COLUMNS} if folder.endswith("rows") else {"fields": ("image", "label")}
+    )
+    size = BATCH if folder.endswith("rows") else CROP_BATCH
     for batch in shards.Loader(shards.Stream(folder, batch_size=size, shuffle=True, **wanted)):
         FIGURES["added_bytes"] = peak_bytes() - before
         yield len(batch["label"])

@@ -9,11 +9,21 @@ from benchmarks import loaders, samples
 from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
 from shards import Audio, Buckets, Clip, Dataset, Loader, RandomResizedCrop, Stream, Writer, convert
 
+_PIECE = 5000
+
 
 def write_small(count: int, dst: str) -> None:
     with Writer(dst) as writer:
         for key, text, label in samples.small(count):
             writer.write({"__key__": key, "txt": text, "cls": label})
+
+
+def _small_piece(start: int) -> Iterator[dict[str, Any]]:
+    return ({"__key__": k, "txt": text, "cls": n} for k, text, n in samples.small(_PIECE, start))
+
+
+def write_small_in_parallel(count: int, dst: str) -> None:
+    shards.write(range(0, count, _PIECE), _small_piece, dst, items_per_task=25)
 
 
 def write_photos(folder: Path, dst: str, max_side: int | None = None) -> None:
@@ -59,9 +69,9 @@ def crops(url: str, workers: int = WORKERS) -> Iterator[int]:
     return (len(batch["image"]) for batch in loader)
 
 
-def speech(url: str, options: dict[str, Any] | None = None) -> Iterator[float]:
+def speech(url: str) -> Iterator[float]:
     buckets = Buckets(by="duration", budget=loaders.SPEECH_SECONDS)
-    stream = Stream(url, buckets=buckets, shuffle=True, fields=("audio", "txt"), **options or {})
+    stream = Stream(url, buckets=buckets, shuffle=True, fields=("audio", "txt"))
     return loaders.real_seconds(Loader(stream.decode(Audio(loaders.SPEECH_RATE)), WORKERS))
 
 
@@ -69,10 +79,6 @@ def clips(url: str) -> Iterator[int]:
     clip = Clip(loaders.CLIP_FRAMES, loaders.CLIP_STRIDE, RandomResizedCrop(SIDE))
     stream = Stream(url, batch_size=loaders.CLIP_BATCH, shuffle=True, fields=("video", "cls"))
     return (len(batch["video"]) for batch in Loader(stream.decode(clip), WORKERS))
-
-
-def write_recordings(src: str, dst: str) -> None:
-    convert(src, dst, workers=WORKERS)
 
 
 def long_clips(url: str) -> Iterator[int]:

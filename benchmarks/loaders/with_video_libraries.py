@@ -1,9 +1,8 @@
-"""webdataset with decord or torchcodec, which seek to a clip, and torchvision's crop.
+"""webdataset with torchcodec, which seeks to a clip, and torchvision's crop.
 
 Long videos are read where they lie, by PyAV or torchcodec.
 """
 
-import io
 import random
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -13,7 +12,6 @@ import av
 import numpy as np
 import torch
 import webdataset as wds
-from decord import VideoReader
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms import v2
 
@@ -42,29 +40,16 @@ def _numbers(count: int) -> list[int]:
     return [min(start + n * CLIP_STRIDE, count - 1) for n in range(CLIP_FRAMES)]
 
 
-def _by_decord(data: bytes) -> torch.Tensor:
-    video = VideoReader(io.BytesIO(data), num_threads=1)
-    frames = torch.from_numpy(video.get_batch(_numbers(len(video))).asnumpy())
-    return _CROP(frames.permute(0, 3, 1, 2))
-
-
 def _by_torchcodec(data: bytes) -> torch.Tensor:
     video = VideoDecoder(data, num_ffmpeg_threads=1)
     return _CROP(video.get_frames_at(_numbers(len(video))).data)
 
 
-def _clips(url: str, decode: Callable[[bytes], torch.Tensor]) -> Iterator[int]:
-    pipeline = wds.WebDataset(with_webdataset.tars(url), shardshuffle=100).shuffle(100)
-    pipeline = pipeline.to_tuple("mp4", "cls").map_tuple(decode, int).batched(CLIP_BATCH)
+def clips(url: str) -> Iterator[int]:
+    tars = with_webdataset.tars(url)
+    pipeline = wds.WebDataset(tars, shardshuffle=100, empty_check=False).shuffle(100)
+    pipeline = pipeline.to_tuple("mp4", "cls").map_tuple(_by_torchcodec, int).batched(CLIP_BATCH)
     return (len(n) for _, n in wds.WebLoader(pipeline, batch_size=None, num_workers=WORKERS))
-
-
-def decord(url: str) -> Iterator[int]:
-    return _clips(url, _by_decord)
-
-
-def torchcodec(url: str) -> Iterator[int]:
-    return _clips(url, _by_torchcodec)
 
 
 def _ranged_by_pyav(url: str) -> torch.Tensor:

@@ -14,19 +14,17 @@ from benchmarks.loaders import CROP_BATCH, SIDE, SMALL_BATCH, WORKERS
 from shards.storage import open_storage
 
 
-def _write(rows: Iterable[dict[str, Any]], dst: str, mtime: int | None = 0) -> None:
+def _write(rows: Iterable[dict[str, Any]], dst: str) -> None:
     os.makedirs(dst)
     # Without mtime=0, it spends two more tar records on each member.
-    with wds.ShardWriter(f"{dst}/%06d.tar", maxsize=24 << 20, mtime=mtime, verbose=0) as writer:
+    with wds.ShardWriter(f"{dst}/%06d.tar", maxsize=24 << 20, mtime=0, verbose=0) as writer:
         for row in rows:
             writer.write(row)
     Path(dst, "tars.json").write_text(json.dumps(sorted(os.listdir(dst))))
 
 
-def write_small(count: int, dst: str, mtime: int | None = 0) -> None:
-    _write(
-        ({"__key__": k, "txt": text, "cls": n} for k, text, n in samples.small(count)), dst, mtime
-    )
+def write_small(count: int, dst: str) -> None:
+    _write(({"__key__": k, "txt": text, "cls": n} for k, text, n in samples.small(count)), dst)
 
 
 def write_photos(folder: Path, dst: str) -> None:

@@ -73,7 +73,7 @@ sanitize: $(SANITIZED)
 	$(WITH_SANITIZERS) $(BIN)/pytest --capture=sys tests/native $(ARGS)
 
 fuzz: $(SANITIZED)
-	$(WITH_SANITIZERS) $(BIN)/python -m tests.native.fuzz $(FUZZ_SECONDS) $(FUZZ_SEED)
+	$(WITH_SANITIZERS) $(BIN)/python -m tests.native.fuzz $(FUZZ_SECONDS) $(FUZZ_SEED) $(ARGS)
 
 $(SANITIZED): $(CORE) | .venv/installed-dev
 	mkdir -p $(@D)

@@ -1,24 +1,25 @@
-"""Damaged copies of our own blocks and JPEGs, through the core and through the Python path.
+"""Random and damaged input for the core, with the Python path or a plain model as the oracle.
 
-`make fuzz` runs this under the sanitizers: python -m tests.native.fuzz SECONDS [FIRST_SEED]
-Each case follows from its seed, which is printed ahead of it, so that a crash can be repeated.
+`make fuzz` runs this under the sanitizers: python -m tests.native.fuzz SECONDS [SEED] [TARGET ...]
+
+A target is a file fuzz_NAME.py in this folder. Its `case(seed)` makes an input, checks the result,
+and returns a word for what happened, such as "read" or "declined". The name and the seed are
+printed ahead of each case, so that a crash can be repeated.
 """
 
-import random
 import sys
 import time
 from collections import Counter
-from itertools import count
-
-import numpy as np
+from importlib import import_module
+from pathlib import Path
 
 from tests.native import sanitized  # noqa: F401  # Before anything loads the core.
 
-# isort: split
-from shards import native
-from shards.format import columns
-from shards.reader.transform.decode import pixels
-from tests.native import paths
+TARGETS = sorted(p.stem.removeprefix("fuzz_") for p in Path(__file__).parent.glob("fuzz_*.py"))
+
+
+def case_of(target):
+    return import_module(f"tests.native.fuzz_{target}").case
 
 
 def damaged(chance, data, places, pieces):
@@ -39,62 +40,23 @@ def damaged(chance, data, places, pieces):
     return bytes(data)
 
 
-def block_case(seed):
-    chance = random.Random(seed)
-    samples = paths.random_samples(chance)
-    whole = paths.packed(samples)
-    headers = [at for at in range(0, len(whole), 512) if whole[at + 257 : at + 262] == b"ustar"]
-    offsets = [*range(20), 99, *range(124, 136), 156, 257, 263, 345, *range(512, 524)]
-    places = [header + offset for header in headers for offset in offsets]
-    pieces = [b"\0", b".", b"%", b"%2", b"%FF", b"x", b"L", b"7" * 11, b"\x80\xff", b".__key__\0"]
-    raw = damaged(chance, whole, places, pieces)
-    rows = sorted(chance.choices(range(len(samples)), k=chance.randint(1, 12)))
-    ours, python = paths.on_both_paths(paths.scanned_samples, raw, len(samples), rows)
-    assert ours == python
-    start = raw[: chance.randint(0, len(raw)) // 512 * 512]
-    columns.scan_start(start, np.array(rows), lambda fields: columns.select(None, fields))
-    return "refused" if isinstance(ours, str) else "read"
+def wrong_number(chance, right):
+    """A number next to the right one, or at the edge of a type."""
+    edges = [0, -1, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
+    return chance.choice([int(right) - 1, int(right) + 1, chance.choice(edges)])
 
 
-def jpeg_case(seed):
-    chance = random.Random(seed)
-    whole = paths.random_jpeg(chance, 120)
-    markers = [at for at in range(len(whole) - 1) if whole[at] == 0xFF and whole[at + 1]]
-    places = [at + n for at in markers[:12] for n in range(20)]
-    places = chance.choice([places, range(len(whole))])
-    pieces = [
-        b"\0",
-        b"\1",
-        b"\x41",
-        b"\xff",
-        b"\xff\xd9",
-        b"\xff\xd3",
-        b"\xff\xc4",
-        b"\xc2",
-        b"\xc3",
-    ]
-    data = damaged(chance, whole, places, pieces)
-    header = native.core.jpeg_header(data)
-    if header is None or header[0] * header[1] > 4_000_000:  # Both would only run Pillow, or long.
-        return "declined"
-    for function, *more in [(paths.cropped, paths.random_framing(chance)), (pixels.decode,)]:
-        ours, python = paths.on_both_paths(function, data, *more)
-        if isinstance(ours, str) or isinstance(python, str):
-            assert str(ours) == str(python)
-        else:  # Garbage may overflow differently in two builds of libjpeg.
-            assert ours.shape == python.shape
-    return "refused" if isinstance(ours, str) else "read"
-
-
-def main(seconds, first_seed=0):
-    outcomes, end = Counter(), time.monotonic() + seconds
-    for seed in count(first_seed):
-        print(f"\rSeed {seed}", end="", flush=True)
-        outcomes.update([f"blocks {block_case(seed)}", f"JPEGs {jpeg_case(seed)}"])
-        if time.monotonic() > end:
-            print(f"\nNo crash or difference: {dict(sorted(outcomes.items()))}")
-            return
+def main(seconds, first_seed=0, *targets):
+    """Give each target an equal share of the time, however long its cases take."""
+    for target in targets or TARGETS:
+        case, seed, outcomes = case_of(target), int(first_seed), Counter()
+        end = time.monotonic() + float(seconds) / len(targets or TARGETS)
+        while not outcomes or time.monotonic() < end:
+            print(f"\r{target}, seed {seed}", end="", flush=True)
+            outcomes[case(seed)] += 1
+            seed += 1
+        print(f": no crash or difference in {dict(sorted(outcomes.items()))}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

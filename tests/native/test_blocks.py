@@ -11,7 +11,7 @@ import pytest
 
 from shards.format import columns, keys, tar
 from shards.writer.output.encoding import Encoder
-from tests.native import fuzz
+from tests.native import fuzz_blocks
 from tests.native.paths import on_both_paths, packed, random_samples, scanned_samples
 
 EVERYTHING = partial(columns.select, None)
@@ -118,4 +118,4 @@ def test_wrong_arguments_are_errors_and_not_crashes(core):
 
 
 def test_a_damaged_block_gives_the_same_samples_or_error_on_both_paths():
-    assert set(map(fuzz.block_case, range(1500))) == {"read", "refused"}
+    assert set(map(fuzz_blocks.case, range(1500))) == {"read", "refused"}

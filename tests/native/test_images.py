@@ -10,7 +10,7 @@ from PIL import Image
 
 from shards.format import images
 from shards.reader.transform.decode import pixels
-from tests.native import fuzz
+from tests.native import fuzz_jpegs
 from tests.native.paths import cropped, on_both_paths, random_framing, random_jpeg
 
 
@@ -96,4 +96,4 @@ def test_other_threads_run_while_the_core_decodes(core):
 
 
 def test_a_damaged_jpeg_gives_pixels_or_the_same_error_on_both_paths():
-    assert set(map(fuzz.jpeg_case, range(1500))) == {"read", "refused", "declined"}
+    assert set(map(fuzz_jpegs.case, range(1500))) == {"read", "refused", "declined"}

@@ -1,6 +1,5 @@
 """A Loader's worker processes, which make steps of the loads that the rank's reader hands them."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -15,9 +14,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from shards import fork
 from shards.errors import OptionError, WorkerError
 
-from . import fork, threads
+from . import threads
 from .handover import Feeder, MemoryFile, Ticket
 from .job import Job
 from .shared_memory import BatchSender
@@ -46,7 +46,6 @@ class _Work(Dataset[Any]):
 
     def __getitem__(self, number: int | None) -> tuple[list[Steps], Exception | None]:
         if self._sender is None:
-            gc.freeze()  # A collection would write to, and so copy, all of the parent's objects.
             self._sender = BatchSender()
         made, loads = [], [] if number is None else self._files[number].read()[::-1]
         try:
@@ -121,7 +120,7 @@ class WorkerProcesses:
             self._settings, self._tickets = settings, _Tickets(files)
             self._tickets.feeder = feeder
             options = options | {
-                "multiprocessing_context": fork.watched(loader.multiprocessing_context)
+                "multiprocessing_context": fork.guarded(loader.multiprocessing_context)
             }
             work = _Work(job.maker, files)
             with self._explaining(starting=True):

@@ -37,10 +37,18 @@ def reading(what: str) -> Iterator[None]:
 
 
 def opened(data: AnyBytes | IO[bytes]) -> Any:
-    """A PyAV container over these bytes, which can reach no other file and no URL."""
+    """A PyAV container over these bytes, which can reach no other file and no URL.
+
+    Its decoders start no threads. The workers already use every core, and a forked process hangs
+    when it frees an object of FFmpeg's that had threads. So it is for encoders and resamplers too.
+    """
     av = from_extra("av", "video")
     file = as_file(data) if isinstance(data, bytes | bytearray | memoryview | LazyBytes) else data
-    return av.open(file, "r", options=dict(_OPTIONS), metadata_errors="replace")
+    container = av.open(file, "r", options=dict(_OPTIONS), metadata_errors="replace")
+    for stream in container.streams:
+        if stream.codec_context is not None:
+            stream.codec_context.thread_count = 1
+    return container
 
 
 def moving_pictures(container: Any) -> list[Any]:

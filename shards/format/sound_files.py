@@ -179,7 +179,7 @@ class Ffmpeg:
     def read(self, start: int, stop: int) -> np.ndarray:
         values, done = np.empty((stop - start, self.channels), np.float32), start
         # The rate and the channels stay, so it only changes the type, and holds nothing back.
-        as_floats = from_extra("av", "video").AudioResampler("flt")
+        as_floats = from_extra("av", "video").AudioResampler("flt", threads=1)
         with closing(self._frames(start)) as frames:
             for at, frame in frames:
                 if (frame.rate, frame.layout.nb_channels) != (self.sample_rate, self.channels):

@@ -263,7 +263,6 @@ class _Video:
         if codec.width * codec.height > FRAME_PIXELS:
             size = f"{codec.width} x {codec.height}"
             raise ValueError(f"{size} is over the limit of {FRAME_PIXELS:,} pixels")
-        codec.thread_count = 1  # The workers already use every core.
 
     def _read_packets(self) -> Packets:
         is_small = isinstance(self._data, bytes) and len(self._data) <= _HELD_BYTES

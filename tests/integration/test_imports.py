@@ -17,6 +17,7 @@ LEVELS = {
     "secrecy": -1,
     "errors": 0,
     "checks": 1,
+    "fork": 1,
     "progress": 1,
     "native": 1,
     "lazy": 1,

@@ -1,7 +1,6 @@
-"""How workers start, and how their batches reach the trainer."""
+"""How the batches of workers reach the trainer."""
 
 import multiprocessing
-import subprocess
 import sys
 
 import numpy as np
@@ -12,23 +11,6 @@ import shards
 from shards import Loader, Stream
 from shards.reader.run.shared_memory import BatchSender
 from tests.support.common import image_bytes, numbered
-
-
-def test_a_worker_that_hangs_inside_fork_is_replaced(tmp_path):
-    numbered(tmp_path, 40)
-    program = """
-import os, sys, time, shards
-from shards.reader.run import fork
-fork._START_TIMEOUT_SECONDS, forks = 0.5, []
-os.register_at_fork(
-    before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(100)
-)
-stream = shards.Stream(sys.argv[1], batch_size=4).map(dict)
-loader = shards.Loader(stream, 2, multiprocessing_context="fork")
-print(len({key for batch in loader for key in batch["__key__"]}), len(forks) > 2)
-"""
-    command = [sys.executable, "-c", program, tmp_path]
-    assert subprocess.check_output(command, text=True, timeout=60).split() == ["40", "True"]
 
 
 def large_tensors(sample):

@@ -11,19 +11,19 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
-from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
+from shards import fork
 from shards.errors import OptionError, ShardsError, WorkerError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _RAY_RETRIES = 5  # Of a task whose worker or machine dies.
+_PATIENCE_SECONDS = 30.0  # After a failure, for the running tasks to finish and be kept.
 
 _MAIN_GUARD = ' On this system, a script must write under `if __name__ == "__main__":`.'
 
-_working = threading.Event()  # In a worker, whether the function is running.
 _function: Callable[[Any], Any]  # Set once in each worker, not sent again with every item.
 
 
@@ -42,9 +42,9 @@ def in_order(
         yield from map(function, chain(first, items))
         return
     # A fork starts at once, and does not run the caller's script a second time.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    interrupted, interrupt = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(len(first), context, _start, (function, interrupted))
+    context = fork.guarded(multiprocessing.get_context("fork" if sys.platform == "linux" else None))
+    pool = ProcessPoolExecutor(len(first), context, _start, (function,))
+    patience = _PATIENCE_SECONDS
     try:
         try:
             running: deque[Future[R]] = deque(pool.submit(_run, item) for item in first)
@@ -67,12 +67,26 @@ def in_order(
             + guard
         ) from None
     except KeyboardInterrupt:
-        interrupt.send_bytes(b"stop")  # Nobody reads it, so every worker sees it.
+        patience = 0
         raise
     finally:
-        pool.shutdown(cancel_futures=True)
-        interrupt.close()
-        interrupted.close()
+        _shut_down(pool, patience)
+
+
+def _shut_down(pool: Any, patience_seconds: float) -> None:
+    """Let the workers end, and kill those that take too long. `shutdown` would wait for ever."""
+    workers, manager = list(pool._processes.values()), pool._executor_manager_thread
+    results = pool._result_queue._writer
+    pool.shutdown(wait=False, cancel_futures=True)
+    try:
+        if manager:
+            manager.join(patience_seconds)
+    finally:
+        for worker in workers:
+            worker.kill()
+        results.close()  # Or the manager would wait for the rest of a result that was half sent.
+        for each in [manager] if manager else workers:
+            each.join()
 
 
 def on_ray(
@@ -118,26 +132,18 @@ def _connected_ray() -> Any:
 ENGINES: dict[str, Callable[..., Generator[Any, None, None]]] = {"local": in_order, "ray": on_ray}
 
 
-def _start(function: Callable[[Any], Any], interrupted: Any) -> None:
+def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    threading.Thread(target=_end_with_the_job, args=(interrupted,), daemon=True).start()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
 
-def _end_with_the_job(interrupted: Any) -> None:
-    """End this worker when its parent dies or is interrupted. Finished tasks are kept."""
+def _end_with_the_parent() -> None:
     if parent := multiprocessing.parent_process():
-        wait([parent.sentinel, interrupted])
-        # Only within a task: half of a result in the pipe would leave the parent waiting for ever.
-        while parent.is_alive() and not _working.wait(0.1):
-            pass
+        parent.join()
         os._exit(1)
 
 
 def _run(item: Any) -> Any:
-    _working.set()
-    try:
-        return _function(item)
-    finally:
-        _working.clear()
+    return _function(item)

@@ -96,10 +96,11 @@ class _Movie:
     def _begin(self, frame: videos.Frame) -> None:
         first, self._file, self._muxed = frame.decoded, io.BytesIO(), 0
         self._container = self._av.open(self._file, "w", "mp4")
-        options = {"qp": "0", "preset": "veryfast", "bf": "0", "threads": "1"}
+        options = {"qp": "0", "preset": "veryfast", "bf": "0"}
         name = "libx264rgb" if first.format.is_rgb or first.format.has_palette else "libx264"
         stream = self._pictures = self._container.add_stream(name, options=options, time_base=_TICK)
         codec = stream.codec_context
+        codec.thread_count = 1
         known = first.format.name in [each.name for each in codec.codec.video_formats]
         is_even = not (first.width | first.height) & 1
         usual = "rgb24" if name == "libx264rgb" else "yuv444p"
@@ -112,6 +113,7 @@ class _Movie:
         if self._sound is not None and self._sound.length:
             rate, layout = self._sound.sample_rate, f"{self._sound.channels}c"
             self._track = self._container.add_stream("flac", rate, layout=layout, format="s32")
+            self._track.codec_context.thread_count = 1
         else:
             self._sound = None
 

@@ -85,7 +85,7 @@ def _placed(first: Any, later: Iterator[Any], start: float, seconds: float) -> D
     if (size := max(round(seconds * rate), 1)) * channels > SOUND_VALUES:
         raise ValueError(f"its {seconds:,.0f} s are over the limit of {SOUND_VALUES:,} values")
     values, at = np.zeros((size, channels), np.float32), round(((first.time or 0) - start) * rate)
-    as_floats = from_extra("av", "video").AudioResampler("flt")
+    as_floats = from_extra("av", "video").AudioResampler("flt", threads=1)
     for frame in chain([first], later):
         if (frame.rate, frame.layout.nb_channels) != (rate, channels):
             raise ValueError("its sample rate or its channels change on the way")

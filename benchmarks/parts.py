@@ -11,7 +11,6 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from benchmarks.inputs import Inputs
-from benchmarks.reporting import AUGMENTED
 
 _LONGEST_SECONDS = 900  # A part that takes longer is taken to hang.
 
@@ -22,7 +21,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "augmenting": Part("parts:augmenting", 240),
+    "augmenting": Part("augmenting:measure", 240),
     "photos": Part("works:photos", 240),
     "small": Part("works:small", 190),
     "tokens": Part("parts:tokens", 90),
@@ -49,11 +48,6 @@ PARTS = {
 
 def _function(name: str) -> Any:
     return resolve_name(f"benchmarks.{name}")
-
-
-def augmenting(inputs: Inputs) -> dict[str, Any]:
-    measure = _function("augmenting:measure")
-    return {AUGMENTED: measure(inputs.photos, inputs.scratch, inputs.rounds)}
 
 
 def tokens(inputs: Inputs) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,13 @@ def write_photos(folder: Path, dst: str) -> None:
         subprocess.run(command, check=True, capture_output=True)
 
 
-def crops(url: str) -> Iterator[int]:
+def epoch(
+    url: str, steps: Callable[[Any], list[Any]], batch_size: int, **options: Any
+) -> Iterator[int]:
+    """One shuffled epoch, in which `steps` turns the JPEGs into one or more batches of images."""
     tars = with_webdataset.tars(url)
 
-    @pipeline_def(batch_size=CROP_BATCH, num_threads=WORKERS, device_id=None)
+    @pipeline_def(batch_size=batch_size, num_threads=WORKERS, device_id=None, **options)
     def pipeline() -> Any:
         jpegs, labels = fn.readers.webdataset(
             paths=tars,
@@ -31,10 +34,18 @@ def crops(url: str) -> Iterator[int]:
             random_shuffle=True,
             name="reader",
         )
-        images = fn.decoders.image_random_crop(jpegs, output_type=types.RGB, num_attempts=10)
-        return fn.transpose(fn.resize(images, size=(SIDE, SIDE)), perm=[2, 0, 1]), labels
+        return *steps(jpegs), labels
 
     running = pipeline()
     running.build()
-    for _ in range(math.ceil(running.epoch_size("reader") / CROP_BATCH)):
-        yield len(running.run()[0].as_array())
+    for _ in range(math.ceil(running.epoch_size("reader") / batch_size)):
+        yield min(len(images.as_array()) for images in running.run()[:-1])
+
+
+def _cropped(jpegs: Any) -> list[Any]:
+    images = fn.decoders.image_random_crop(jpegs, output_type=types.RGB, num_attempts=10)
+    return [fn.transpose(fn.resize(images, size=(SIDE, SIDE)), perm=[2, 0, 1])]
+
+
+def crops(url: str) -> Iterator[int]:
+    return epoch(url, _cropped, CROP_BATCH)

@@ -14,10 +14,14 @@ from benchmarks.loaders import CROP_BATCH, SIDE, WORKERS
 _CROP = v2.RandomResizedCrop(SIDE)
 
 
+def decoded(jpeg: bytes | torch.Tensor) -> torch.Tensor:
+    data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) if type(jpeg) is bytes else jpeg
+    return decode_image(data, "RGB")
+
+
 def cropped(jpeg: bytes | torch.Tensor) -> torch.Tensor:
     """Also for the peers that leave decoding to the user."""
-    data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) if type(jpeg) is bytes else jpeg
-    return _CROP(decode_image(data, "RGB"))
+    return _CROP(decoded(jpeg))
 
 
 def crop_loader(url: str, workers: int, batch_size: int, **options: Any) -> DataLoader:

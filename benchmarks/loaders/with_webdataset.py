@@ -36,28 +36,28 @@ def tars(url: str) -> list[str]:
     return [f"{url}/{name}" for name in json.loads(open_storage(url).read("tars.json"))]
 
 
-def _shuffled(url: str) -> Any:
+def shuffled(url: str) -> Any:
     # It has no S3 client. The bucket is public, so curl fetches the tars.
     urls = [tar.replace("s3:/", os.environ.get("AWS_ENDPOINT_URL", "")) for tar in tars(url)]
     return wds.WebDataset(urls, shardshuffle=100, empty_check=False).shuffle(1000)
 
 
 def small(url: str) -> Iterator[int]:
-    return (1 for _ in _shuffled(url).decode())
+    return (1 for _ in shuffled(url).decode())
 
 
 def batches(url: str) -> Iterator[int]:
-    pipeline = _shuffled(url).decode().to_tuple("txt", "cls").batched(SMALL_BATCH)
+    pipeline = shuffled(url).decode().to_tuple("txt", "cls").batched(SMALL_BATCH)
     return (len(n) for _, n in wds.WebLoader(pipeline, batch_size=None, num_workers=WORKERS))
 
 
 def jpegs(url: str) -> Iterator[int]:
-    return (1 for _ in _shuffled(url))
+    return (1 for _ in shuffled(url))
 
 
 def crop_loader(url: str, workers: int, batch_size: int, **options: Any) -> Any:
     crop = v2.Compose([v2.RandomResizedCrop(SIDE), v2.PILToTensor()])
-    pipeline = _shuffled(url).decode("pil").to_tuple("jpg", "cls").map_tuple(crop, None)
+    pipeline = shuffled(url).decode("pil").to_tuple("jpg", "cls").map_tuple(crop, None)
     return wds.WebLoader(
         pipeline.batched(batch_size), batch_size=None, num_workers=workers, **options
     )

@@ -56,7 +56,7 @@ def classification(
         v2 = common.vision("torchvision.transforms.v2")
         steps += [v2.ColorJitter(0.4, 0.4, 0.4, 0.1)] * color_jitter
         steps += [v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET)] * auto_augment
-    steps += map(Convert, (*common.NORMALISING, ToFloat(cast)))
+    steps += [*map(Convert, common.NORMALISING), Convert(ToFloat(cast))]
     stream = job.stream(fields=common.image_and(job.dataset, "cls"))
     return stream.decode(Transform(InTurn(tuple(map(translated, steps))))).map(_finished)
 

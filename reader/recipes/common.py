@@ -15,7 +15,7 @@ from shards.format.blocks import Sample
 from shards.format.geometry.window import Box, Size, Window
 
 from ..dataset.dataset import Dataset
-from ..transform.decode.augment.conversions import Normalize, ToFloat
+from ..transform.decode.augment.conversions import Conversion, Normalize, ToFloat
 from ..transform.decode.augment.picture import Picture
 from ..transform.decode.image_stack import new_image
 from ..transform.decode.pixels import DecodedImage
@@ -23,7 +23,10 @@ from ..transform.decode.pixels import DecodedImage
 UNLABELLED = -1
 
 # From bytes to float32, less ImageNet's mean and over its deviation.
-NORMALISING = ToFloat(torch.float32), Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+NORMALISING: tuple[Conversion, ...] = (
+    ToFloat(torch.float32),
+    Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+)
 
 
 def picture_of(pixels: np.ndarray, size: Size | None = None, box: Box | None = None) -> Picture:

@@ -29,7 +29,10 @@ def case(seed):
     header = native.core.jpeg_header(data)
     if header is None or header[0] * header[1] > 4_000_000:  # Both would only run Pillow, or long.
         return "declined"
-    for function, *more in [(paths.cropped, paths.random_framing(chance)), (pixels.decode,)]:
+    for function, *more in [
+        (paths.cropped, paths.random_framing(chance), seed % 2),
+        (pixels.decode,),
+    ]:
         ours, python = paths.on_both_paths(function, data, *more)
         if isinstance(ours, str) or isinstance(python, str):
             assert str(ours) == str(python)

@@ -32,8 +32,12 @@ def case(seed):
         with pytest.raises(ValueError, match="within"):
             native.core.resize(image, tuple(box), vector)
         return "refused"
-    native.core.resize(image, tuple(box), vector)
-    native.core.resize(image, tuple(box), plain, False)
+    bicubic = chance.random() < 0.5
+    padded = np.concatenate([image, image[..., :1]], 2)[..., :3]
+    planes = np.ascontiguousarray(image.transpose(2, 0, 1)).transpose(1, 2, 0)
+    laid_out = chance.choice([image, padded, planes, image[::-1, ::-1].copy()[::-1, ::-1]])
+    native.core.resize(laid_out, tuple(box), vector, True, bicubic)
+    native.core.resize(image, tuple(box), plain, False, bicubic)
     np.testing.assert_array_equal(vector, plain)
     assert (plain[0] == 255).all()
     return "resized"

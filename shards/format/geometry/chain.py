@@ -148,7 +148,8 @@ class Chain:
         return labels
 
     def pixels_shown(self, mask: np.ndarray) -> float:
-        return min(np.count_nonzero(self.cut(mask)) / self.area_factor, np.count_nonzero(mask))
+        after, before = (int(np.count_nonzero(each)) for each in (self.cut(mask), mask))
+        return min(after / self.area_factor, before)
 
     def _followed(self, box: Box) -> Box | None:
         """The box in the result, or None once it is cut off, since a rotation could revive it."""

@@ -71,7 +71,7 @@ class Window(NamedTuple):
     def pixels_shown(self, mask: np.ndarray) -> float:
         """How many of the pixels that are set in a mask are left after the cut."""
         left, top, right, bottom = map(round, self.box)
-        return np.count_nonzero(mask[top:bottom, left:right])
+        return int(np.count_nonzero(mask[top:bottom, left:right]))
 
     def cut(self, labels: np.ndarray) -> np.ndarray:
         """An array of the image's size in the result, by the pixel nearest each centre."""

@@ -100,4 +100,5 @@ def _magnitudes(name: str, strongest: float, bins: int) -> list[float]:
     """In torch's own floats, since a shift is cut to whole pixels and a threshold is compared."""
     if name == "Posterize":
         return (8 - torch.arange(bins) / ((bins - 1) / strongest)).round().tolist()
-    return torch.linspace(*((1, 0) if name == "Solarize" else (0, strongest)), bins).tolist()
+    first, last = (1, 0) if name == "Solarize" else (0, strongest)
+    return torch.linspace(first, last, bins).tolist()

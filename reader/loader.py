@@ -22,14 +22,14 @@ from .run.steps import Steps
 from .stream.state import Run, States
 from .stream.stream import Stream, log_skipped
 
-_STREAMS_BUSINESS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
+_REFUSED_OPTIONS = ("batch_size", "batch_sampler", "collate_fn", "drop_last", "sampler", "shuffle")
 
 
-class _Generator(torch.Generator):
-    """torch's own cannot be sent to a spawned rank. Nothing depends on this one's state."""
+class _PicklableGenerator(torch.Generator):
+    """torch's Generator cannot be sent to a spawned rank. Nothing depends on this one's state."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Generator, ()
+        return _PicklableGenerator, ()
 
 
 class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
@@ -65,10 +65,10 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
     """
 
     _start: Position
-    _taken: int  # Steps since `_start`.
-    _planned: int  # Steps from there to the epoch's end.
-    _begun: bool  # Whether an iteration has taken a step from there.
-    _moved: bool  # Whether a running iteration is now at the wrong place.
+    _taken: int  # Steps that the trainer has taken since `_start`.
+    _planned: int  # Steps from `_start` to the epoch's end.
+    _begun: bool  # Whether an iteration has taken a step since the last move.
+    _moved: bool  # Whether a running iteration must restart its reader at `_start`.
 
     def __init__(
         self,
@@ -82,13 +82,13 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         # Lightning's `predict` builds a copy from the attributes that are named like arguments.
         if not isinstance(dataset, Stream):
             raise OptionError(f"Loader takes a shards.Stream, got {dataset!r}.")
-        for name in _STREAMS_BUSINESS:
+        for name in _REFUSED_OPTIONS:
             if options.pop(name, None):
                 raise OptionError(f"Loader takes no {name}: the Stream batches and shuffles.")
         if not options.get("in_order", True):
             raise OptionError("in_order=False would make the position unknowable.")
         # Without a generator of its own, a DataLoader draws from the trainer's.
-        options["generator"] = options.get("generator") or _Generator()
+        options["generator"] = options.get("generator") or _PicklableGenerator()
         options |= {"batch_size": None, "num_workers": whole("num_workers", num_workers, 0)}
         self._stream = dataset
         self._start_hooks()
@@ -101,7 +101,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
             raise OptionError(f"Loader: {error}") from None
         self.collate_fn = None  # type: ignore[assignment]  # The Stream collates.
         self.is_pad = False
-        self._samples_in_batch = 0  # In the last one, without repeats.
+        self._samples_in_batch = 0  # In the last batch, without repeats.
         self.skipped = 0
         self.repeated = 0
         self._recorder = StatsRecorder()
@@ -169,7 +169,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
             >>> loader.set_weights([0.2, 0.8])
         """
         shares = self._stream._schedule.shares(weights)
-        shares = self._states.in_order_of(self._planner.sources, shares)
+        shares = self._states.reorder_shares(self._planner.sources, shares)
         self._move(self._planner.with_shares(self._position(), shares))
 
     def state_dict(self) -> dict[str, Any]:
@@ -182,7 +182,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
             >>> loader = shards.Loader(shards.Stream("data/photos", batch_size=8, shuffle=True))
             >>> state = loader.state_dict()
         """
-        return self._states.written(Run(self._planner, self._position()))
+        return self._states.write(Run(self._planner, self._position()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, in the same order.
@@ -217,32 +217,35 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         return self._for_frameworks(self._batches(iteration, *self._launch()))
 
     def _follow_stream(self) -> None:
-        """Take over the epoch, if the Stream's own `set_epoch` has been called since."""
+        """Take over the Stream's epoch, if its `set_epoch` has been called since the last look."""
         choices, epoch = self._stream._epochs.choice
         if choices != self._choices_followed:
             self._choices_followed = choices
             self.set_epoch(epoch)
 
     def _steps(self) -> int:
-        """This rank's steps in the present epoch, with those that it has taken."""
+        """Count this rank's steps in the present epoch, including those that it has taken."""
         self._follow_stream()
         layout, rank = self._stream._place()
-        if self._start.leg is not None:  # Planning the rest of a bucketed round is worth keeping.
+        if self._start.leg is not None:  # Keep the plan of a bucketed round, which is costly.
             self._start = self._planner.settled(self._start, layout)
         if self._stream._work.pad:
             return self._start.step + self._planner.remaining(self._start, layout)
         return self._start.step + self._planner.filled(self._start, layout, rank)
 
     def _steps_now_and_usually(self) -> tuple[int, int]:
+        """Count the steps in the present epoch, and those in an epoch of a new run."""
         layout, planner = self._stream._place()[0], self._planner
         steps = self._start.step + planner.remaining(self._start, layout)
         return steps, planner.remaining(planner.origin(), layout)
 
     def _move(self, position: Position) -> None:
+        """Make `position` the place from which the next step comes."""
         self._start, self._taken = position, 0
         self._begun, self._moved = False, True
 
     def _position(self) -> Position:
+        """Return the position after the steps that the trainer has taken."""
         self._follow_stream()
         if not self._taken:
             return self._start
@@ -254,7 +257,7 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
         """Start a reader at the present position. It may take over an earlier one's blocks."""
         layout, rank = self._stream._place()
         self._start, self._running_layout = self._planner.settled(self._start, layout), layout
-        # Wrong options show here, before anything starts.
+        # This raises for options that leave no step, before any thread or process starts.
         self._planned = self._planner.remaining(self._start, layout)
         self._moved = False
         portions = self._planner.portions(self._start, layout, Seat(rank))
@@ -265,8 +268,9 @@ class Loader(frameworks.LoaderHooks, DataLoader[Any]):  # type: ignore[misc]
     def _batches(
         self, iteration: object, steps: Generator[Steps, None, None], reader: Prefetcher
     ) -> Generator[Any, None, None]:
+        """Yield an epoch's batches, and restart the reader whenever the position is moved."""
         epoch, recorder, since = self._start.epoch, self._recorder, perf_counter()
-        taken = 0  # Of this reader's steps.
+        taken = 0  # Steps since this reader started.
         try:
             while True:
                 if self._iteration is not iteration:

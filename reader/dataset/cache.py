@@ -24,13 +24,13 @@ _NAME = re.compile(r"[0-9a-f]{16}-\d+\.block")
 _TEMPORARY = re.compile(r"shards-cache-(\d{1,9})-[0-9a-f]{32}")
 _KEPT_SHARE = 0.9  # Of the limit, after room has been made.
 _LOCKS = 64
-_SEAL_BYTES = 16
+_CHECKSUM_BYTES = 16
 
 _log = logging.getLogger("shards")
 
 
 class Cache:
-    """Without a limit, it takes up to half of the room that the disk has for it."""
+    """A folder of blocks. Without a limit, it takes up to half of the room on the disk."""
 
     def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
         self._folder, self._limit = Path(folder).expanduser().absolute(), limit
@@ -38,7 +38,10 @@ class Cache:
 
     @classmethod
     def temporary(cls) -> "Cache":
-        """One that lasts as long as this process needs it. It removes those of dead processes."""
+        """Make a cache that is removed when this process drops it.
+
+        Remove those of dead processes.
+        """
         for other in Path(tempfile.gettempdir()).glob("shards-cache-*"):
             if (owner := _TEMPORARY.fullmatch(other.name)) and not processes.exists(int(owner[1])):
                 shutil.rmtree(other, ignore_errors=True)
@@ -59,12 +62,15 @@ class Cache:
             self._write(block, data)
 
     def get_named(self, name: str, size: int) -> bytes | None:
-        """Bytes whose checksum nobody knows beforehand, and so is kept at their end."""
-        kept = self._read(_named(name, size)) or b""
-        return kept[:size] if kept[size:] == _seal(memoryview(kept)[:size]) else None
+        """Return the bytes kept under a name, or None.
+
+        Their checksum is not known beforehand, so it is stored after them.
+        """
+        stored = self._read(_block_for_name(name, size)) or b""
+        return stored[:size] if stored[size:] == _checksum_text(memoryview(stored)[:size]) else None
 
     def put_named(self, name: str, data: bytes) -> None:
-        self._write(_named(name, len(data)), data + _seal(data))
+        self._write(_block_for_name(name, len(data)), data + _checksum_text(data))
 
     def _read(self, block: Block) -> bytes | None:
         path = self._path(block)
@@ -104,14 +110,16 @@ class Cache:
     def _reserve(self, path: Path, size: int) -> bool:
         """Make room for a file, and create it at its full size so that others count it."""
         with self._locked("used.lock") as ledger:
-            noted = os.pread(ledger, 20, 0)
-            used = int(noted) if noted.isdigit() else sum(size for _, size, _ in self._files())
+            recorded = os.pread(ledger, 20, 0)
+            used = (
+                int(recorded) if recorded.isdigit() else sum(size for _, size, _ in self._files())
+            )
             limit = self._limit or (used + shutil.disk_usage(self._folder).free) // 2
             if size > limit:
                 return False
             if used + size > limit:
                 used = self._shrink(int(limit * _KEPT_SHARE) - size)
-            # Noted first: a kill then leaves the count too high, which `_shrink` corrects.
+            # Counted first: a kill then leaves the count too high, which `_shrink` corrects.
             os.pwrite(ledger, b"%020d" % (used + size), 0)
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
@@ -119,6 +127,7 @@ class Cache:
         return True
 
     def _shrink(self, room: int) -> int:
+        """Remove the least recently used files until `room` holds the rest. Return their bytes."""
         files = sorted(self._files(), reverse=True)
         used = sum(size for _, size, _ in files)
         while files and used > room:
@@ -136,7 +145,7 @@ class Cache:
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[int]:
-        """The system frees such a lock when its holder dies."""
+        """Hold a lock file, and yield its descriptor. The system frees it if the holder dies."""
         self._folder.mkdir(parents=True, exist_ok=True)
         file = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -149,11 +158,11 @@ class Cache:
             os.close(file)
 
 
-def _named(name: str, size: int) -> Block:
-    return Block(0, 0, size + _SEAL_BYTES, 0, 0, blocks.checksum(name.encode()))
+def _block_for_name(name: str, size: int) -> Block:
+    return Block(0, 0, size + _CHECKSUM_BYTES, 0, 0, blocks.checksum(name.encode()))
 
 
-def _seal(data: blocks.Bytes) -> bytes:
+def _checksum_text(data: blocks.Bytes) -> bytes:
     return b"%016x" % blocks.checksum(data)
 
 

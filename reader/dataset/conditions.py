@@ -18,7 +18,7 @@ def meeting(
     count: int,
     datasets: Sequence[Names],
 ) -> np.ndarray:
-    """Which of `count` rows meet a condition on the columns `names`, which `read` gives."""
+    """Return those of `count` rows that meet a condition. `read` gives columns among `names`."""
     text, used = str(condition), columns_in(condition, names)
     for name in re.findall(r"\b(?:key|cls)\b", re.sub(r'"(?:[^"\\]|\\.)*"', "", text)):
         for dataset in datasets:
@@ -35,6 +35,6 @@ def meeting(
 
 
 def columns_in(condition: pc.Expression, names: list[str]) -> list[str]:
-    """Arrow does not say which columns an expression uses, but it prints their names."""
+    """Return the columns that an expression uses. Arrow tells that only in its printed form."""
     text = str(condition)
     return [name for name in names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]

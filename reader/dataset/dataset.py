@@ -186,10 +186,14 @@ class Dataset:
         if isinstance(condition, pc.Expression):
             view, datasets = self._view, [store.names for store in self._view.stores]
             rows = meeting(condition, view.readable_columns, view.columns, len(self), datasets)
-            changed = [n for store in view.stores for n in origins.of(store.manifest).changed]
-            unsettled = columns_in(condition, [name for name in changed if name not in view.joined])
+            edited = [n for store in view.stores for n in origins.of(store.manifest).changed]
+            edited_and_used = columns_in(
+                condition, [name for name in edited if name not in view.joined]
+            )
             chosen = view.take(rows)
-            return Dataset._of(replace(chosen, unsettled=unsettled[0]) if unsettled else chosen)
+            return Dataset._of(
+                replace(chosen, unsettled=edited_and_used[0]) if edited_and_used else chosen
+            )
         mask = np.asarray(condition)
         if mask.shape != (len(self),) or (mask.size and mask.dtype != bool):
             raise OptionError(
@@ -358,9 +362,10 @@ class Dataset:
         return DecodedDataset(self, decoder, masks)
 
     def _position_of(self, item: int | str) -> int:
-        return self._find(item) if isinstance(item, str) else self._position(item)
+        return self._position_of_key(item) if isinstance(item, str) else self._position(item)
 
     def _position(self, item: Any) -> int:
+        """Check a row number, which may be negative, and return its position."""
         try:
             position = operator.index(item)
         except TypeError:
@@ -370,23 +375,25 @@ class Dataset:
         return position % len(self)
 
     @cached_property
-    def _keys(self) -> tuple[pa.Array, np.ndarray]:
+    def _sorted_keys(self) -> tuple[pa.Array, np.ndarray]:
+        """The keys, and the order that sorts them."""
         keys = self._view.stored_keys()
         keys = keys.cast(pa.large_string() if self._view.key_digits is None else pa.int64())
         keys = keys.combine_chunks()
         return keys, pc.sort_indices(keys).to_numpy()
 
     def _search(self, text: str) -> int | None:
+        """Return the position of the sample with a key, or None."""
         key: Any = text
         if (digits := self._view.key_digits) is not None:
             key = int(text) if re.fullmatch(r"-?[0-9]{1,20}", text) else 0
             if str(key).zfill(digits) != text:
                 return None
-        keys, order = self._keys
+        keys, order = self._sorted_keys
         at = bisect_left(order, key, key=lambda position: keys[position].as_py())
         return int(order[at]) if at < len(order) and keys[order[at]].as_py() == key else None
 
-    def _find(self, key: str) -> int:
+    def _position_of_key(self, key: str) -> int:
         position = self._search(key)
         if position is None:
             raise NoSuchKeyError(f"{self!r} has no sample with the key {key!r}.")
@@ -411,15 +418,20 @@ def concat(datasets: Iterable[Dataset | Location]) -> Dataset:
 
 
 def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
-    """The views behind datasets or URLs that are to be read together."""
+    """Open datasets or URLs that are to be read together, and return their views.
+
+    Their tokenizers must agree, and their labels get one numbering.
+    """
     if isinstance(datasets, str | Dataset) or not isinstance(datasets, Iterable):
         raise OptionError(f"Expected a list of datasets or URLs, got {datasets!r}.")
     opened = in_threads(lambda d: d if isinstance(d, Dataset) else Dataset(d), list(datasets))
     if not opened:
         raise OptionError("Expected at least one dataset, got none.")
-    recorded = {str(t["digest"]): (d, t) for d in opened if (t := tokens.tokenizer_of(d.metadata))}
-    if len(recorded) > 1:
-        (one, first), (other, second), *_ = recorded.values()
+    by_tokenizer = {
+        str(t["digest"]): (d, t) for d in opened if (t := tokens.tokenizer_of(d.metadata))
+    }
+    if len(by_tokenizer) > 1:
+        (one, first), (other, second), *_ = by_tokenizer.values()
         raise OptionError(
             f"{one!r} has the tokenizer {first.get('name')!r}, and {other!r} another, "
             f"{second.get('name')!r}. Their tokens mean different things, so convert both with one."
@@ -428,12 +440,12 @@ def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
 
 
 def _with_shared_labels(views: list[View]) -> list[View]:
-    """The same views, in which a class or a category has one number for its name."""
+    """Return the views with one number for each class or category name among them all."""
     stores = list(dict.fromkeys(store for view in views for store in view.stores))
     labels.check_other_lists((store.metadata, store.storage.url()) for store in stores)
     lists, shared = labels.joined(store.metadata for store in stores), {}
     for store in stores:
-        if any(store.metadata.get(name, own) != own for name, own in lists.items()):
+        if any(store.metadata.get(name, names) != names for name, names in lists.items()):
             shared[store] = replace(store, shared_lists=lists)
             _ = shared[store].renumbering  # If they cannot be matched, this says why.
     return [

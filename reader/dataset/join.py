@@ -15,7 +15,7 @@ from .view import View
 
 
 def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:
-    """The view with the table's other columns. See `Dataset.join`."""
+    """Add a table's columns to a view. See `Dataset.join`."""
     choice("missing", missing, ("raise", "drop", "null"))
     choice("repeated", repeated, ("raise", "first", "last"))
     table = table_of(table, on)
@@ -49,16 +49,16 @@ def join(view: View, table: Any, on: str, missing: str, repeated: str) -> View:
 
 
 def table_of(table: Any, on: str) -> pa.Table:
-    """The user's table, which must have the column `on`, as an Arrow table."""
+    """Convert the user's table to Arrow, and check that it has the column `on`."""
     try:
         if hasattr(table, "select_dtypes"):  # A DataFrame.
             limits.check_depth(table.select_dtypes(object, exclude="string").to_numpy().flat)
         if isinstance(table, Mapping):
             table = {n: _from_array(values) for n, values in table.items()}
             sizes = {name: len(values) for name, values in table.items()}
-            if odd := [name for name in sizes if sizes[name] != sizes.get(on, sizes[name])]:
+            if uneven := [name for name in sizes if sizes[name] != sizes.get(on, sizes[name])]:
                 raise ValueError(
-                    f"{odd[0]!r} has {sizes[odd[0]]:,} values, but {on!r} {sizes[on]:,}."
+                    f"{uneven[0]!r} has {sizes[uneven[0]]:,} values, but {on!r} {sizes[on]:,}."
                 )
         table = pa.table(table)
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
@@ -81,7 +81,7 @@ def table_of(table: Any, on: str) -> pa.Table:
 
 
 def _from_array(values: Any) -> Any:
-    """Arrow itself takes neither tensors nor arrays with several axes."""
+    """Convert a tensor, or an array with several axes, neither of which Arrow takes."""
     if isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object):
         limits.check_depth(values)
     many_axes = isinstance(values, np.ndarray) and values.ndim > 1
@@ -91,7 +91,7 @@ def _from_array(values: Any) -> Any:
 def comparable(
     ours: pa.ChunkedArray, theirs: pa.ChunkedArray, on: str
 ) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    """The dataset's column and the table's, in one type."""
+    """Cast the dataset's column and the table's to one type."""
     if pa.types.is_dictionary(theirs.type):
         theirs = theirs.cast(theirs.type.value_type)
     texts = (pa.string(), pa.large_string(), pa.string_view())

@@ -16,12 +16,12 @@ from .parquet_store import ParquetStore
 from .store import Store
 
 # Other schemes can run programs or unpack files, so the user must name those.
-_FOLLOWED = ("http://", "https://", "s3://", "gs://", "az://", "abfs://", "abfss://")
+_TRUSTED_SCHEMES = ("http://", "https://", "s3://", "gs://", "az://", "abfs://", "abfss://")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Opening:
-    """The options of `Dataset`."""
+    """The options of `Dataset`, with which a URL is opened."""
 
     version: int | None = None
     data: Location | None = None
@@ -32,56 +32,63 @@ class Opening:
     cache: Cache | None = None
 
     def open(self, url: Location | Sequence[Location]) -> Store:
-        """Try the likelier of the two kinds first. If neither is there, its error is the one."""
-        chooses = [n for n in ("config", "split", "field") if getattr(self, n) is not None]
+        """Open a dataset of ours or Parquet files, trying first the kind that the URL suggests.
+
+        If neither is there, the likelier kind's error is raised.
+        """
+        parquet_options = [n for n in ("config", "split", "field") if getattr(self, n) is not None]
         if self.version is not None or self.data is not None:
-            if chooses:
+            if parquet_options:
                 raise OptionError(
-                    f"{chooses[0]} is for Parquet files, but version and data are not."
+                    f"{parquet_options[0]} is for Parquet files, but version and data are not."
                 )
-            return self._stored(url)
-        if chooses or isinstance(url, list | tuple):
-            return self._parquet(url)
-        first, second = self._stored, self._parquet
+            return self._open_manifest(url)
+        if parquet_options or isinstance(url, list | tuple):
+            return self._open_parquet(url)
+        first, second = self._open_manifest, self._open_parquet
         if finding.names_files(url):
             first, second = second, first
         elif Place.of(url).on_web:  # A folder there cannot be listed.
-            return self._stored(url)
+            return self._open_manifest(url)
         try:
             return first(url)
         except NotFoundError as error:
-            absent = error
+            first_error = error
         try:
             return second(url)
         except NotFoundError as error:
             # A folder on the Hub is more likely meant as Parquet than as a dataset of ours.
-            is_likelier = second == self._parquet and is_on_hub(str(url))
-            raise (error if is_likelier else absent) from None
+            is_likelier = second == self._open_parquet and is_on_hub(str(url))
+            raise (error if is_likelier else first_error) from None
 
-    def _parquet(self, url: Any) -> Store:
+    def _open_parquet(self, url: Any) -> Store:
         storage, entries = finding.find(url, self.storage_options, self.config, self.split)
         return ParquetStore.of(survey(storage, entries, self.field), self.cache)
 
-    def _stored(self, url: Any) -> Store:
+    def _open_manifest(self, url: Any) -> Store:
         home = open_storage(url, self.storage_options)
         data = None if self.data is None else open_storage(self.data, self.storage_options)
         store = Store.open(home, data, self.cache, self.version)
         if (parquet := store.manifest.parquet) is None:
             return store
-        files = ParquetFiles(data or self._followed(home, parquet.location), store.manifest, home)
+        files = ParquetFiles(
+            data or self._open_indexed_files(home, parquet.location), store.manifest, home
+        )
         return ParquetStore.of(files, self.cache)
 
-    def _followed(self, home: Storage, location: str) -> Storage:
-        """Where an index says that its files lie.
+    def _open_indexed_files(self, home: Storage, location: str) -> Storage:
+        """Open the storage in which an index says that its files lie, if that is safe.
 
         An index on a server must not choose what is read on this machine, or which other servers
-        are contacted. The Hub is a known one, but gets no options that were meant for another.
+        are contacted. The Hub is allowed, but gets no options that were meant for another server.
         """
-        own, other = (Place.of(url).origin for url in (home.url(), location))
-        if own == other or (not own and location.startswith(_FOLLOWED)):
+        index_origin, files_origin = (Place.of(url).origin for url in (home.url(), location))
+        if index_origin == files_origin or (
+            not index_origin and location.startswith(_TRUSTED_SCHEMES)
+        ):
             return open_storage(location, self.storage_options)
         if is_on_hub(location):
-            return open_storage(location, None if own else self.storage_options)
+            return open_storage(location, None if index_origin else self.storage_options)
         raise OptionError(
             f"{home.url()} is an index of the files in {location}. If you mean those, or have "
             "a copy, say where they are with data= or --data."

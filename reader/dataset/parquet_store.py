@@ -26,14 +26,14 @@ _SMALL_PAGE_BYTES, _KEPT_BYTES = 32 << 10, 16 << 20
 
 
 class _SmallPages(dict[tuple[int, int, int], bytes]):
-    """Such as a row group's labels, which would cost each of its blocks another request."""
+    """Small pages by their range, such as a row group's labels, which many blocks need."""
 
     size = 0
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ParquetStore(Store):
-    """It is columnar, and also has the fields that its images, sounds and videos fill."""
+    """A columnar store that also has the fields which its images, sounds and videos fill."""
 
     files: ParquetFiles
     whole_groups: bool = False  # Whether row groups are read uncut, since little of them is wanted.
@@ -54,9 +54,9 @@ class ParquetStore(Store):
         if fields is None:
             return self
         stored = tuple(self.manifest.fields)
-        own = {media.aliases(stored).get(name, name) for name in fields} | {*fields}
+        stored_names = {media.aliases(stored).get(name, name) for name in fields} | {*fields}
         tabled = [*columns, *(name for name in fields if name not in stored)]
-        projection = {**self._maker(own).projection, **dict.fromkeys(tabled)}
+        projection = {**self._sample_maker(stored_names).projection, **dict.fromkeys(tabled)}
         return replace(self, whole_groups=not self.files.suits_pages(projection))
 
     @cached_property
@@ -97,8 +97,8 @@ class ParquetStore(Store):
         for table in self.files.tables(run, projection, partial(self._fetch, meter)):
             if rows is None:
                 yield table
-            elif len(own := rows[slice(*rows.searchsorted([start, start + len(table)]))]):
-                yield columnar.taken(table, own - start)
+            elif len(chosen := rows[slice(*rows.searchsorted([start, start + len(table)]))]):
+                yield columnar.taken(table, chosen - start)
             start += len(table)
 
     @cached_property
@@ -107,16 +107,16 @@ class ParquetStore(Store):
 
     def _fetch(self, meter: UsageMeter | None, request: Range) -> bytes:
         if request.size > _SMALL_PAGE_BYTES or self.whole_groups or not self.files.has_cuts:
-            return self._through_cache(meter, request)
+            return self._fetch_through_cache(meter, request)
         kept = self._small_pages
         if (data := kept.get(request[:3])) is None:
-            data = self._through_cache(meter, request)
+            data = self._fetch_through_cache(meter, request)
             if kept.size < _KEPT_BYTES:
                 kept[request[:3]], kept.size = data, kept.size + len(data)
         return data
 
-    def _through_cache(self, meter: UsageMeter | None, request: Range) -> bytes:
-        before, name = retry.in_this_thread.retries, self._name_of(request) if self.cache else ""
+    def _fetch_through_cache(self, meter: UsageMeter | None, request: Range) -> bytes:
+        before, name = retry.in_this_thread.retries, self._cache_name(request) if self.cache else ""
         cached = self.cache.get_named(name, request.size) if self.cache else None
         data = self.files.fetch(request) if cached is None else cached
         if self.cache and cached is None:
@@ -125,23 +125,23 @@ class ParquetStore(Store):
             meter.count_block(len(data) * (cached is None), retry.in_this_thread.retries - before)
         return data
 
-    def _name_of(self, request: Range) -> str:
-        """All that tells a range's bytes from any others."""
+    def _cache_name(self, request: Range) -> str:
+        """Return a name for a range that differs whenever its bytes may."""
         files = self.files
         pin = files.extents["checksum"][request.extents].tolist()
         if files.surveyed:
             pin = [files.storage.url(), *files.surveyed.entries[request.shard]]
         return repr([self.manifest.shards[request.shard].digest, request.offset, pin])
 
-    def _maker(self, fields: Collection[str]) -> SampleMaker:
+    def _sample_maker(self, fields: Collection[str]) -> SampleMaker:
         return SampleMaker.of(self.files.layout, self.files.stored.fields, fields)
 
     def _own_fields(self) -> FieldSource:
-        return self._samples
+        return self._scan_samples
 
-    def _samples(self, request: Request) -> ScannedBlock:
+    def _scan_samples(self, request: Request) -> ScannedBlock:
         stored = tuple(self.manifest.fields)
-        maker = self._maker([stored[place] for place in request.selector(stored)[1]])
+        maker = self._sample_maker([stored[place] for place in request.selector(stored)[1]])
         tables = partial(
             self._tables, request.blocks, maker.projection, request.rows, request.meter
         )

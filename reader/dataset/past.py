@@ -14,24 +14,30 @@ from .view import View
 
 
 class Past:
-    """Its arrays have an entry for each of the view's positions, and then each deleted sample."""
+    """A view before its edits. Each array covers the view's positions, then the deleted samples."""
 
     def __init__(self, view: View) -> None:
         self._view = view
         if view.unsettled:
-            raise _unsteady(f"an edit has changed the column {view.unsettled!r} that chose them")
+            raise _cannot_split(
+                f"an edit has changed the column {view.unsettled!r} that chose them"
+            )
         if (deleted := view.deleted_samples()) is None:
-            raise _unsteady("nothing tells whether the samples that were deleted were among them")
+            raise _cannot_split(
+                "nothing tells whether the samples that were deleted were among them"
+            )
         self.deleted = deleted  # Numbered straight through the stores.
 
     @cached_property
     def keys(self) -> np.ndarray:
         """The hash of each key."""
-        gone = np.concatenate([store.deleted_keys for store in self._view.stores])
-        return np.append(origins.hashes(self._view.columns(["key"])["key"]), gone[self.deleted])
+        deleted_keys = np.concatenate([store.deleted_keys for store in self._view.stores])
+        return np.append(
+            origins.hashes(self._view.columns(["key"])["key"]), deleted_keys[self.deleted]
+        )
 
     @cached_property
-    def is_early(self) -> np.ndarray:
+    def is_original(self) -> np.ndarray:
         """Which samples the stores had before any was appended."""
         found = np.ones(len(self._view) + len(self.deleted), bool)
         for store, places, rows in self._by_store():
@@ -44,7 +50,7 @@ class Past:
         return any(name in origins.of(store.manifest).changed for store in stores)
 
     def first_values(self, name: str, now: np.ndarray, is_recorded: bool) -> np.ndarray:
-        """The hashes of a column's first values, from those of the values that it has `now`."""
+        """Return the hashes of a column's original values, given those of its values `now`."""
         if not len(self.deleted) and not self.has_changed(name):
             return now
         if name in self._view.joined or not is_recorded:
@@ -56,24 +62,24 @@ class Past:
         found = np.append(now, np.full(len(self.deleted), origins.NULL))
         for store, places, _ in self._by_store():
             if name in store.first_values:
-                own = found[places]
-                store.first_values[name].put_into(self.keys[places], own)
-                found[places] = own
+                values = found[places]
+                store.first_values[name].put_into(self.keys[places], values)
+                found[places] = values
         return found
 
     def _by_store(self) -> Iterator[tuple[Store, Ints, Ints]]:
-        """Each store with its entries, and with its own rows of those that are not deleted."""
+        """Yield each store, its places in these arrays, and the rows of its present samples."""
         view, stores = self._view, self._view.stores
         rows = view.rows_at(np.arange(len(view)))
         starts = edges_of(np.array([store.manifest.samples for store in stores]))
         firsts = edges_of(np.array([len(store.deleted_keys) for store in stores]))
         for n, store in enumerate(stores):
-            living = np.flatnonzero((starts[n] <= rows) & (rows < starts[n + 1]))
-            gone = np.flatnonzero((firsts[n] <= self.deleted) & (self.deleted < firsts[n + 1]))
-            yield store, np.append(living, gone + len(view)), rows[living] - starts[n]
+            present = np.flatnonzero((starts[n] <= rows) & (rows < starts[n + 1]))
+            deleted = np.flatnonzero((firsts[n] <= self.deleted) & (self.deleted < firsts[n + 1]))
+            yield store, np.append(present, deleted + len(view)), rows[present] - starts[n]
 
 
-def _unsteady(why: str) -> OptionError:
+def _cannot_split(why: str) -> OptionError:
     return OptionError(
         f"These chosen samples cannot be split as they would have been in an earlier version: "
         f"{why}. Some could change sides. Split the whole dataset first, and then choose from each "

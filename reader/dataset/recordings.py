@@ -38,7 +38,7 @@ class FrameReader:
         return reader.fetch(list(map(Block._make, table[run].tolist())), meter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._pickled,)
+        return _unpickle_once, (self._pickled,)
 
     @cached_property
     def _pickled(self) -> bytes:
@@ -46,8 +46,8 @@ class FrameReader:
 
 
 @lru_cache(maxsize=1024)
-def _unpickled(data: bytes) -> FrameReader:
-    """Once in a process, which so keeps its connections from one batch to the next."""
+def _unpickle_once(data: bytes) -> FrameReader:
+    """Unpickle once in each process, so that connections last from one batch to the next."""
     return FrameReader(*pickle.loads(data))
 
 
@@ -67,7 +67,7 @@ def samples_with_excerpts(
 def ready_to_decode(
     scanned: ScannedBlock, count: int, segments: pa.Table | None, meter: UsageMeter | None
 ) -> ScannedBlock:
-    """A stream's scanned rows as its view's segments, with the bytes of the short sounds."""
+    """Cut a stream's scanned rows to their segments, and fetch the bytes of the short sounds."""
     found, has_gaps = columns.gather([scanned] * count, np.arange(count), release=False)
     found = found if segments is None else as_segments(found, segments)
     for values in found.values():
@@ -76,14 +76,14 @@ def ready_to_decode(
 
 
 def as_segments(found: Columns, segments: pa.Table) -> Columns:
-    """Some samples' columns, with the keys and parts that these rows of `View.segments` name."""
+    """Give some samples' columns the keys and the times that rows of `View.segments` name."""
     keys, starts, ends = (segments[name].to_pylist() for name in ("key", "start", "end"))
     for field, values in found.items():
         if (medium := media.of_field(field)) in media.RECORDED:
             found[field] = [
                 value
                 if start is None or value is MISSING
-                else _part(medium, value, key, start, end)
+                else _cut_excerpt(medium, value, key, start, end)
                 for value, key, start, end in zip(
                     values, found["__key__"], starts, ends, strict=True
                 )
@@ -91,22 +91,24 @@ def as_segments(found: Columns, segments: pa.Table) -> Columns:
     return found | {"__key__": keys}
 
 
-def _part(medium: Any, value: bytes | Excerpt, key: str, start: float, end: float) -> Excerpt:
+def _cut_excerpt(
+    medium: Any, value: bytes | Excerpt, key: str, start: float, end: float
+) -> Excerpt:
     part = excerpt_of(medium, value).part(start, end)
     part.name = part.name or key
     return part
 
 
 def metered(found: Columns) -> list[Excerpt]:
-    """Put copies in the place of a batch's excerpts, which share a new meter, and give those."""
+    """Replace a batch's excerpts by copies that share a new meter, and return the copies."""
     meter, copies = UsageMeter(), []
 
-    def copied(value: Any) -> Any:
+    def with_meter(value: Any) -> Any:
         if isinstance(value, Excerpt):
             copies.append(value := replace(value, meter=meter))
-        return list(map(copied, value)) if isinstance(value, list) else value
+        return list(map(with_meter, value)) if isinstance(value, list) else value
 
     for field, values in found.items():
         if (media.of_field(field) or media.BY_PLURAL.get(field)) in media.RECORDED:
-            found[field] = copied(values)
+            found[field] = with_meter(values)
     return copies

@@ -26,7 +26,7 @@ _log = logging.getLogger("shards")
 def split(
     view: View, shares: Sequence[float], stratify: str | None, group: str | None, seed: int
 ) -> list[View]:
-    """See `Dataset.split`.
+    """Divide a view into parts. See `Dataset.split`.
 
     1. Samples form *units* that stay together: a group, or else the samples with one key.
     2. The units are sorted by class, and within a class by a seeded hash of their group or key.
@@ -35,31 +35,33 @@ def split(
     That is done with the samples and values that the dataset had at first. A unit that has been
     appended since goes by its hash alone.
     """
-    shares = _checked(shares)
+    shares = _check_shares(shares)
     salt = int(
         generator(whole("seed", seed, 0), Purpose.SPLITTING).randint(1 << 62, dtype=np.int64)
     )
     past = Past(view) if any(store.manifest.origins for store in view.stores) else None
     units = scramble(_unit_hashes(view, group, past), salt)
-    classes = None if stratify is None else _classes(view, stratify, past)
+    classes = None if stratify is None else _original_classes(view, stratify, past)
     if not len(view):
         return [view] * len(shares)
     if past is None:
-        parts = _by_quota(units, classes, shares)
+        parts = _assign_by_quota(units, classes, shares)
     else:
-        early = past.is_early
+        original = past.is_original
         # The part of a split has only some hashes, so splitting it again needs others.
-        parts = _by_hash(scramble(units, view.splits + 1), shares)
-        parts[early] = _by_quota(units[early], classes and (classes[0][early], classes[1]), shares)
-        _follow_units(parts, units, early)
+        parts = _assign_by_hash(scramble(units, view.splits + 1), shares)
+        parts[original] = _assign_by_quota(
+            units[original], classes and (classes[0][original], classes[1]), shares
+        )
+        _keep_units_together(parts, units, original)
         if group is not None and past.has_changed(group):
-            _check_together(view, group, parts[: len(view)])
+            _check_groups_are_whole(view, group, parts[: len(view)])
     del units, classes
-    living, gone = parts[: len(view)], parts[len(view) :]
-    views = [view.take(np.flatnonzero(living == number)) for number in range(len(shares))]
+    present, deleted = parts[: len(view)], parts[len(view) :]
+    views = [view.take(np.flatnonzero(present == number)) for number in range(len(shares))]
     if past is not None:
         views = [
-            replace(part, deleted=past.deleted[gone == n], splits=view.splits + 1)
+            replace(part, deleted=past.deleted[deleted == n], splits=view.splits + 1)
             for n, part in enumerate(views)
         ]
     if empty := [n for n, part in enumerate(views) if shares[n] and not len(part)]:
@@ -69,8 +71,8 @@ def split(
     return views
 
 
-def _by_quota(units: np.ndarray, classes: Classes | None, shares: list[float]) -> np.ndarray:
-    """Each sample's part, such that every class is divided as exactly as its units allow."""
+def _assign_by_quota(units: np.ndarray, classes: Classes | None, shares: list[float]) -> np.ndarray:
+    """Give each sample a part, so that every class is divided as exactly as its units allow."""
     parts = np.empty(len(units), np.min_scalar_type(len(shares)))
     if not len(units):
         return parts
@@ -80,37 +82,37 @@ def _by_quota(units: np.ndarray, classes: Classes | None, shares: list[float]) -
     # A group with several classes counts for the rarest, which most needs an even spread.
     strata = np.zeros(len(sizes), np.uint8)
     if classes is not None:
-        strata = np.minimum.reduceat(_by_rarity(*classes)[order], edges[:-1])
+        strata = np.minimum.reduceat(_number_by_rarity(*classes)[order], edges[:-1])
     del edges
     by_stratum = order_by(strata)
     of_units = np.empty(len(sizes), parts.dtype)
-    of_units[by_stratum] = _parts(sizes[by_stratum], run_edges(strata[by_stratum]), shares)
+    of_units[by_stratum] = _cut_strata(sizes[by_stratum], run_edges(strata[by_stratum]), shares)
     del by_stratum
     parts[order] = np.repeat(of_units, sizes)
     return parts
 
 
-def _by_hash(units: np.ndarray, shares: list[float]) -> np.ndarray:
-    """Each sample's part, whatever other samples there are."""
+def _assign_by_hash(units: np.ndarray, shares: list[float]) -> np.ndarray:
+    """Give each sample a part that does not depend on the other samples."""
     ends = np.cumsum(shares)
     return (ends / ends[-1]).searchsorted((units >> np.uint64(11)) / 2**53, "right")
 
 
-def _follow_units(parts: np.ndarray, units: np.ndarray, early: np.ndarray) -> None:
-    """Put each appended sample in the part of any early one with the same group or key."""
-    known, firsts = np.unique(units[early], return_index=True)
-    later = parts[~early]
-    origins.FirstValues(known, parts[early][firsts]).put_into(units[~early], later)
-    parts[~early] = later
+def _keep_units_together(parts: np.ndarray, units: np.ndarray, original: np.ndarray) -> None:
+    """Put each appended sample in the part of any original one with the same group or key."""
+    known, firsts = np.unique(units[original], return_index=True)
+    appended = parts[~original]
+    origins.FirstValues(known, parts[original][firsts]).put_into(units[~original], appended)
+    parts[~original] = appended
 
 
-def _check_together(view: View, group: str, parts: np.ndarray) -> None:
-    codes, values = _codes(view, group)
+def _check_groups_are_whole(view: View, group: str, parts: np.ndarray) -> None:
+    codes, values = _encode_column(view, group)
     some_part = np.empty(len(values), parts.dtype)
     some_part[codes] = parts
-    torn = (some_part[codes] != parts) & values.is_valid().to_numpy(zero_copy_only=False)[codes]
-    if torn.any():
-        value = values[int(codes[torn][0])].as_py()
+    is_apart = (some_part[codes] != parts) & values.is_valid().to_numpy(zero_copy_only=False)[codes]
+    if is_apart.any():
+        value = values[int(codes[is_apart][0])].as_py()
         raise OptionError(
             f"An edit has put samples of several parts into the group {value!r} of {group!r}, so "
             "some would have to change sides. To split afresh, and train afresh, store the groups "
@@ -119,10 +121,10 @@ def _check_together(view: View, group: str, parts: np.ndarray) -> None:
 
 
 def class_weights(view: View, column: str, power: float) -> np.ndarray:
-    """See `Dataset.class_weights`."""
+    """Return a weight for each sample that balances the classes. See `Dataset.class_weights`."""
     if isinstance(power, bool) or not isinstance(power, Real) or not math.isfinite(power):
         raise OptionError(f"power must be a number, such as 1.0 or 0.5; got {power!r}.")
-    codes, values = _codes(view, column)
+    codes, values = _encode_column(view, column)
     sizes = np.bincount(codes, minlength=len(values))
     if values.null_count:
         lacking = codes == pc.index(values.is_null(), True).as_py()
@@ -134,7 +136,7 @@ def class_weights(view: View, column: str, power: float) -> np.ndarray:
     return (1 / sizes.astype(np.float64) ** float(power))[codes]
 
 
-def _checked(shares: Sequence[float]) -> list[float]:
+def _check_shares(shares: Sequence[float]) -> list[float]:
     try:
         numbers = [] if isinstance(shares, str) else [float(share) for share in shares]
     except (TypeError, ValueError):
@@ -146,8 +148,8 @@ def _checked(shares: Sequence[float]) -> list[float]:
     return numbers
 
 
-def _parts(sizes: Ints, strata: Ints, shares: list[float]) -> np.ndarray:
-    """The part of each unit, given the units' sizes and the edges of their strata."""
+def _cut_strata(sizes: Ints, strata: Ints, shares: list[float]) -> np.ndarray:
+    """Return the part of each unit, given the units' sizes and the edges of their strata."""
     before = edges_of(sizes)
     middles = before[:-1] + before[1:]  # Twice the middle of each unit, counted in samples.
     starts, stops = strata[:-1], strata[1:]
@@ -164,8 +166,11 @@ def _parts(sizes: Ints, strata: Ints, shares: list[float]) -> np.ndarray:
     return np.repeat(numbers, np.stack(counts, axis=1).ravel())
 
 
-def _codes(view: View, name: str) -> tuple[np.ndarray, pa.Array]:
-    """A number for each sample's value in a column, and the values. Null is one of them."""
+def _encode_column(view: View, name: str) -> tuple[np.ndarray, pa.Array]:
+    """Number a column's values, with null among them.
+
+    Return each sample's number, and the values.
+    """
     if not isinstance(name, str):
         raise OptionError(f"Give the name of one index column, got {name!r:.80}.")
     column = view.columns([name])[name]
@@ -181,14 +186,14 @@ def _codes(view: View, name: str) -> tuple[np.ndarray, pa.Array]:
         ) from None
 
 
-def _by_rarity(codes: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """The same classes, numbered from the rarest in a way that no stored order affects."""
+def _number_by_rarity(codes: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Renumber the classes from the rarest, in a way that no stored order affects."""
     order = np.lexsort((hashes, np.bincount(codes, minlength=len(hashes))))
     return narrow(order.argsort())[codes]
 
 
-def _classes(view: View, name: str, past: Past | None) -> Classes:
-    codes, values = _codes(view, name)
+def _original_classes(view: View, name: str, past: Past | None) -> Classes:
+    codes, values = _encode_column(view, name)
     hashes = origins.hashes(values)
     if past is not None:
         first = past.first_values(name, hashes[codes], origins.is_recorded(values.type))
@@ -199,7 +204,7 @@ def _classes(view: View, name: str, past: Past | None) -> Classes:
 def _unit_hashes(view: View, group: str | None, past: Past | None) -> np.ndarray:
     if group is None:
         return origins.hashes(view.columns(["key"])["key"]) if past is None else past.keys
-    codes, hashes = _classes(view, group, past)
+    codes, hashes = _original_classes(view, group, past)
     units = hashes[codes]
     if len(alone := np.flatnonzero(units == origins.NULL)):  # A sample without a group.
         units[alone] = ~(past.keys[alone] if past else _unit_hashes(view.take(alone), None, None))

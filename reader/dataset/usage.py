@@ -19,18 +19,22 @@ class UsageMeter:
             self.retries += retries
 
     def add(self, counts: tuple[int, ...]) -> None:
-        """Count what another meter has given up."""
+        """Add the counts that another meter's `give_up` has returned."""
         with self._lock:
             self.bytes_fetched += counts[0]
             self.cache_hits += counts[1]
             self.retries += counts[2]
 
     def give_up(self) -> tuple[int, ...]:
-        """The counts so far, which start again from 0."""
+        """Return the counts so far, and reset them to 0."""
         with self._lock:
             counts = self.bytes_fetched, self.cache_hits, self.retries
             self.bytes_fetched = self.cache_hits = self.retries = 0
         return counts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UsageMeter, (), {name: own for name, own in vars(self).items() if name != "_lock"}
+        return (
+            UsageMeter,
+            (),
+            {name: value for name, value in vars(self).items() if name != "_lock"},
+        )

@@ -32,11 +32,10 @@ class View:
     rows: np.ndarray | None = None  # None stands for every row in order.
     # Columns that are not read from the stores, with a value for each position.
     joined: dict[str, pa.ChunkedArray] = field(default_factory=dict)
-    # For `split`: which deleted samples were among `rows`, if that is known, and any column that
-    # has chosen the rows although edits have changed it.
-    deleted: np.ndarray | None = None
-    unsettled: str = ""
-    splits: int = 0  # How many splits of datasets with a past have led to it.
+    # The next three let `split` divide the samples as it did before any edit.
+    deleted: np.ndarray | None = None  # Which deleted samples were among `rows`, if that is known.
+    unsettled: str = ""  # A column that a filter has used, although edits have changed it.
+    splits: int = 0  # How many splits of edited or appended datasets have led to this view.
     segments: pa.Table | None = None  # With a row for each position, if those are parts of samples.
 
     def __len__(self) -> int:
@@ -62,7 +61,7 @@ class View:
 
     @property
     def readable_columns(self) -> list[str]:
-        """The index's columns, and then those that only a columnar dataset's blocks tell."""
+        """The index's columns, and then those that only a columnar dataset's blocks hold."""
         tabled = [
             name for store in self.stores for name in (*store.names.tabled, *store.unmeasured)
         ]
@@ -70,7 +69,7 @@ class View:
 
     @property
     def key_digits(self) -> int | None:
-        """If all stores hold their keys as whole numbers and spell them alike, their digits."""
+        """The least digits of a key, if all stores hold keys as numbers and pad them alike."""
         digits = {store.layout.stored.key_digits if store.layout else None for store in self.stores}
         return digits.pop() if len(digits) == 1 and self.segments is None else None
 
@@ -78,7 +77,7 @@ class View:
         """The keys: as whole numbers if there are `key_digits`, and else as text."""
         if self.segments is not None:
             return self.segments["key"]
-        return self._stored(["key"], self.key_digits is not None)["key"]
+        return self._read_stored_columns(["key"], self.key_digits is not None)["key"]
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.rows is None else self.rows[positions]
@@ -94,7 +93,7 @@ class View:
         return replace(self, rows=rows, joined=joined, deleted=None, segments=segments)
 
     def segments_or_wholes(self) -> pa.Table:
-        """`segments`, also for a view that has none."""
+        """Return `segments`, or if there are none, such a table in which each sample is whole."""
         if self.segments is not None:
             return self.segments
         keys, times = self.columns(["key"])["key"], pa.nulls(len(self), pa.float64())
@@ -112,7 +111,10 @@ class View:
         return self.segments is not None or any(store.has_recordings for store in self.stores)
 
     def deleted_samples(self) -> np.ndarray | None:
-        """Those that it would show, numbered straight through the stores. None if nothing tells."""
+        """Return the deleted samples that this view would show, or None if that is unknown.
+
+        They are numbered straight through the stores.
+        """
         count = sum(len(store.deleted_keys) for store in self.stores)
         return np.arange(count) if self.rows is None or not count else self.deleted
 
@@ -122,30 +124,34 @@ class View:
         return self.take(self.rows.argsort(kind="stable"))
 
     def reading(self, fields: Collection[str] | None, columns: Collection[str] = ()) -> "View":
-        """The same rows, for a reader that needs only these fields and columns."""
+        """Return the same rows, for a reader that needs only these fields and columns."""
         return replace(self, stores=tuple(store.reading(fields, columns) for store in self.stores))
 
     def with_columns(self, columns: dict[str, pa.ChunkedArray]) -> "View":
         return replace(self, joined=self.joined | columns)
 
     def columns(self, names: Sequence[str]) -> pa.Table:
-        """Index columns, with a row for each position."""
+        """Read index columns, with a row for each position."""
         known = dict.fromkeys(self.readable_columns)
         for name in names:
             if name not in known:
                 raise OptionError(f"The index has no column {name!r}. {nearest(name, list(known))}")
-        held = self.joined | ({} if self.segments is None else {"key": self.segments["key"]})
-        stored = [name for name in dict.fromkeys(names) if name not in held]
-        found = dict(zip(stored, self._stored(stored).columns, strict=True)) if stored else {}
-        found |= held
+        in_memory = self.joined | ({} if self.segments is None else {"key": self.segments["key"]})
+        stored = [name for name in dict.fromkeys(names) if name not in in_memory]
+        found = (
+            dict(zip(stored, self._read_stored_columns(stored).columns, strict=True))
+            if stored
+            else {}
+        )
+        found |= in_memory
         return pa.table({name: found[name] for name in names})
 
-    def _stored(self, names: list[str], as_stored: bool = False) -> pa.Table:
+    def _read_stored_columns(self, names: list[str], as_stored: bool = False) -> pa.Table:
         if self.rows is None:
             return index.stack([store.columns(names, None, as_stored) for store in self.stores])
         if (self.rows[1:] < self.rows[:-1]).any():
             rows, places = np.unique(self.rows, return_inverse=True)
-            return View(self.stores, rows)._stored(names, as_stored).take(places)
+            return View(self.stores, rows)._read_stored_columns(names, as_stored).take(places)
         tables = []
         start = 0
         for store in self.stores:
@@ -161,7 +167,7 @@ class View:
         return np.cumsum(np.concatenate([[0], *(s.blocks["samples"] for s in self.stores)]))
 
     def home_of(self, block: int) -> tuple[Store, int]:
-        """The store that holds a block, and its number there."""
+        """Return the store that holds a block, and its number there."""
         number = bisect_right(self._first_blocks, block) - 1
         return self.stores[number], block - self._first_blocks[number]
 
@@ -170,7 +176,7 @@ class View:
         return list(accumulate((len(store.blocks) for store in self.stores[:-1]), initial=0))
 
     def fingerprint(self) -> str:
-        """A digest of the stores' contents and of the rows that are shown."""
+        """Return a digest of the stores' contents and of the rows that are shown."""
         everything = self.rows is None or (
             len(self.rows) == self.stored_rows and (self.rows == np.arange(len(self.rows))).all()
         )
@@ -186,7 +192,7 @@ class View:
 
 
 def chain(views: Sequence[View]) -> View:
-    """One view after another."""
+    """Join views, one after another."""
     rows = None
     if any(view.rows is not None for view in views):
         starts = np.cumsum([0] + [view.stored_rows for view in views[:-1]])
@@ -204,8 +210,8 @@ def chain(views: Sequence[View]) -> View:
     stores = [store for view in views for store in view.stores]
     unlabelled = [store for store in dict.fromkeys(stores) if "cls" not in store.manifest.fields]
     if len(unlabelled) < len(set(stores)):
-        alike = {store: replace(store, labels_as_field=True) for store in unlabelled}
-        stores = [alike.get(store, store) for store in stores]
+        labelled = {store: replace(store, labels_as_field=True) for store in unlabelled}
+        stores = [labelled.get(store, store) for store in stores]
     unsettled = next((view.unsettled for view in views if view.unsettled), "")
     splits = max(view.splits for view in views)
     segments = None
@@ -215,13 +221,13 @@ def chain(views: Sequence[View]) -> View:
 
 
 def _deleted_among(views: Sequence[View]) -> np.ndarray | None:
-    """Only the parts of a split know theirs, so nothing is read for other views."""
+    """Join the views' `deleted`. Only the parts of a split have any, so others read nothing."""
     if all(view.deleted is None for view in views):
         return None
     found, start = [], 0
     for view in views:
-        if (own := view.deleted_samples()) is None:
+        if (deleted := view.deleted_samples()) is None:
             return None
-        found.append(own + start)
+        found.append(deleted + start)
         start += sum(len(store.deleted_keys) for store in view.stores)
     return np.concatenate(found)

@@ -12,7 +12,7 @@ from shards.errors import OptionError
 from .stack import running
 
 _DATA_LOADER = ("accelerate.data_loader",)
-# These measure a loader in order to run it, and never prepare it afterwards.
+# These take `len(loader)` in order to run it, and never prepare it afterwards.
 _RUNNERS = ("transformers", "lightning", "pytorch_lightning", "tqdm")
 
 
@@ -36,11 +36,13 @@ class Preparation:
                 "split_batches=True cannot divide a Stream's batches, which are already one "
                 "rank's. Leave it out, and give the Stream the batch_size of a single rank."
             )
-        moves = frame.f_locals.get("device_placement")
-        moves = accelerator.device_placement if moves is None else moves
-        if moves and loader.device is None and accelerator.device.type != "cpu":
+        places_on_device = frame.f_locals.get("device_placement")
+        places_on_device = (
+            accelerator.device_placement if places_on_device is None else places_on_device
+        )
+        if places_on_device and loader.device is None and accelerator.device.type != "cpu":
             loader.device = loader._device = accelerator.device
-        # The Accelerator's own needs batches of one size on all ranks, and no hook comes before it.
+        # The Accelerator's method needs batches of one size on all ranks, and offers no hook.
         accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
 
     def length(self, loader: Any) -> int:
@@ -49,8 +51,8 @@ class Preparation:
         A DataLoader's does too, and Accelerate steps a scheduler once for each rank to match it.
         """
         steps, (layout, _) = loader._steps(), loader._stream._place()
-        waiting = self._accelerator is None and loader._iteration is None
-        if not waiting or layout.ranks == 1 or running(_RUNNERS):
+        is_unprepared = self._accelerator is None and loader._iteration is None
+        if not is_unprepared or layout.ranks == 1 or running(_RUNNERS):
             return steps
         state = sys.modules.get("accelerate.state")
         if not state or state.AcceleratorState._shared_state.get("num_processes", 1) == 1:
@@ -81,7 +83,7 @@ class Preparation:
             )
 
     def registered(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """The same batches, during which a prepared Loader is Accelerate's active one."""
+        """Wrap the batches so that a prepared Loader is Accelerate's active one while they run."""
         if self._accelerator is None:
             return batches
         return _while_active(self._accelerator.gradient_state, loader, batches)
@@ -96,7 +98,7 @@ def _while_active(state: Any, loader: Any, batches: Iterator[Any]) -> Generator[
 
 
 def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Gather what all ranks have made of batches of any sizes, without what only pads."""
+    """Gather all ranks' results for batches of any sizes, and leave out those of padding."""
     from accelerate.utils import gather_object, recursively_apply
 
     loader = accelerator.gradient_state.active_dataloader
@@ -122,19 +124,18 @@ def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: boo
     return gather_object(without_padding(input_data) if has_rows else input_data)
 
 
-def gather_rows(accelerator: Any, own: torch.Tensor) -> torch.Tensor:
-    """All ranks' rows, of which each may have any number."""
+def gather_rows(accelerator: Any, rows: torch.Tensor) -> torch.Tensor:
+    """Gather all ranks' rows, of which each rank may have any number."""
     gather = partial(type(accelerator).gather, accelerator)
-    sizes = gather(torch.tensor([len(own)], device=own.device)).tolist()
+    sizes = gather(torch.tensor([len(rows)], device=rows.device)).tolist()
     longest = max(*sizes, 1)
-    parts = gather(torch.cat([own, own.new_zeros(longest - len(own), *own.shape[1:])])).split(
-        longest
-    )
+    padded = torch.cat([rows, rows.new_zeros(longest - len(rows), *rows.shape[1:])])
+    parts = gather(padded).split(longest)
     return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
 
 def refuse_split_model(loader: Any, processes: int, sharing: int) -> None:
-    """Where `sharing` processes hold one model between them, they need the same batches."""
+    """Refuse to give different batches to the `sharing` processes that hold one model."""
     if sharing > 1 and loader._stream._rank()[1] == processes:
         raise OptionError(
             f"Under tensor or context parallelism, {sharing} processes need the same batches, but "
@@ -144,7 +145,7 @@ def refuse_split_model(loader: Any, processes: int, sharing: int) -> None:
 
 
 def refuse_second_split(look_up_rank: Callable[[], tuple[int, int]]) -> None:
-    """Accelerate divides a rank's share again, or hands rank 0's share out to all."""
+    """Refuse to let Accelerate divide a rank's share again, or hand rank 0's share out to all."""
     splitting = running(_DATA_LOADER, "IterableDatasetShard", "DataLoaderDispatcher")
     if splitting and look_up_rank()[1] > 1:
         raise OptionError(
@@ -155,7 +156,7 @@ def refuse_second_split(look_up_rank: Callable[[], tuple[int, int]]) -> None:
 
 
 def is_skipping() -> bool:
-    """Accelerate skips by running a loader's dataset anew, which knows no epoch or position."""
+    """Whether `skip_first_batches` is calling, which would run the Stream without its position."""
     return running(_DATA_LOADER, "skip_first_batches") is not None
 
 

@@ -11,9 +11,9 @@ from . import accelerate, lightning, transformers
 class LoaderHooks:
     """The attributes that frameworks read, and the calls by which a Loader keeps them informed."""
 
-    use_stateful_dataloader = True  # Accelerate's `save_state` then stores the position,
-    end_of_dataloader = False  # and its `accumulate` steps on an epoch's last batch.
-    remainder = 0  # It would cut this many gathered samples out of the last step.
+    use_stateful_dataloader = True  # Makes Accelerate's `save_state` store the position.
+    end_of_dataloader = False  # Makes its `accumulate` step on an epoch's last batch.
+    remainder = 0  # With 0, Accelerate cuts no gathered samples out of the last step.
 
     _preparation: accelerate.Preparation
     _epochs_of_lightning: lightning.Epochs

@@ -34,12 +34,12 @@ class Epochs:
         self._finished = False  # Whether Lightning had ended that position's epoch.
 
     def restored(self, loader: Any) -> None:
-        """Follow a `load_state_dict`, if it is Lightning's."""
+        """Take note of a `load_state_dict`, if Lightning has called it."""
         if running(_PACKAGES, "CombinedLoader") and (loop := _running_loop()[1]):
             self._resume(loader, loop)
 
     def announce(self, loader: Any, epoch: int) -> None:
-        """Lightning or Fabric is about to start an epoch, or the rest of one."""
+        """Choose the Loader's epoch when Lightning or Fabric starts one, or the rest of one."""
         name, loop = _running_loop()
         if name == "_FitLoop" and not loader._restored:
             self._load_forgotten_state(loader, loop)
@@ -51,15 +51,18 @@ class Epochs:
                 loader.set_epoch(epoch)
             return
         if self._starting:
-            goes_on = loop.restarting and not loop.epoch_loop.restarted_on_train_batch_end
-            moves_on, self._starting = self._finished and not goes_on, False
+            continues_epoch = loop.restarting and not loop.epoch_loop.restarted_on_train_batch_end
+            starts_next, self._starting = self._finished and not continues_epoch, False
         else:
-            moves_on = loader._position().step > 0
-        if moves_on:
+            starts_next = loader._position().step > 0
+        if starts_next:
             loader.set_epoch(loader.epoch + 1)
 
     def _load_forgotten_state(self, loader: Any, loop: Any) -> None:
-        """Lightning loads no state at an epoch's end, or after `estimated_stepping_batches`."""
+        """Load the checkpoint's state where Lightning does not.
+
+        That is at an epoch's end, and after `estimated_stepping_batches`.
+        """
         states = loop._combined_loader_states_to_load
         stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
         if len(states) != len(stateful) or not getattr(loop, "is_resuming", loop.restarting):
@@ -101,7 +104,7 @@ def _refuse_other_length(loader: Any) -> None:
 
 
 def watched(loader: Any, batches: Generator[Any, None, None]) -> Iterator[Any]:
-    """The batches for the loop of Lightning's that asks for them, if one does."""
+    """Wrap the batches so that padding counts in no metric, if a Lightning loop asks for them."""
     name, loop = _running_loop()
     if loop is None:
         return batches
@@ -116,7 +119,7 @@ def watched(loader: Any, batches: Generator[Any, None, None]) -> Iterator[Any]:
 
 
 def _new_callback(package: str) -> Any:
-    """Its base class is that of the package in use, so it is made only now."""
+    """Make an _ExactMetrics that derives from the Callback of the package in use."""
     bases = (_ExactMetrics, import_module(package).Callback)
     return type("ExactMetrics", bases, {"_package": package})()
 

@@ -9,7 +9,7 @@ from .stack import running
 
 
 def refuse_resume_without_state(loader: Any) -> None:
-    """Such a Trainer stores only a count of steps, which does not say what samples they held."""
+    """Refuse to resume within an epoch, since such a Trainer stores only a count of steps."""
     if loader._iteration is not None or loader._restored:
         return
     if not (frame := running(("transformers.trainer",), "Trainer")):

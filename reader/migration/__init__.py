@@ -1,12 +1,12 @@
-"""States of planners 1 and 2, as "the rest of this epoch is these samples".
+"""Resuming a state of planner 1 or 2, by finding the samples that its epoch had left.
 
 Those planners' orders depended on the ranks and workers. Their plans are replayed to find which
-samples remained, and today's planner delivers those before it goes on in its own order. Only
+samples remained, and the present planner delivers those before it goes on in its own order. Only
 stream/state.py imports this folder.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace as changed
+from dataclasses import replace as replace_fields
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from shards.errors import StateError
 
 from ..dataset.store import Store
-from ..order.bucket_planner import BucketPlanner, divided, with_rest_of_round
+from ..order.bucket_planner import BucketPlanner, divide_by_shares, with_rest_of_round
 from ..order.passes import ARRANGEMENTS, Backlog
 from ..order.planner import Planner
 from ..order.position import Entry, Position
@@ -28,13 +28,16 @@ from .replay import Leftovers, Replay
 _PACKED_BYTES_PER_TOKEN = 4
 
 
-def parsed(members: dict[str, Any]) -> EarlierPosition:
-    """The position in a state's members. It raises msgspec's errors."""
+def parse_position(members: dict[str, Any]) -> EarlierPosition:
+    """Parse the position in a state's members. Raises msgspec's errors for a wrong one."""
     return msgspec.convert(members, EarlierPosition)
 
 
 class Migration:
-    """`planner` numbers the sources as the earlier run did, and may have more after those."""
+    """Converts an earlier position for the present planner.
+
+    `planner` numbers the sources as the earlier run did, and may have more after those.
+    """
 
     def __init__(
         self, earlier: EarlierPosition, planner: Planner, sample_bytes: np.ndarray
@@ -47,30 +50,34 @@ class Migration:
         self._leg = self._last_leg()
         self._leftovers = [Leftovers([], [], [], start) for start in earlier.starts]
         if count > 1 or any(leg.taken for leg in earlier.legs):
-            catalog = changed(catalog, sample_bytes=sample_bytes)
+            catalog = replace_fields(catalog, sample_bytes=sample_bytes)
             replay = Replay(earlier, catalog, self._sizes, planner.seed, packer)
             self._leftovers = replay.leftovers(self._leg)
 
     def backlogs(self) -> list[Backlog]:
-        """What is left of each source."""
+        """Return each source's backlog, which starts with the samples that were left over."""
         catalog, seed = self._planner.catalog, self._planner.seed
         return [
-            Backlog(catalog, source, seed, tuple(filter(len, chain(*own[:3]))), own.resumes)
-            for source, own in enumerate(self._leftovers)
+            Backlog(catalog, source, seed, tuple(filter(len, chain(*left[:3]))), left.resumes)
+            for source, left in enumerate(self._leftovers)
         ]
 
     def position(self) -> Position:
-        """The same place, for a planner that has inherited those backlogs."""
+        """Return the converted position, for a planner that has inherited `backlogs`."""
         earlier, origin, leftovers = self._earlier, self._planner.origin(), self._leftovers
-        given = self._for_all([own.resumes - _total(chain(*own[:3])) for own in leftovers], 0)
-        due, dropped = (self._for_all([_total(own[n]) for own in leftovers], 0) for n in (0, 1))
-        shares = self._for_all(earlier.weights, 0.0)
+        given = self._pad_to_sources(
+            [left.resumes - _total_length(chain(*left[:3])) for left in leftovers], 0
+        )
+        due, dropped = (
+            self._pad_to_sources([_total_length(left[n]) for left in leftovers], 0) for n in (0, 1)
+        )
+        shares = self._pad_to_sources(earlier.weights, 0.0)
         position = replace(origin, epoch=earlier.epoch, step=earlier.step, given=given)
-        if any(own.resumes > count for own, count in zip(leftovers, given, strict=False)):
-            # With its last leg spelled out, it replays alike whichever sources the mix has then.
+        if any(left.resumes > count for left, count in zip(leftovers, given, strict=False)):
+            # Store the last leg explicitly, so that the replay is the same if the mix changes.
             kept = replace(earlier, leg=self._leg, weights=shares[: len(self._leg.starts)])
             position = replace(position, earlier=msgspec.json.encode(kept).decode())
-        stops = self._for_all(self._leg.stops, 0)
+        stops = self._pad_to_sources(self._leg.stops, 0)
         if isinstance(self._planner, BucketPlanner):
             entries = (Entry(0, shares),) * (shares != self._planner.schedule[0].shares)
             position = replace(position, round=earlier.round, entries=entries)
@@ -79,55 +86,59 @@ class Migration:
             return with_rest_of_round(position, self._leg.layout.without_workers(), given, stops)
         if len(given) == 1:
             return replace(position, stop=stops[0])
-        # Shares that are just these counts give each source exactly what it had left in the round.
+        # With shares in proportion to these counts, each source gives exactly what it had left.
         added, start = [], position.offset
         for counts in filter(any, (due, dropped)):
             added.append(Entry(start, tuple(count / sum(counts) for count in counts)))
             start += sum(counts)
         return replace(position, stop=start, entries=(*added, Entry(start, shares)))
 
-    def _for_all(self, values: Sequence[Any], zero: float) -> tuple[Any, ...]:
+    def _pad_to_sources(self, values: Sequence[Any], zero: float) -> tuple[Any, ...]:
+        """Append `zero` for each source that has joined since."""
         return (*values, *[zero] * (len(self._sizes) - len(values)))
 
     def _last_leg(self) -> Leg:
-        """The leg that was under way, or the one that the round would have begun with."""
+        """Return the leg that was under way, or the one that the round would have begun with."""
         earlier = self._earlier
         if earlier.leg is not None:
             return earlier.leg
-        shares = self._for_all(earlier.weights, 0.0)[: len(earlier.starts)]
+        shares = self._pad_to_sources(earlier.weights, 0.0)[: len(earlier.starts)]
         size = sum(self._planner.catalog.size(source) for source in range(len(shares)))
-        before, after = (divided((earlier.round + n) * size, shares) for n in (0, 1))
+        before, after = (divide_by_shares((earlier.round + n) * size, shares) for n in (0, 1))
         stops = tuple(np.add(earlier.starts, np.subtract(after, before)).tolist())
         layout = Layout(1, 1, 1, 0, 1, False)
         return Leg(layout, earlier.starts, stops, earlier.round * ARRANGEMENTS, 0)
 
     def _check(self, bucketed: bool) -> None:
+        """Refuse a position that is inconsistent, or whose replay needs a source that has left."""
         earlier, blocks = self._earlier, self._planner.catalog.sources
         if not earlier.is_consistent(self._sizes, bucketed):
             raise msgspec.ValidationError("its counts disagree")
-        left = [n for n in range(len(earlier.starts)) if self._sizes[n] and not blocks[n]]
-        drawn = [n for n in left for leg in earlier.legs if leg.starts[n:][:1] != leg.stops[n:][:1]]
-        if (left and earlier.planner == 1) or (drawn and bucketed):
+        removed = [n for n in range(len(earlier.starts)) if self._sizes[n] and not blocks[n]]
+        drawn = [
+            n for n in removed for leg in earlier.legs if leg.starts[n:][:1] != leg.stops[n:][:1]
+        ]
+        if (removed and earlier.planner == 1) or (drawn and bucketed):
             raise StateError(
                 "A source cannot leave this mix before the pass that an earlier release began is "
                 "finished, since it decided the batches so far. Keep it with a weight of 0."
             )
 
 
-def _total(arrays: Any) -> int:
+def _total_length(arrays: Any) -> int:
     return sum(map(len, arrays))
 
 
 def sample_bytes(gatherer: Gatherer) -> np.ndarray:
-    """What those planners took a sample of each block to need. It decided their windows."""
+    """Estimate the memory of a sample in each block as those planners did, to get their windows."""
     if (pack := gatherer.pack) is not None:
         count = len(gatherer.catalog.sample_bytes)
         return np.full(count, _PACKED_BYTES_PER_TOKEN * pack.length, np.float32)
-    sizes = np.concatenate(list(map(_bytes_of_a_sample, gatherer.rows.view.stores)))
+    sizes = np.concatenate(list(map(_bytes_per_sample, gatherer.rows.view.stores)))
     return sizes[gatherer.rows.stored_blocks(np.arange(len(gatherer.catalog.sample_bytes)))]
 
 
-def _bytes_of_a_sample(store: Store) -> np.ndarray:
+def _bytes_per_sample(store: Store) -> np.ndarray:
     table = store.blocks
     sizes, counts = table["raw_size"], table["samples"].astype(np.int64)
     if store.layout is not None and store.reads_samples:

@@ -1,4 +1,4 @@
-"""Which source fills each slot: the questions that a plan asks, and the simplest answer."""
+"""Which source fills each slot: the interface, and the dealer that uses a fixed cycle."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -17,8 +17,8 @@ class Dealer(Protocol):
     def count(self, source: int, steps: int) -> int:
         """How many of a source's samples the first steps hold."""
 
-    def dealt(self, source: int, low: int, high: int) -> Ints:
-        """How many of a source's samples from `low` to before `high` fall to each lane."""
+    def count_by_lane(self, source: int, low: int, high: int) -> Ints:
+        """Count how many of a source's samples from `low` to before `high` fall to each lane."""
 
 
 class CyclicDealer:
@@ -29,9 +29,9 @@ class CyclicDealer:
 
     def count(self, source: int, steps: int) -> int:
         batch = min(steps, self._slots.steps) * self._slots.layout.ranks
-        return int(self._before(source, np.array([batch]))[0])
+        return int(self._count_before(source, np.array([batch]))[0])
 
-    def dealt(self, source: int, low: int, high: int) -> Ints:
+    def count_by_lane(self, source: int, low: int, high: int) -> Ints:
         slots, layout = self._slots, self._slots.layout
         lanes, size, quota = layout.ranks * layout.workers, layout.batch_size, self._quotas[source]
         full = slots.full_steps * layout.ranks
@@ -48,16 +48,17 @@ class CyclicDealer:
         stop = stop if stop < full else slots.steps * layout.ranks
         for first in range(start, stop, _CHUNK):
             batches = np.arange(first, min(first + _CHUNK, stop) + 1)
-            taken = np.diff(self._before(source, batches).clip(low, high))
+            taken = np.diff(self._count_before(source, batches).clip(low, high))
             counts += np.bincount(batches[:-1] % lanes, taken, lanes).astype(np.int64)
         return counts.reshape(layout.workers, layout.ranks).T.ravel()
 
-    def _before(self, source: int, batches: Ints) -> Ints:
+    def _count_before(self, source: int, batches: Ints) -> Ints:
+        """Count a source's samples before each of some batches."""
         return interleave(self._slots.before(batches), self._quotas)[source]
 
 
 def interleave(slots: Ints, quotas: Sequence[int]) -> list[Ints]:
-    """How many of the first `slots` go to each source, when all are dealt evenly to `quotas`."""
+    """Count each source's part of the first `slots`, when all are dealt evenly to `quotas`."""
     total = sum(quotas)
     counts = []
     for quota in quotas:

@@ -12,7 +12,7 @@ import numpy as np
 from ..order.arrays import Ints, Purpose, edges_of, generator
 from ..order.catalog import Catalog
 from .dealing import Dealer, interleave
-from .passes import Draw, Stretch, portion, size_of
+from .passes import Draw, Stretch, size_of, slice_draw
 from .records import Layout
 from .slots import Slots
 
@@ -20,7 +20,10 @@ _UNSHUFFLED_WINDOW = 2 << 20
 
 
 class FixedPlan:
-    """`turn` moves what drop_last leaves out, and `deal` makes the dealer for the quotas."""
+    """One leg as those planners laid it out.
+
+    `turn` decides which samples drop_last leaves out, and `deal` makes the dealer for the quotas.
+    """
 
     def __init__(
         self,
@@ -34,43 +37,47 @@ class FixedPlan:
         self._catalog, self._layout, self._seed = catalog, layout, seed
         total = sum(map(size_of, draws))
         self._slots = Slots(total, layout)
-        self._draws = _trimmed(draws, total - self._slots.total, turn)
+        self._draws = _drop_excess(draws, total - self._slots.total, turn)
         self._quotas = [size_of(draw) for draw in self._draws]
         self._dealer = deal(self._slots, self._quotas)
 
     def delivered(self, steps: int) -> Iterator[tuple[int, Ints]]:
-        """The sources and ids of what all ranks delivered in the first steps, in pieces."""
+        """Yield the sources and ids of what all ranks delivered in the first steps, in pieces."""
         for source in range(len(self._draws)):
             count, low = self._dealer.count(source, steps), 0
-            for draw in self._passes(source):
+            for draw in self._split_by_pass(source):
                 high = low + size_of(draw)
                 if high <= count:
                     yield from ((source, ids) for stretch in draw for ids in stretch.chunks())
                 elif low < count:
-                    edges = edges_of(self._dealer.dealt(source, low, high)).tolist()
-                    for lane, used in enumerate(self._dealer.dealt(source, low, count).tolist()):
-                        own = portion(draw, edges[lane], edges[lane + 1]) if used else []
-                        yield from ((source, ids) for ids in self._first(own, source, used))
+                    edges = edges_of(self._dealer.count_by_lane(source, low, high)).tolist()
+                    for lane, used in enumerate(
+                        self._dealer.count_by_lane(source, low, count).tolist()
+                    ):
+                        stretches = slice_draw(draw, edges[lane], edges[lane + 1]) if used else []
+                        yield from (
+                            (source, ids) for ids in self._first_samples(stretches, source, used)
+                        )
                 low = high
 
-    def _passes(self, source: int) -> list[Draw]:
-        """What is drawn of each pass of a source."""
+    def _split_by_pass(self, source: int) -> list[Draw]:
+        """Split a source's draw into one for each pass."""
         return [list(each) for _, each in groupby(self._draws[source], lambda s: s.of.number)]
 
-    def _first(self, stretches: Draw, source: int, count: int) -> Iterator[Ints]:
-        """The first samples that some stretches give, in any order."""
-        whole = 0
-        for window in self._cut(stretches, source):
-            if whole + window.size > count:
-                if whole < count:
-                    yield self._shuffled(window)[: count - whole]
+    def _first_samples(self, stretches: Draw, source: int, count: int) -> Iterator[Ints]:
+        """Yield the first `count` samples that a worker gave of its stretches, in any order."""
+        in_whole_windows = 0
+        for window in self._cut_into_windows(stretches, source):
+            if in_whole_windows + window.size > count:
+                if in_whole_windows < count:
+                    yield self._shuffle_window(window)[: count - in_whole_windows]
                 break
-            whole += window.size
-        for stretch in portion(stretches, 0, whole):
+            in_whole_windows += window.size
+        for stretch in slice_draw(stretches, 0, in_whole_windows):
             yield from stretch.chunks()
 
-    def _cut(self, stretches: Draw, source: int) -> Iterator[Stretch]:
-        """Cut into windows of about equal bytes, between blocks."""
+    def _cut_into_windows(self, stretches: Draw, source: int) -> Iterator[Stretch]:
+        """Cut stretches into windows of about equal bytes, at the edges of blocks."""
         limit = max(self._layout.window * self._quotas[source] // self._slots.total, 1)
         limit = min(limit, _UNSHUFFLED_WINDOW) if self._seed is None else limit
         for stretch in stretches:
@@ -85,17 +92,19 @@ class FixedPlan:
             for low, high in pairwise(edges.tolist()):
                 yield Stretch(stretch.of, low, high)
 
-    def _shuffled(self, window: Stretch) -> Ints:
+    def _shuffle_window(self, window: Stretch) -> Ints:
         ids = window.ids()
         if self._seed is not None:
             block = int(self._catalog.blocks_of(ids[-1:])[0]) if self._catalog.last else -1
-            ending = block in self._catalog.last
-            where = (window.of.source, window.of.number, window.low)
-            generator(self._seed, Purpose.WINDOW, *where).shuffle(ids[:-1] if ending else ids)
+            keeps_last = block in self._catalog.last
+            coordinates = (window.of.source, window.of.number, window.low)
+            generator(self._seed, Purpose.WINDOW, *coordinates).shuffle(
+                ids[:-1] if keeps_last else ids
+            )
         return ids
 
 
-def _trimmed(draws: list[Draw], excess: int, turn: int) -> list[Draw]:
+def _drop_excess(draws: list[Draw], excess: int, turn: int) -> list[Draw]:
     """Leave out `excess` samples, from a place that moves with each turn."""
     sizes = [size_of(draw) for draw in draws]
     trimmed = []
@@ -104,6 +113,6 @@ def _trimmed(draws: list[Draw], excess: int, turn: int) -> list[Draw]:
             # From the end of a shuffled pass, where it costs no extra block.
             shuffled = draw[0].of.seed is not None
             start = size - gap - (0 if shuffled else turn * gap % (size - gap + 1))
-            draw = portion(draw, 0, int(start)) + portion(draw, int(start + gap), size)
+            draw = slice_draw(draw, 0, int(start)) + slice_draw(draw, int(start + gap), size)
         trimmed.append(draw)
     return trimmed

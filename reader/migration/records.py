@@ -47,7 +47,7 @@ class EarlierPosition(Struct, frozen=True, kw_only=True, omit_defaults=True):
     leg: Leg | None = None  # None until the round was planned.
     sources: tuple[Source, ...] = ()  # Only planner 2 named them.
     spreads: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()
-    # After `set_weights`: a digest of the mix as it was made, and the shares that replaced its own.
+    # After `set_weights`: a digest of the mix as it was made, and the shares that were set.
     mix: str = ""
     shares: tuple[Share, ...] = ()
 
@@ -58,13 +58,13 @@ class EarlierPosition(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_consistent(self, sizes: Sequence[int], bucketed: bool) -> bool:
         """Whether the counts agree with one another, and with the sizes of the sources."""
         count, least = len(self.starts), 1 if self.sources else len(self.starts)
-        marks = [leg.starts for leg in self.legs] + ([] if self.leg else [self.starts])
+        leg_starts = [leg.starts for leg in self.legs] + ([] if self.leg else [self.starts])
         return (
             least <= count <= len(sizes)
             and any(self.weights)
             and len(self.weights) <= count
             and (self.leg is None or len(self.weights) == len(self.leg.starts))
-            and marks == sorted(marks)
+            and leg_starts == sorted(leg_starts)
             and all(
                 least <= len(leg.starts) == len(leg.stops) <= count
                 and leg.taken <= leg.length

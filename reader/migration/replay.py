@@ -14,7 +14,7 @@ from ..order.passes import ARRANGEMENTS
 from .bucketed import WorkersBucketPlan
 from .dealing import CyclicDealer
 from .fixed import FixedPlan
-from .passes import Backlog, Draw, portion, size_of
+from .passes import Backlog, Draw, size_of, slice_draw
 from .records import EarlierPosition, Leg
 from .tree_dealing import TreeDealer
 
@@ -30,7 +30,10 @@ class Leftovers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """`catalog` has the sizes of samples that those planners went by."""
+    """Replays an earlier position.
+
+    `catalog` has the sizes of samples that those planners assumed.
+    """
 
     earlier: EarlierPosition
     catalog: Catalog
@@ -39,43 +42,53 @@ class Replay:
     packer: Packer | None
 
     def leftovers(self, leg: Leg) -> list[Leftovers]:
-        """What is left of each source, if this is the last leg."""
+        """Return what is left of each source, with `leg` as the last leg.
+
+        1. Replay the past legs, and mark what they delivered.
+        2. Draw the last leg's samples, and remove those of the steps that were taken.
+        3. Set apart those that its drop_last would have left out.
+        4. Add the rest of every pass that has begun.
+        """
         backlogs = self._backlogs((*self.earlier.past, leg)[0].starts)
         for past in self.earlier.past:
             for source, ids in self._plan(past, self._draws(backlogs, past)).delivered(past.taken):
                 backlogs[source].deliver(ids)
         draws = self._draws(backlogs, leg)
-        gone = self._delivered(leg, draws, leg.taken)
+        delivered = self._delivered(leg, draws, leg.taken)
         planned = self._delivered(leg, draws, leg.length) if leg.layout.drop_last else None
-        found = []
+        leftovers = []
         for source, (backlog, draw) in enumerate(zip(backlogs, draws, strict=True)):
-            due = [ids[~is_among(ids, gone[source])] for ids in _arrays(draw)]
+            due = [ids[~is_among(ids, delivered[source])] for ids in _ids_by_stretch(draw)]
             dropped = []
             if planned is not None and leg.length:
                 dropped = [ids[~is_among(ids, planned[source])] for ids in due]
                 due = [ids[is_among(ids, planned[source])] for ids in due]
             resumes = backlog.end_of_passes(backlog.delivered + size_of(draw))
             count = resumes - backlog.delivered
-            later = _arrays(portion(backlog.draw(count), size_of(draw), count))
-            found.append(Leftovers(due, dropped, later, resumes))
-        return found
+            later = _ids_by_stretch(slice_draw(backlog.draw(count), size_of(draw), count))
+            leftovers.append(Leftovers(due, dropped, later, resumes))
+        return leftovers
 
     def _backlogs(self, starts: Sequence[int]) -> list[Backlog]:
-        found, blocks = [], 0
-        for source, start in enumerate(self._for_all(starts)):
+        backlogs, blocks = [], 0
+        for source, start in enumerate(self._pad_to_sources(starts)):
             if self.catalog.sources[source]:
-                found.append(Backlog(self.catalog, source, self.seed, start, blocks))
+                backlogs.append(Backlog(self.catalog, source, self.seed, start, blocks))
             else:
-                found.append(Backlog.of_absent(self.sizes[source], source, self.seed, start))
+                backlogs.append(
+                    Backlog.for_removed_source(self.sizes[source], source, self.seed, start)
+                )
             blocks += len(self.catalog.sources[source]) * (self.earlier.planner == 1)
-        return found
+        return backlogs
 
-    def _for_all(self, counts: Sequence[int]) -> list[int]:
+    def _pad_to_sources(self, counts: Sequence[int]) -> list[int]:
         return [*counts, *[0] * (len(self.earlier.starts) - len(counts))]
 
     def _draws(self, backlogs: list[Backlog], leg: Leg) -> list[Draw]:
         draws = []
-        spans = zip(backlogs, self._for_all(leg.starts), self._for_all(leg.stops), strict=True)
+        spans = zip(
+            backlogs, self._pad_to_sources(leg.starts), self._pad_to_sources(leg.stops), strict=True
+        )
         for backlog, start, stop in spans:
             backlog.deliver_until(start)
             draws.append(
@@ -84,11 +97,11 @@ class Replay:
         return draws
 
     def _delivered(self, leg: Leg, draws: list[Draw], steps: int) -> list[Ints]:
-        """Each source's ids in a leg's first steps, in ascending order."""
+        """Return each source's ids in a leg's first steps, in ascending order."""
         pieces = [[np.zeros(0, np.int64)] for _ in draws]
         for source, ids in self._plan(leg, draws).delivered(steps) if steps else ():
             pieces[source].append(ids)
-        return [np.sort(np.concatenate(own)) for own in pieces]
+        return [np.sort(np.concatenate(of_source)) for of_source in pieces]
 
     def _plan(self, leg: Leg, draws: list[Draw]) -> FixedPlan | WorkersBucketPlan:
         draws, seed, turn = draws[: len(leg.starts)], self.seed, leg.arrangement // ARRANGEMENTS
@@ -98,10 +111,12 @@ class Replay:
             deal = CyclicDealer if cyclic else partial(TreeDealer, seed=seed, turn=turn)
             return FixedPlan(self.catalog, draws, leg.layout, seed, turn, deal)
         settings = leg.layout.without_workers(), seed, leg.arrangement, turn, leg.length
-        plan = WorkersBucketPlan(self.catalog, list(map(_arrays, draws)), self.packer, *settings)
+        plan = WorkersBucketPlan(
+            self.catalog, list(map(_ids_by_stretch, draws)), self.packer, *settings
+        )
         plan.workers = leg.layout.workers
         return plan
 
 
-def _arrays(draw: Draw) -> list[Ints]:
+def _ids_by_stretch(draw: Draw) -> list[Ints]:
     return [np.concatenate(list(stretch.chunks())) for stretch in draw]

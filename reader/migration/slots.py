@@ -17,7 +17,10 @@ def step_count(samples: int, layout: Layout) -> int:
 
 
 class Slots:
-    """All batches are full until the last two steps, which share out the rest."""
+    """The slots of one leg.
+
+    All batches are full until the last two steps, which share out the rest.
+    """
 
     def __init__(self, samples: int, layout: Layout) -> None:
         ranks, size = layout.ranks, layout.batch_size
@@ -36,11 +39,11 @@ class Slots:
         full = np.minimum(batches, self.full_steps * self.layout.ranks)
         return full * self.layout.batch_size + self._last_edges[batches - full]
 
-    def of_lanes_before(self, batches: Ints, lanes: Ints) -> Ints:
+    def in_lanes_before(self, batches: Ints, lanes: Ints) -> Ints:
         """How many of a lane's own slots come before a batch. The arguments are broadcast."""
         ranks, workers = self.layout.ranks, self.layout.workers
         rank, worker = np.divmod(lanes, workers)
-        steps = -((rank - batches) // ranks)  # That the lane's rank has taken by then.
+        steps = -((rank - batches) // ranks)  # Those that the lane's rank has taken by then.
         counts = -((worker - np.minimum(steps, self.full_steps)) // workers)
         counts *= self.layout.batch_size
         for step, sizes in enumerate(self.last_sizes, self.full_steps):

@@ -16,7 +16,7 @@ import numpy as np
 from ..order.arrays import Ints, Purpose, generator, narrow, scaled, scramble
 from .slots import Slots
 
-_PROBES = 256  # Of lanes and batches at once. Fewer would take NumPy just as long.
+_PROBES = 256  # Pairs of a lane and a batch tried at once. Fewer would take NumPy as long.
 
 
 class TreeDealer:
@@ -24,28 +24,29 @@ class TreeDealer:
 
     def __init__(self, slots: Slots, quotas: Sequence[int], seed: int | None, turn: int) -> None:
         self._slots, self._quotas, self._shuffled = slots, quotas, seed is not None
-        chance = generator(seed or 0, Purpose.DEALING, turn * self._shuffled)
-        self._key = int(chance.randint(1 << 62, dtype=np.int64))
+        rng = generator(seed or 0, Purpose.DEALING, turn * self._shuffled)
+        self._key = int(rng.randint(1 << 62, dtype=np.int64))
         self._depth = (len(quotas) - 1).bit_length()
         self._lanes = np.arange(slots.layout.ranks * slots.layout.workers)
         self._batches = slots.steps * slots.layout.ranks
-        self._owned = self._divided()  # How many slots each lane has of each node.
-        self._among_first = lru_cache(16)(self._among_first)  # type: ignore[method-assign]
+        self._owned = self._divide_slots()  # How many slots each lane has of each node.
+        self._count_among_first = lru_cache(16)(self._count_among_first)  # type: ignore[method-assign]
 
     def count(self, source: int, steps: int) -> int:
         batch = min(steps * self._slots.layout.ranks, self._batches)
         if batch in (0, self._batches):
             return self._quotas[source] if batch else 0
-        return int(self._before(source, np.array([batch]), self._lanes).sum())
+        return int(self._count_before(source, np.array([batch]), self._lanes).sum())
 
-    def dealt(self, source: int, low: int, high: int) -> Ints:
-        return self._among_first(source, high) - self._among_first(source, low)
+    def count_by_lane(self, source: int, low: int, high: int) -> Ints:
+        return self._count_among_first(source, high) - self._count_among_first(source, low)
 
-    def _divided(self) -> np.ndarray:
+    def _divide_slots(self) -> np.ndarray:
+        """Divide each lane's slots down the tree, and return the counts by node and lane."""
         leaves = 1 << self._depth
         quotas = np.zeros(leaves, np.int64)
         quotas[: len(self._quotas)] = self._quotas
-        root = narrow(self._slots.of_lanes_before(np.array([self._batches]), self._lanes))
+        root = narrow(self._slots.in_lanes_before(np.array([self._batches]), self._lanes))
         owned = np.zeros((2 * leaves, len(root)), root.dtype)
         owned[1] = root
         for first in (1 << level for level in range(self._depth)):
@@ -62,7 +63,7 @@ class TreeDealer:
         return owned
 
     def _split(self, nodes: Ints, lanes: Ints, slots: Ints) -> tuple[Ints, np.ndarray]:
-        """How many of a node's slots before this one go to its left child, and whether it does."""
+        """Count a node's earlier slots that go to its left child, and tell if this one does."""
         left = self._owned[2 * nodes, lanes].astype(np.int64)
         right = self._owned[2 * nodes + 1, lanes].astype(np.int64)
         strata, total = np.minimum(left, right), left + right
@@ -77,35 +78,36 @@ class TreeDealer:
         is_chosen = (slots == chosen) & (strata > 0)
         return np.where(left < right, fewer, slots - fewer), is_chosen == (left < right)
 
-    def _before(self, source: int, batches: Ints, lanes: Ints) -> Ints:
-        """How many of a source's samples a lane has before a batch. The arguments are broadcast."""
+    def _count_before(self, source: int, batches: Ints, lanes: Ints) -> Ints:
+        """Count a source's samples that a lane has before a batch. The arguments are broadcast."""
         leaf = (1 << self._depth) + source
-        slots = self._slots.of_lanes_before(batches, lanes)
+        slots = self._slots.in_lanes_before(batches, lanes)
         for below in reversed(range(self._depth)):
             left, _ = self._split(np.array([leaf >> below + 1]), lanes, slots)
             slots = slots - left if leaf >> below & 1 else left
         return slots
 
-    def _whole(self, source: int, lanes: Ints) -> Ints:
+    def _count_all(self, source: int, lanes: Ints) -> Ints:
+        """Count all of a source's samples in each lane."""
         return self._owned[(1 << self._depth) + source, lanes].astype(np.int64)
 
-    def _among_first(self, source: int, samples: int) -> Ints:
-        """How many of a source's first samples fall to each lane."""
+    def _count_among_first(self, source: int, samples: int) -> Ints:
+        """Count how many of a source's first samples fall to each lane."""
         if samples == self._quotas[source]:
-            return self._whole(source, self._lanes)
+            return self._count_all(source, self._lanes)
         if not samples or len(self._lanes) == 1:
             return np.full(len(self._lanes), samples)
-        batch, counts = self._batch_of(source, self._lanes, samples)
+        batch, counts = self._find_batch(source, self._lanes, samples)
         counts[self._slots.lane_of(batch)] += samples - counts.sum()
         return counts
 
-    def _batch_of(self, source: int, lanes: Ints, number: int) -> tuple[int, Ints]:
-        """Which batch has these lanes' sample `number` of a source, and how many each has before.
+    def _find_batch(self, source: int, lanes: Ints, number: int) -> tuple[int, Ints]:
+        """Find the batch with a source's sample `number`, and each lane's count before that batch.
 
         This is an interpolation search, which drops a lane once its count is settled.
         """
         low, high = 0, self._batches
-        before, after = np.zeros(len(lanes), np.int64), self._whole(source, lanes)
+        before, after = np.zeros(len(lanes), np.int64), self._count_all(source, lanes)
         while high - low > 1:
             unsettled = np.flatnonzero(before != after)
             pace = (high - low) / int(after.sum() - before.sum())
@@ -115,7 +117,7 @@ class TreeDealer:
             count = min(max(_PROBES // len(unsettled), 2), 64)
             probes = np.linspace(ends[0], ends[1], count + 2)[1:-1].astype(np.int64)
             probes = np.unique(probes.clip(low + 1, high - 1))
-            counts = self._before(source, probes[:, None], lanes[unsettled])
+            counts = self._count_before(source, probes[:, None], lanes[unsettled])
             totals = (counts - before[unsettled]).sum(axis=1) + before.sum()
             early = int(totals.searchsorted(number, "right"))
             if early:

@@ -16,7 +16,7 @@ from .bucket_packing import Packer
 from .catalog import Catalog
 from .position import Layout
 
-_LONGEST_RUN = 256  # Of batches that are ordered by cost together.
+_LONGEST_RUN = 256  # The most batches that are ordered by cost together.
 _CHUNK = 1 << 18
 
 
@@ -37,10 +37,11 @@ class Batches(NamedTuple):
 
 
 class BucketPlan:
-    """`arrangement` decides which samples share a batch, and `turn` the order of the batches.
+    """The batches of every rank in one leg.
 
     `draws` has some arrays of ids for each source, each of which is divided among all ranks.
-    Without a `length`, the plan has the least that this arrangement allows.
+    `arrangement` decides which samples share a batch, and `turn` the order of the batches. Without
+    a `length`, the plan has the fewest steps that this arrangement allows.
     """
 
     def __init__(
@@ -58,13 +59,13 @@ class BucketPlan:
         self._arrangement, self._turn = arrangement, turn
         # What drop_last leaves out must change from one epoch to the next, even without shuffling.
         self._seed = 0 if seed is None and layout.drop_last else seed
-        self._spans = [self._split(source, draw) for source, draw in enumerate(draws)]
-        sizes = [[sum(map(len, own)) for own in spans] for spans in self._spans]
+        self._spans = [self._divide_among_ranks(source, draw) for source, draw in enumerate(draws)]
+        sizes = [[sum(map(len, arrays)) for arrays in spans] for spans in self._spans]
         self.samples = np.sum(sizes, axis=0)  # Of each rank.
         pieces = (piece for draw in draws for ids in draw for piece in _chunks(ids))
         self._bytes = sum(int(self._bytes_of(piece).sum()) for piece in pieces)
         if length is None:
-            counts = [len(self._packed(rank).sizes) for rank in range(layout.ranks)]
+            counts = [len(self._pack(rank).sizes) for rank in range(layout.ranks)]
             length = min(counts) if layout.drop_last else max(counts)
         self.length = length
 
@@ -74,7 +75,7 @@ class BucketPlan:
 
     def batches(self, rank: int) -> Batches:
         """A rank's batches, in the order of its steps."""
-        return self._by_cost(self._fitted(rank), 0)
+        return self._order_by_cost(self._fit_to_length(rank), 0)
 
     def _rows(self, ids: Ints) -> Ints:
         return ids % max(self._catalog.rows, 1)
@@ -82,7 +83,7 @@ class BucketPlan:
     def _bytes_of(self, ids: Ints) -> Ints:
         return self._catalog.sample_bytes[self._catalog.blocks_of(ids)].astype(np.int64)
 
-    def _split(self, source: int, draw: Sequence[Ints]) -> list[list[Ints]]:
+    def _divide_among_ranks(self, source: int, draw: Sequence[Ints]) -> list[list[Ints]]:
         """Give each rank an equal load of each array."""
         ranks = self._layout.ranks
         spans: list[list[Ints]] = [[] for _ in range(ranks)]
@@ -104,24 +105,30 @@ class BucketPlan:
                 spans[(first + place) % ranks].append(ids[cuts[place] : cuts[place + 1]])
         return spans
 
-    def _windowed(self, rank: int) -> tuple[Ints, np.ndarray]:
-        """A rank's ids, and the window of each. A window takes an equal part of every source."""
+    def _assign_windows(self, rank: int) -> tuple[Ints, np.ndarray]:
+        """Return a rank's ids, and the window of each.
+
+        A window takes an equal part of every source.
+        """
         draws = [np.concatenate(spans[rank]) for spans in self._spans if spans[rank]]
         edges = [edges_of(self._bytes_of(ids)) for ids in draws]
-        count = -(-sum(own.item(-1) for own in edges) // self._layout.window)
-        windows = [narrow((own[:-1] * (count / own.item(-1))).astype(np.int64)) for own in edges]
+        count = -(-sum(before.item(-1) for before in edges) // self._layout.window)
+        windows = [
+            narrow((before[:-1] * (count / before.item(-1))).astype(np.int64)) for before in edges
+        ]
         return np.concatenate(draws), np.concatenate(windows)
 
-    def _packed(self, rank: int) -> Batches:
+    def _pack(self, rank: int) -> Batches:
+        """Pack a rank's samples into batches, window by window."""
         if not self.samples[rank]:
             return Batches(*np.zeros((4, 0), np.int64))
-        ids, windows = self._windowed(rank)
+        ids, windows = self._assign_windows(rank)
         phase = 0.0
         if self._seed is None:
             order = order_by(windows)
         else:
-            chance = generator(self._seed, Purpose.BUCKETING, self._arrangement, rank)
-            order, phase = chance.permutation(len(ids)), chance.random_sample()
+            rng = generator(self._seed, Purpose.BUCKETING, self._arrangement, rank)
+            order, phase = rng.permutation(len(ids)), rng.random_sample()
             order = order[order_by(windows[order])]
         ids, windows = ids[order], windows[order]
         order, sizes = self._packer.pack(self._rows(ids), windows, self._layout, phase)
@@ -131,11 +138,11 @@ class BucketPlan:
     def _costs(self, batches: Batches) -> np.ndarray:
         return self._packer.costs(self._rows(batches.in_order()), batches.sizes)
 
-    def _fitted(self, rank: int) -> Batches:
-        """A rank's batches, halved or left out to match the length, in the order of windows."""
-        batches = self._packed(rank)
+    def _fit_to_length(self, rank: int) -> Batches:
+        """Pack a rank's batches, halve or drop some to fit the length, and sort by window."""
+        batches = self._pack(rank)
         while (lacking := self.filled(rank) - len(batches.sizes)) > 0:
-            # With a budget, halve the dearest batches; without one, those that are short anyway.
+            # With a budget, halve the costliest batches; without one, those that are short anyway.
             preference = -self._costs(batches) if self._layout.budget else batches.sizes
             chosen = order_by(batches.sizes < 2, preference)[:lacking]
             chosen = chosen[batches.sizes[chosen] > 1]
@@ -146,12 +153,12 @@ class BucketPlan:
         if self._seed is None:
             batches = batches.pick(order_by(batches.starts))
         else:
-            chance = generator(self._seed, Purpose.BATCH_ORDER, self._turn, rank)
-            batches = batches.pick(chance.permutation(len(batches.sizes))[: self.length])
+            rng = generator(self._seed, Purpose.BATCH_ORDER, self._turn, rank)
+            batches = batches.pick(rng.permutation(len(batches.sizes))[: self.length])
         return batches.pick(order_by(batches.windows[batches.starts + batches.sizes - 1]))
 
-    def _by_cost(self, batches: Batches, salt: int) -> Batches:
-        """The batches in an order that gives all ranks a similar cost at each step."""
+    def _order_by_cost(self, batches: Batches, salt: int) -> Batches:
+        """Order a rank's batches so that all ranks have a similar cost at each step."""
         ranks, count = self._layout.ranks, len(batches.sizes)
         if ranks == 1 or not count:
             return batches

@@ -18,30 +18,32 @@ from .arrays import (
 from .options import AspectBuckets, Buckets, edges_by_column
 from .position import Layout
 
-_BATCH = 1 << 20  # The load of a full batch.
+_FULL_LOAD = 1 << 20  # The load of a full batch.
 _CHUNK = 1 << 15  # Samples sorted at once: few enough for the processor's cache.
-_CARRY_WINDOWS = 8  # With edges there can be any number of buckets, so carrying needs a bound.
+_WINDOWS_PER_GROUP = 8  # With edges, a bucket's batch takes samples from this many windows at most.
 
 
 class Packer(Protocol):
-    """Its methods take rows of the catalog."""
+    """Forms batches of similar samples. Its methods take rows of the catalog."""
 
-    spreads: tuple[float, ...]  # All that it knows of the view as a whole.
+    spreads: tuple[float, ...]  # How much each column varies. Nothing else depends on all rows.
 
     def with_spreads(self, spreads: tuple[float, ...]) -> "Packer":
-        """A packer that forms the batches that it formed before other sources joined the view."""
+        """Return a packer with saved spreads, so that new sources do not change earlier batches."""
 
     def loads(self, rows: Ints, layout: Layout) -> Ints:
-        """What share of a batch each sample takes, in any unit."""
+        """Return the share of a batch that each sample takes, in any unit."""
 
     def pack(self, rows: Ints, windows: Ints, layout: Layout, phase: float) -> tuple[Ints, Ints]:
-        """An order for samples that come sorted by window, and the sizes of the batches in it."""
+        """Order samples that come sorted by window. Return the order and the batches' sizes."""
 
     def costs(self, rows: Ints, sizes: Ints) -> np.ndarray:
-        """What each batch costs to train on."""
+        """Estimate what each batch costs to train on."""
 
 
 class AspectPacker:
+    """Puts each image in the bucket with the nearest aspect ratio, and fills batches by bucket."""
+
     spreads: tuple[float, ...] = ()
 
     def __init__(self, buckets: AspectBuckets, heights: np.ndarray, widths: np.ndarray) -> None:
@@ -63,30 +65,41 @@ class AspectPacker:
         buckets = self.buckets[rows]
         order = order_by(buckets)
         counts = np.diff(run_edges(buckets[order]))
-        return order, _fill(counts, np.full(len(counts), layout.batch_size))
+        return order, _fill_batches(counts, np.full(len(counts), layout.batch_size))
 
     def costs(self, rows: Ints, sizes: Ints) -> np.ndarray:
         return sizes
 
 
 class BudgetPacker:
+    """Makes batches whose padded size stays within a budget.
+
+    With `edges`, each cell between them is cut into batches that fit its largest sample. Without:
+
+    1. Sort a window's samples by the first column, and cut them into strips.
+    2. Sort each strip by the next column, and so on, so that neighbours are close in all columns.
+    3. Cut that order greedily into the longest batches that fit.
+    """
+
     def __init__(self, buckets: Buckets, columns: Mapping[str, np.ndarray]) -> None:
         self._by = [columns[name] for name in buckets.by]
-        self._cells = [_cells(columns[name], e) for name, e in edges_by_column(buckets).items()]
-        self._put_tightest_first(tuple(map(_spread, self._by)))
+        self._cells = [
+            _bucket_numbers(columns[name], e) for name, e in edges_by_column(buckets).items()
+        ]
+        self._sort_columns_by_spread(tuple(map(_spread, self._by)))
 
     def with_spreads(self, spreads: tuple[float, ...]) -> Packer:
         packer = copy.copy(self)
-        packer._put_tightest_first(spreads)
+        packer._sort_columns_by_spread(spreads)
         return packer
 
-    def _put_tightest_first(self, spreads: tuple[float, ...]) -> None:
+    def _sort_columns_by_spread(self, spreads: tuple[float, ...]) -> None:
         order = sorted(range(len(spreads)), key=spreads.__getitem__)
         self.spreads, self._spreads = spreads, sorted(spreads)
         self._columns = [self._by[n] for n in order]
 
     def loads(self, rows: Ints, layout: Layout) -> Ints:
-        return _BATCH // _capacity([column[rows] for column in self._columns], layout)
+        return _FULL_LOAD // _capacity([column[rows] for column in self._columns], layout)
 
     def pack(self, rows: Ints, windows: Ints, layout: Layout, phase: float) -> tuple[Ints, Ints]:
         if self._cells:
@@ -95,35 +108,36 @@ class BudgetPacker:
         edges = run_edges(windows)
         for chunk in slices(np.append(edges[run_edges(edges[:-1] // _CHUNK)[:-1]], len(windows))):
             values = [column[rows[chunk]] for column in self._columns]
-            order = self._by_strips(values, windows[chunk], layout, phase)
+            order = self._order_in_strips(values, windows[chunk], layout, phase)
             orders.append(order + chunk.start)
-            sizes.append(_greedy([value[order] for value in values], windows[chunk], layout))
+            sizes.append(_cut_greedily([value[order] for value in values], windows[chunk], layout))
         return np.concatenate(orders), np.concatenate(sizes)
 
     def costs(self, rows: Ints, sizes: Ints) -> np.ndarray:
         return sizes * volume(self._largest(rows, sizes))
 
     def _largest(self, rows: Ints, sizes: Ints) -> list[np.ndarray]:
+        """Return each column's largest value in each batch."""
         starts = edges_of(sizes)[:-1]
         return [np.maximum.reduceat(column[rows], starts) for column in self._columns]
 
     def _pack_cells(self, rows: Ints, windows: Ints, layout: Layout) -> tuple[Ints, Ints]:
-        keys = [windows // _CARRY_WINDOWS, *(cells[rows] for cells in self._cells)]
+        keys = [windows // _WINDOWS_PER_GROUP, *(cells[rows] for cells in self._cells)]
         order = order_by(*keys)
         counts = np.diff(np.unique(np.concatenate([run_edges(key[order]) for key in keys])))
-        return order, _fill(counts, _capacity(self._largest(rows[order], counts), layout))
+        return order, _fill_batches(counts, _capacity(self._largest(rows[order], counts), layout))
 
-    def _by_strips(
+    def _order_in_strips(
         self, values: list[np.ndarray], windows: Ints, layout: Layout, phase: float
     ) -> Ints:
-        """Sort each window along its tightest column, cut it into strips, and so on in each."""
-        loads = _BATCH // _capacity(values, layout)
+        """Sort each window by the column that varies least, cut it into strips, and so on."""
+        loads = _FULL_LOAD // _capacity(values, layout)
         order = np.arange(len(windows))
         edges = run_edges(windows)
         for level, value in enumerate(values):
             counts = np.diff(edges)
             groups = np.repeat(np.arange(len(counts)), counts)
-            # Every other strip runs backwards, so that a batch can go round the corner.
+            # Every other strip runs backwards, so that a batch can span the ends of two.
             key = value[order]
             order = order[order_by(groups, np.where(groups & 1, key, key.max() - key))]
             spreads = self._spreads[level:]
@@ -131,8 +145,8 @@ class BudgetPacker:
                 before = edges_of(loads[order])
                 totals = np.diff(before[edges])
                 # As many strips as make a batch about equally tight in every column.
-                strips = spreads[0] * (totals / _BATCH / np.prod(spreads)) ** (1 / len(spreads))
-                strips = np.floor(strips + 0.500001).clip(1, np.maximum(totals // _BATCH, 1))
+                strips = spreads[0] * (totals / _FULL_LOAD / np.prod(spreads)) ** (1 / len(spreads))
+                strips = np.floor(strips + 0.500001).clip(1, np.maximum(totals // _FULL_LOAD, 1))
                 along = before[:-1] - np.repeat(before[edges[:-1]], counts)
                 shift = np.repeat(np.where(strips > 1, phase, 0), counts)
                 strip = (along * np.repeat(strips / totals, counts) + shift).astype(np.int64)
@@ -150,12 +164,12 @@ def volume(values: list[np.ndarray]) -> np.ndarray:
 
 def _capacity(values: list[np.ndarray], layout: Layout) -> Ints:
     """How many samples of each size fit in a batch."""
-    most = min(layout.batch_size or _BATCH, _BATCH)
-    size = np.maximum(volume(values), layout.budget / (2 * _BATCH))
+    most = min(layout.batch_size or _FULL_LOAD, _FULL_LOAD)
+    size = np.maximum(volume(values), layout.budget / (2 * _FULL_LOAD))
     return (layout.budget / size).astype(np.int64).clip(1, most)
 
 
-def _greedy(values: list[np.ndarray], windows: Ints, layout: Layout) -> Ints:
+def _cut_greedily(values: list[np.ndarray], windows: Ints, layout: Layout) -> Ints:
     """Cut samples, in their order, into the longest batches that fit and stay within a window."""
     count = len(windows)
     at = np.arange(count)
@@ -183,14 +197,17 @@ def _greedy(values: list[np.ndarray], windows: Ints, layout: Layout) -> Ints:
     return np.array(sizes)
 
 
-def _fill(counts: Ints, capacities: Ints) -> Ints:
-    """The sizes of the batches that consecutive groups fill. The last of each may be short."""
+def _fill_batches(counts: Ints, capacities: Ints) -> Ints:
+    """Return the sizes of the batches that consecutive groups fill.
+
+    The last of each may be short.
+    """
     batches = -(-counts // capacities)
     capacity = np.repeat(capacities, batches)
     return np.minimum(capacity, np.repeat(counts, batches) - counting(batches) * capacity)
 
 
-def _cells(values: np.ndarray, edges: float | list[float]) -> np.ndarray:
+def _bucket_numbers(values: np.ndarray, edges: float | list[float]) -> np.ndarray:
     """The bucket of each value. One that lies on a boundary belongs to the bucket below it."""
     if isinstance(edges, list):
         return narrow(np.searchsorted(edges, values))

@@ -52,11 +52,11 @@ class Catalog:
     @cached_property
     def source_bytes(self) -> list[int]:
         """The memory that each whole source would take. Every machine gets the same numbers."""
-        found = []
+        sizes = []
         for blocks in self.sources:
             pieces = (blocks[low : low + (1 << 16)] for low in range(0, len(blocks), 1 << 16))
-            found.append(sum(map(self._bytes_of, pieces)))
-        return found
+            sizes.append(sum(map(self._bytes_of, pieces)))
+        return sizes
 
     def _bytes_of(self, blocks: range) -> int:
         counts = np.diff(self.starts[blocks.start : blocks.stop + 1])
@@ -69,7 +69,11 @@ class Catalog:
         return max(sum(self.source_bytes) / self.rows, float(self.sample_bytes.max()) / 32, 1.0)
 
     def samples_in(self, size: int) -> int:
-        """How many samples usually take `size` bytes, and at worst 32 times as many. At least 1."""
+        """Estimate how many samples fit in `size` bytes, which is at least 1.
+
+        If they all come from the block with the largest samples, they take at most 32 times as
+        much.
+        """
         return max(int(size / self._usual_bytes), 1)
 
     def blocks_of(self, ids: Ints) -> Ints:
@@ -80,8 +84,8 @@ class Catalog:
         return ids - ids % self.rows + self.starts[self.blocks_of(ids)]
 
     def block_edges(self, ids: Ints) -> Ints:
-        """Where each block begins among some ascending ids, and then where the last ends."""
-        # Most blocks have many of them, and show up in a probe. The others are among the rest.
+        """Return where each block begins among some ascending ids, and then where the last ends."""
+        # Looking up every 64th id finds most blocks. Only the ids between those need a look too.
         probed = np.unique(self.first_ids(ids[::_PROBE_STEP]))
         blocks = self.blocks_of(probed)
         stops = probed + self.starts[blocks + 1] - self.starts[blocks]

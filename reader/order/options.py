@@ -101,7 +101,10 @@ class Pack:
 
 
 class EarlierPack(Pack):
-    """The Pack of a state that resumes with another. It is only replayed, so it refuses nothing."""
+    """The Pack that a state was saved with, when the run resumes with another.
+
+    It is only replayed, so it raises no error for documents that do not fit.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +145,7 @@ class AspectBuckets:
 
 
 def edges_by_column(buckets: Buckets) -> dict[str, float | list[float]]:
-    """The step or the boundaries of each column that has any."""
+    """Return the step or the boundaries of each column that has any."""
     edges: Any = buckets.edges
     if edges is None:
         return {}
@@ -153,10 +156,10 @@ def edges_by_column(buckets: Buckets) -> dict[str, float | list[float]]:
         if len(listed) != len(buckets.by):
             raise OptionError("edges needs a step or a list of boundaries for each column of by.")
         edges = dict(zip(buckets.by, listed, strict=True))
-    return {name: _edges(each) for name, each in edges.items() if each is not None}
+    return {name: _check_edges(each) for name, each in edges.items() if each is not None}
 
 
-def _edges(edges: Any) -> float | list[float]:
+def _check_edges(edges: Any) -> float | list[float]:
     if isinstance(edges, str) or not hasattr(edges, "__len__"):
         return positive("A step in edges", edges)
     if not all(isinstance(e, Real) for e in edges) or any(a >= b for a, b in pairwise(edges)):

@@ -15,7 +15,10 @@ from .position import Entry, Layout, Portion, Position, Seat, Source
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Planner(ABC):
-    """Every method is a pure function of its arguments. No rank needs to hear from another."""
+    """Says which samples each step holds, and how a position advances.
+
+    Every method is a pure function of its arguments, so no rank needs to hear from another.
+    """
 
     catalog: Catalog
     seed: int | None  # None keeps the view's order.
@@ -26,12 +29,12 @@ class Planner(ABC):
     inherited: Sequence[Backlog] = ()  # What `Position.earlier` has left of the first sources.
 
     def origin(self) -> Position:
-        """Where a new run starts."""
+        """Return the position at which a new run starts."""
         given = (0,) * len(self.catalog.sources)
         return Position(given=given, stop=self.catalog.samples, sources=self.sources)
 
     def at_epoch(self, position: Position, layout: Layout, epoch: int) -> Position:
-        """The start of an epoch: onwards from `position` if it is a later one."""
+        """Return the start of an epoch, counting on from `position` if the epoch lies ahead."""
         if epoch <= position.epoch:
             chosen = tuple(Entry(0, entry.shares) for entry in position.entries[-1:])
             position = replace(self.origin(), entries=chosen)
@@ -46,32 +49,32 @@ class Planner(ABC):
         return replace(position, epoch=epoch, step=0)
 
     def with_shares(self, position: Position, shares: tuple[float, ...]) -> Position:
-        """The same place, from which the sources have other shares."""
+        """Return the same position, with other shares for the sources from there on."""
         return replace(position, entries=(Entry(position.offset, shares),))
 
     @abstractmethod
     def settled(self, position: Position, layout: Layout) -> Position:
-        """The same place, ready for this layout."""
+        """Return the same position, with its lanes or its leg planned for this layout."""
 
     @abstractmethod
     def remaining(self, position: Position, layout: Layout) -> int:
-        """The steps that are left in the epoch."""
+        """Count the steps that are left in the epoch."""
 
     @abstractmethod
     def filled(self, position: Position, layout: Layout, rank: int) -> int:
-        """How many of those steps have samples for a rank."""
+        """Count the remaining steps in which a rank has samples, and so needs no padding."""
 
     @abstractmethod
     def advanced(self, position: Position, layout: Layout, steps: int) -> Position:
-        """The place after some more steps of the same epoch."""
+        """Return the position after some more steps of the same epoch."""
 
     @abstractmethod
     def portions(self, position: Position, layout: Layout, seat: Seat) -> Iterator[Portion]:
-        """The rest of the epoch."""
+        """Yield a seat's batches for the rest of the epoch, some steps at a time."""
 
     @abstractmethod
     def _rounds_later(self, position: Position, layout: Layout, rounds: int) -> Position:
-        """The place after the present round and some more."""
+        """Return the position after the present round and `rounds` more."""
 
     def _backlogs(self, position: Position) -> list[Backlog]:
         inherited = list(self.inherited) if position.earlier else []
@@ -79,13 +82,14 @@ class Planner(ABC):
         return inherited + [Backlog(self.catalog, source, self.seed) for source in others]
 
     def _without_finished_leftovers(self, position: Position) -> Position:
+        """Drop the earlier state from a position once all its leftovers have been delivered."""
         pairs = zip(position.given, self.inherited, strict=False)
         if position.earlier and all(given >= backlog.resumes for given, backlog in pairs):
             return replace(position, earlier="")
         return position
 
     def _padding_row(self, shares: Sequence[float]) -> int:
-        """The first row of a source that is being drawn from."""
+        """Return the first row of a source that is being drawn from."""
         return self.catalog.span(next(n for n, share in enumerate(shares) if share)).start
 
     def _no_step(self, layout: Layout) -> OptionError:

@@ -61,8 +61,8 @@ class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: Count = 0  # How many all will have given when the round ends.
     # Every source that a mix has had. The other tuples follow this order.
     sources: tuple[Source, ...] = ()
-    entries: tuple[Entry, ...] = ()  # Those that the run has added to its mix's schedule.
-    earlier: str = ""  # The state of an earlier release or Pack, until its leftovers have come.
+    entries: tuple[Entry, ...] = ()  # Added to the mix's schedule during the run.
+    earlier: str = ""  # The state of an earlier planner or Pack, until its leftovers have come.
 
     # With a fixed batch size: the window, and the lanes that it has given each source.
     window: Count = 0
@@ -74,7 +74,9 @@ class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     round: Count = 0
     past: tuple[Leg, ...] = ()  # Legs that were left unfinished. Replaying them gives the rest.
     leg: Leg | None = None  # None until the round is planned.
-    spreads: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()  # Of a mix's columns at first.
+    spreads: tuple[
+        Annotated[float, Meta(gt=0, le=1)], ...
+    ] = ()  # As in `Packer`, at the run's start.
 
     @property
     def offset(self) -> int:

@@ -19,7 +19,7 @@ from .arrays import Ints, counting, edges_of, order_by, run_edges, scramble, sli
 # A sequence that runs on into the next group needs a block of that too, which adds a tenth.
 _GROUP_BLOCKS = 10
 _LEAST_GROUPS = 8  # A small dataset gets smaller groups, so that ranks can share it.
-_LEAST_FITTED = 200  # Sequences in a group of whole documents, whose last one is half empty.
+_LEAST_GROUP_SEQUENCES = 200  # For whole documents, since a group's last one is half empty.
 
 
 class Pieces(NamedTuple):
@@ -45,7 +45,7 @@ class Remainder(NamedTuple):
     sizes: Ints
 
     def pieces(self, wanted: Ints) -> Pieces:
-        """What fills the sequences with some numbers. A number that it lacks gives an empty one."""
+        """Return the pieces of the sequences with some numbers. An unknown number has none."""
         places = self.numbers.searchsorted(wanted)
         counts = self.edges[self.numbers.searchsorted(wanted, "right")] - self.edges[places]
         chosen = self.edges[places].repeat(counts) + counting(counts)
@@ -53,17 +53,25 @@ class Remainder(NamedTuple):
 
 
 class Sequences(Protocol):
+    """One source's documents, packed into sequences."""
+
     edges: Ints  # The first sequence of each group, and then the number of sequences.
     tokens: int  # In all the sequences.
 
     def pieces(self, group: int, wanted: Ints, key: int | None) -> Pieces:
-        """What fills some ascending sequences of a group. `key` differs from pass to pass."""
+        """Return the pieces of some ascending sequences of a group.
+
+        `key` differs from pass to pass.
+        """
 
     def block_spans(self) -> Ints:
-        """The first block that each group needs, and in a second row the stop."""
+        """Return two rows: the first block that each group needs, and the one after its last."""
 
     def remainder(self, documents: Ints, starts: Ints, sizes: Ints) -> Remainder:
-        """Pack some pieces of the documents in the same way. Neighbours should lie close."""
+        """Pack some pieces of documents in the same way.
+
+        Those of one block should come together.
+        """
 
 
 class RunOn:
@@ -75,7 +83,7 @@ class RunOn:
 
     def __init__(self, lengths: np.ndarray, blocks: Ints, length: int) -> None:
         self._lengths, self._blocks, self._length = lengths, blocks, length
-        self._before = edges_of(_sums(lengths, blocks))
+        self._before = edges_of(_tokens_by_block(lengths, blocks))
         self.tokens = int(self._before[-1])
         firsts = -(-self._before[:: _blocks_in_a_group(blocks)] // length)
         self.edges = np.unique([*firsts.tolist(), self.tokens // length, -(-self.tokens // length)])
@@ -86,9 +94,9 @@ class RunOn:
         blocks = self._blocks[first : self._before.searchsorted(highs[-1]) + 1]
         documents = np.arange(blocks[0], blocks[-1])
         if key is not None:
-            homes = np.arange(len(blocks) - 1, dtype=np.uint64).repeat(np.diff(blocks))
-            ranks = homes << np.uint64(32) | scramble(documents, key) >> np.uint64(32)
-            documents = documents[ranks.argsort(kind="stable")]
+            block_numbers = np.arange(len(blocks) - 1, dtype=np.uint64).repeat(np.diff(blocks))
+            sort_keys = block_numbers << np.uint64(32) | scramble(documents, key) >> np.uint64(32)
+            documents = documents[sort_keys.argsort(kind="stable")]
         documents = documents[self._lengths[documents] > 0]
         edges = edges_of(self._lengths[documents]) + self._before[first]
         firsts = edges.searchsorted(lows, "right") - 1
@@ -121,10 +129,10 @@ class Whole:
 
     def __init__(self, lengths: np.ndarray, blocks: Ints, length: int) -> None:
         self._lengths, self._blocks, self._length = lengths, blocks, length
-        before = edges_of(_sums(lengths, blocks))
+        before = edges_of(_tokens_by_block(lengths, blocks))
         self.tokens = int(before[-1])
         usual = self.tokens * _blocks_in_a_group(blocks) // max(len(blocks) - 1, 1)
-        count = max(self.tokens // max(usual, _LEAST_FITTED * length), 1)
+        count = max(self.tokens // max(usual, _LEAST_GROUP_SEQUENCES * length), 1)
         cuts = np.unique(
             before[
                 before.searchsorted(np.arange(count + 1) * (self.tokens / count)).clip(
@@ -133,17 +141,17 @@ class Whole:
             ]
         )
         self._groups = blocks[before.searchsorted(np.union1d(cuts, [0, self.tokens]))]
-        sizes = [self._fitted(group)[1].max() + 1 for group in range(len(self._groups) - 1)]
+        sizes = [self._fit_group(group)[1].max() + 1 for group in range(len(self._groups) - 1)]
         self.edges = edges_of(np.array(sizes, np.int64))
 
     def pieces(self, group: int, wanted: Ints, key: int | None) -> Pieces:
-        documents, places = self._fitted(group)
+        documents, places = self._fit_group(group)
         counts = np.bincount(places)
-        own = wanted - self.edges[group]
-        chosen = edges_of(counts)[own].repeat(counts[own]) + counting(counts[own])
+        in_group = wanted - self.edges[group]
+        chosen = edges_of(counts)[in_group].repeat(counts[in_group]) + counting(counts[in_group])
         documents = documents[order_by(places)[chosen]]
         sizes = self._lengths[documents].astype(np.int64)
-        return Pieces(documents, np.zeros_like(sizes), sizes, counts[own])
+        return Pieces(documents, np.zeros_like(sizes), sizes, counts[in_group])
 
     def block_spans(self) -> Ints:
         edges = self._blocks.searchsorted(self._groups)
@@ -163,8 +171,8 @@ class Whole:
         edges = run_edges(numbers)
         return Remainder(numbers[edges[:-1]], edges, documents[order], starts[order], sizes[order])
 
-    def _fitted(self, group: int) -> tuple[Ints, Ints]:
-        """A group's documents from the longest on, and the sequence of each."""
+    def _fit_group(self, group: int) -> tuple[Ints, Ints]:
+        """Return a group's documents from the longest on, and the sequence of each."""
         start, stop = self._groups[group : group + 2]
         lengths = self._lengths[start:stop]
         order = order_by(lengths.max() - lengths)[: np.count_nonzero(lengths)]
@@ -172,7 +180,10 @@ class Whole:
 
 
 def best_fit(sizes: Ints, length: int) -> Ints:
-    """The sequence for each size in turn. Of equally full ones, it is the last to become so."""
+    """Place each size in turn in the fullest sequence that has room, and return their numbers.
+
+    Among equally full sequences, it takes the one that was added to last.
+    """
     places = np.empty_like(sizes)
     if native.core and native.core.best_fit(sizes, length, places):
         return places
@@ -193,11 +204,11 @@ def _blocks_in_a_group(blocks: Ints) -> int:
     return min(max((len(blocks) - 1) // _LEAST_GROUPS, 1), _GROUP_BLOCKS)
 
 
-def _sums(lengths: np.ndarray, blocks: Ints) -> Ints:
-    """The tokens in each block. In pieces, since reduceat widens its input."""
+def _tokens_by_block(lengths: np.ndarray, blocks: Ints) -> Ints:
+    """Sum the tokens in each block. It works in pieces, since reduceat widens its input."""
     sums = np.zeros(len(blocks) - 1, np.int64)
     for low in range(0, len(sums), 1024):
         edges = blocks[low : low + 1025]
-        own = lengths[edges[0] : edges[-1]]
-        sums[low : low + 1024] = np.add.reduceat(own, edges[:-1] - edges[0], dtype=np.int64)
+        piece = lengths[edges[0] : edges[-1]]
+        sums[low : low + 1024] = np.add.reduceat(piece, edges[:-1] - edges[0], dtype=np.int64)
     return sums

@@ -28,13 +28,16 @@ class Weighting:
         self._last: tuple[int, np.ndarray] = (-1, np.zeros(0, bool))
 
     def due(self, arrangement: int) -> np.ndarray:
-        """A mark for each position, of which exactly `samples` are set. Do not change it."""
-        known, marks = self._last
-        if known != arrangement:
-            chance = generator(self._seed, Purpose.WEIGHTING, arrangement)
-            marks, total = np.empty(len(self.chances), bool), int(chance.randint(_UNIT))
+        """Mark the positions that are due in a pass, which are exactly `samples`.
+
+        The result is shared.
+        """
+        cached, marks = self._last
+        if cached != arrangement:
+            rng = generator(self._seed, Purpose.WEIGHTING, arrangement)
+            marks, total = np.empty(len(self.chances), bool), int(rng.randint(_UNIT))
             # In stored order, neighbours with a chance of a half would never come together.
-            order = chance.permutation(min(_CHUNK, len(marks)))
+            order = rng.permutation(min(_CHUNK, len(marks)))
             for start in range(0, len(marks), _CHUNK):
                 places = order[order < len(marks) - start] + start
                 after = self.chances[places].cumsum(dtype=np.int64) + total
@@ -45,7 +48,7 @@ class Weighting:
 
 
 def copies(weights: np.ndarray, blocks: Ints, seed: int) -> tuple[Ints, Weighting]:
-    """The sample at each position, and the weighting of those positions.
+    """Return the sample at each position, and the weighting of those positions.
 
     `blocks` has the block of each sample, in ascending order. Some weight must be positive.
     """
@@ -74,7 +77,10 @@ def copies(weights: np.ndarray, blocks: Ints, seed: int) -> tuple[Ints, Weightin
 
 
 def _expected_counts(weights: np.ndarray) -> Ints:
-    """In _UNITs, rounded by the largest remainders so that they add up to the number of samples."""
+    """Scale weights to expected counts in _UNITs, which add up exactly to the number of samples.
+
+    They are rounded by the method of largest remainders.
+    """
     exact = weights / weights.max()
     exact *= len(exact) * _UNIT / exact.sum()
     counts = exact.astype(np.int64)

@@ -19,24 +19,24 @@ _log = logging.getLogger("shards")
 
 
 class BucketInputs(NamedTuple):
-    """What a state must share with the buckets of the stream that resumes it."""
+    """The buckets' settings and columns, which must not change between a state and its resume."""
 
     settings: str
     columns: list[np.ndarray]
 
     def digest(self) -> str:
-        """Of the settings and all values."""
+        """Return a digest of the settings and all values."""
         digests = [manifest.digest(column.tobytes()) for column in self.columns]
         return manifest.combine([self.settings, *digests])
 
     def digest_of_values(self, span: range) -> str:
-        """Of one source's values, in a type that does not depend on the other sources."""
-        own = (column[span.start : span.stop].astype("<f8") for column in self.columns)
-        return manifest.combine(manifest.digest(values.tobytes()) for values in own)
+        """Return a digest of one source's values, cast so that other sources cannot change it."""
+        columns = (column[span.start : span.stop].astype("<f8") for column in self.columns)
+        return manifest.combine(manifest.digest(values.tobytes()) for values in columns)
 
 
-def with_sizes_read(view: View, buckets: Buckets | AspectBuckets | None) -> View:
-    """The view with the columns that the buckets need in memory, so that each is read only once."""
+def attach_sizes(view: View, buckets: Buckets | AspectBuckets | None) -> View:
+    """Read the columns that the buckets need into the view, so that each is read only once."""
     if buckets is None:
         return view
     names = ["height", "width"]
@@ -46,35 +46,36 @@ def with_sizes_read(view: View, buckets: Buckets | AspectBuckets | None) -> View
     return view.with_columns(dict(zip(table.column_names, table.columns, strict=True)))
 
 
-def without_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> View:
-    """Deal with the samples that are over the budget by themselves, as the buckets ask."""
+def handle_oversize(view: View, buckets: Buckets | AspectBuckets | None) -> View:
+    """Keep, drop or refuse the samples that exceed the budget alone, as the buckets ask."""
     if not isinstance(buckets, Buckets) or buckets.oversize == "alone":
         return view
-    over = volume([_sizes(view, name) for name in buckets.by]) > buckets.budget
+    over = volume([_read_sizes(view, name) for name in buckets.by]) > buckets.budget
     if not over.any():
         return view
-    found = (
+    message = (
         f"{over.sum():,} samples are over the budget of {buckets.budget:,} by themselves, "
         f"such as {view.key_at(int(over.argmax()))!r}."
     )
     if buckets.oversize == "raise":
-        raise OptionError(f"{found} Raise the budget, or set oversize to 'alone' or 'drop'.")
-    _log.warning("%s They are left out.", found)
+        raise OptionError(f"{message} Raise the budget, or set oversize to 'alone' or 'drop'.")
+    _log.warning("%s They are left out.", message)
     return view.take(np.flatnonzero(~over))
 
 
 def packer_for(view: View, buckets: Buckets | AspectBuckets) -> tuple[Packer, BucketInputs]:
-    """A packer, and all that its batches depend on apart from the layout."""
+    """Return a packer, and all that its batches depend on apart from the layout."""
     if isinstance(buckets, AspectBuckets):
-        aspects = AspectPacker(buckets, _sizes(view, "height"), _sizes(view, "width"))
+        aspects = AspectPacker(buckets, _read_sizes(view, "height"), _read_sizes(view, "width"))
         return aspects, BucketInputs(repr(aspects.shapes), [aspects.buckets])
     edges = edges_by_column(buckets)
-    columns = {name: _sizes(view, name) for name in dict.fromkeys([*buckets.by, *edges])}
+    columns = {name: _read_sizes(view, name) for name in dict.fromkeys([*buckets.by, *edges])}
     inputs = BucketInputs(repr((buckets.by, edges)), [*columns.values()])
     return BudgetPacker(buckets, columns), inputs
 
 
-def _sizes(view: View, name: str) -> np.ndarray:
+def _read_sizes(view: View, name: str) -> np.ndarray:
+    """Read a column, and refuse it unless every value is a finite number that is not negative."""
     column = view.columns([name])[name]
     if not len(column):
         return np.zeros(0, np.uint8)

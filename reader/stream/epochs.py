@@ -22,30 +22,29 @@ from ..run.handover import MemoryFile
 _RECORD_BYTES, _LENGTH_BYTES = 4096, 2
 _REMEMBERED_ITERATIONS = 8
 
-_alive: WeakValueDictionary[int, "EpochCounter"] = WeakValueDictionary()
-_files: dict[int, MemoryFile] = {}  # One serves all the counters of a process, which is its key.
-_places = count()
+_counters: WeakValueDictionary[int, "EpochCounter"] = WeakValueDictionary()
+_files: dict[int, MemoryFile] = {}  # By process id. One file holds all of a process's records.
+_record_numbers = count()
 
 
 class _Record(msgspec.Struct, array_like=True):
     choices: int = 0  # How often `set_epoch` was called.
-    chosen: int = 0
+    chosen: int = 0  # Its last argument.
     following: int = 0  # The epoch of the next iteration.
     # The latest iterations in workers: their seed, their epoch, and the workers that have joined.
     iterations: list[tuple[int, int, list[int]]] = []
 
 
 class EpochCounter:
-    """A process shares it with its own workers. Any other process has a counter of its own."""
+    """Counts a Stream's epochs. A process shares it with its own workers, and with no others."""
 
     def __init__(self, chosen: int | None = None) -> None:
         self._record = _Record() if chosen is None else _Record(1, chosen, chosen)
         self._owner = 0  # The process that has shared the record.
-        self._shared: tuple[MemoryFile, int] | None = None
-        self._in_worker: tuple[int, int] | None = (
-            None  # The choices seen, and the last epoch given.
-        )
-        _alive[id(self)] = self
+        self._shared: tuple[MemoryFile, int] | None = None  # The record's file and offset.
+        # In a worker: the calls of `set_epoch` that it has seen, and the last epoch that it began.
+        self._in_worker: tuple[int, int] | None = None
+        _counters[id(self)] = self
 
     @property
     def choice(self) -> tuple[int, int]:
@@ -54,24 +53,26 @@ class EpochCounter:
 
     @property
     def following(self) -> int:
-        with self._opened() as record:
+        """The epoch of the next iteration."""
+        with self._locked_record() as record:
             return record.following
 
     def choose(self, epoch: int) -> None:
-        if get_worker_info() is not None:  # A wrapper in the worker chooses for that alone.
+        """Set the epoch of the next iteration."""
+        if get_worker_info() is not None:  # A call inside a worker affects only that worker.
             self._shared = None
-        with self._opened() as record:
+        with self._locked_record() as record:
             record.choices, record.iterations = record.choices + 1, []
             record.chosen = record.following = epoch
 
     def begin(self) -> int:
-        """The epoch of an iteration that starts now."""
+        """Count an iteration that starts now, and return its epoch."""
         info = get_worker_info()
-        with self._opened() as record:
+        with self._locked_record() as record:
             if info is None:
                 epoch = record.following
             elif self._in_worker is None:
-                epoch = _joined(record, (info.seed - info.id) % 2**62, info.id)
+                epoch = _join_iteration(record, (info.seed - info.id) % 2**62, info.id)
             else:  # A persistent worker counts by itself, since the others may be ahead of it.
                 choices, last = self._in_worker
                 epoch = last + 1 if choices == record.choices else record.chosen
@@ -85,12 +86,12 @@ class EpochCounter:
         if self._owner != os.getpid():
             if os.getpid() not in _files:
                 _files[os.getpid()] = MemoryFile()
-            self._shared = _files[os.getpid()], next(_places) * _RECORD_BYTES
+            self._shared = _files[os.getpid()], next(_record_numbers) * _RECORD_BYTES
             self._owner = os.getpid()
 
     @contextmanager
-    def _opened(self) -> Iterator[_Record]:
-        """The record, which no other process changes meanwhile."""
+    def _locked_record(self) -> Iterator[_Record]:
+        """Lock the shared record and read it, and write it back afterwards."""
         if self._shared is None or (get_worker_info() is None and self._owner != os.getpid()):
             yield self._record
             return
@@ -109,18 +110,21 @@ class EpochCounter:
     def __getstate__(self) -> dict[str, Any]:
         if spawning := get_spawning_popen() is not None:
             self.share()
-        with self._opened():
+        with self._locked_record():
             return vars(self) | {"_owner": 0, "_shared": self._shared if spawning else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _alive[id(self)] = self
+        _counters[id(self)] = self
 
 
-def _joined(record: _Record, seed: int, worker: int) -> int:
-    """The epoch of the iteration that a new worker belongs to. The first to ask begins it."""
-    for known, epoch, workers in record.iterations[::-1]:
-        if known == seed:
+def _join_iteration(record: _Record, seed: int, worker: int) -> int:
+    """Add a new worker to the iteration with its seed, and return that iteration's epoch.
+
+    The first worker to ask begins the iteration.
+    """
+    for known_seed, epoch, workers in record.iterations[::-1]:
+        if known_seed == seed:
             if worker in workers:  # The program has given a later iteration the same seed.
                 break
             workers.append(worker)
@@ -132,7 +136,7 @@ def _joined(record: _Record, seed: int, worker: int) -> int:
 
 def _share_before_a_fork() -> None:
     if get_worker_info() is None:
-        for reference in _alive.valuerefs():
+        for reference in _counters.valuerefs():
             if (counter := reference()) is not None:
                 counter.share()
 

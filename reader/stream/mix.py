@@ -63,7 +63,7 @@ def mix(
             raise OptionError("ramp needs a schedule, such as weights={0: [9, 1], 5000: [1, 1]}.")
         shares = shares_of(map(len, views) if weights is None else weights, len(views))
         return Mix(tuple(views), (Entry(0, shares),), by_size=weights is None)
-    entries = {whole("A schedule's position", at, 0): own for at, own in weights.items()}
+    entries = {whole("A schedule's position", at, 0): listed for at, listed in weights.items()}
     if 0 not in entries or max(entries) >= 2**62:
         raise OptionError("A schedule needs weights for position 0, and positions below 2**62.")
     schedule = tuple(Entry(at, shares_of(entries[at], len(views))) for at in sorted(entries))
@@ -71,7 +71,7 @@ def mix(
 
 
 def shares_of(weights: Iterable[float], count: int) -> tuple[float, ...]:
-    """The weights of `count` sources, checked and scaled to add up to 1."""
+    """Check the weights of `count` sources, and scale them to add up to 1."""
     try:
         shares = [float(weight) for weight in weights]
     except (TypeError, ValueError):

@@ -17,8 +17,8 @@ _VARIABLES = (
 )
 
 
-def given(rank: int | None, world_size: int | None, mesh: Any) -> tuple[int, int] | None:
-    """The rank and the number of ranks that a Stream's arguments name, if they do."""
+def from_arguments(rank: int | None, world_size: int | None, mesh: Any) -> tuple[int, int] | None:
+    """Return the rank and the number of ranks that a Stream's arguments name, if they do."""
     if (rank is None) != (world_size is None):
         raise OptionError("Give both rank and world_size, or neither.")
     if mesh is None:
@@ -38,35 +38,37 @@ def given(rank: int | None, world_size: int | None, mesh: Any) -> tuple[int, int
 
 
 def look_up() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Return this process's rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    found = dict(os.environ)
+    variables = dict(os.environ)
     # A batch script sees the job's task count, but only srun starts that many processes.
-    if "SLURM_JOB_ID" in found and not found.keys() & {"SLURM_STEP_ID", "SLURM_STEPID"}:
-        found.pop("SLURM_PROCID", None)
-    if _in_a_terminal_of_srun(found):
-        found.pop("SLURM_PROCID", None)
-        found.pop("PMI_RANK", None)
+    if "SLURM_JOB_ID" in variables and not variables.keys() & {"SLURM_STEP_ID", "SLURM_STEPID"}:
+        variables.pop("SLURM_PROCID", None)
+    if _is_in_srun_terminal(variables):
+        variables.pop("SLURM_PROCID", None)
+        variables.pop("PMI_RANK", None)
     for rank, size in _VARIABLES:
-        if rank in found and size in found:
+        if rank in variables and size in variables:
             if (
-                found[rank].isdigit()
-                and found[size].isdigit()
-                and int(found[rank]) < int(found[size])
+                variables[rank].isdigit()
+                and variables[size].isdigit()
+                and int(variables[rank]) < int(variables[size])
             ):
-                return int(found[rank]), int(found[size])
-            raise OptionError(f"{rank}={found[rank]} is no rank among {size}={found[size]}.")
-    if found.get("WORLD_SIZE", "1") != "1":
+                return int(variables[rank]), int(variables[size])
+            raise OptionError(
+                f"{rank}={variables[rank]} is no rank among {size}={variables[size]}."
+            )
+    if variables.get("WORLD_SIZE", "1") != "1":
         raise OptionError(
-            f"WORLD_SIZE is {found['WORLD_SIZE']} but RANK is not set. Start the process group "
+            f"WORLD_SIZE is {variables['WORLD_SIZE']} but RANK is not set. Start the process group "
             "before the stream is used, or give it rank and world_size. With Lightning, ask for "
             "len(loader) only inside a hook, such as configure_optimizers."
         )
     return 0, 1
 
 
-def _in_a_terminal_of_srun(variables: dict[str, str]) -> bool:
+def _is_in_srun_terminal(variables: dict[str, str]) -> bool:
     """Under `srun -n8 --pty bash`, only the first task has the terminal and runs the program."""
     if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_PROCID") != "0":
         return False

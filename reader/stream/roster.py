@@ -16,7 +16,7 @@ _log = logging.getLogger("shards")
 def sources_of(
     views: Sequence[View], digests: Sequence[str], sizes: Sequence[int]
 ) -> tuple[Source, ...]:
-    """Name each view by its content, and by a digest of what buckets or packing make of it."""
+    """Name each view by its content, and by a digest of its buckets' values or its packing."""
     copies: Counter[str] = Counter()  # A mix may hold one dataset twice.
     sources = []
     for view, values, size in zip(views, digests, sizes, strict=True):
@@ -28,19 +28,23 @@ def sources_of(
     return tuple(sources)
 
 
-def with_new_sources(
+def add_new_sources(
     stored: Sequence[Source], sources: Sequence[Source], active: Collection[int], quiet: bool
 ) -> tuple[Source, ...]:
-    """A state's sources, and then those that are new to its run. `active` ones had a weight."""
-    known, present = set(stored), set(sources)
-    if known.isdisjoint(present):
+    """Return a state's sources, followed by those of the mix that are new to its run.
+
+    `active` numbers the stored sources that have had a weight. A new source may not share data with
+    one of those that has left, since its samples could then come twice.
+    """
+    saved, present = set(stored), set(sources)
+    if saved.isdisjoint(present):
         raise StateError(
             "The state comes from another dataset or view, or from other packing or values in the "
             "buckets' columns. Resume with at least one of its sources."
         )
-    joined = {number: source for number, source in enumerate(sources) if source not in known}
-    left = [stored[number] for number in active if stored[number] not in present]
-    lineages = {source.lineage for source in left}
+    joined = {number: source for number, source in enumerate(sources) if source not in saved}
+    removed = [stored[number] for number in active if stored[number] not in present]
+    lineages = {source.lineage for source in removed}
     for number, source in joined.items():
         if source.lineage in lineages:
             raise StateError(
@@ -48,16 +52,16 @@ def with_new_sources(
                 "some of the same stored data, so its samples could come twice. Resume with the "
                 "same one, or keep that one in the mix with a weight of 0."
             )
-    if (joined or left) and not quiet:
+    if (joined or removed) and not quiet:
         _log.warning(
             "The mix has changed since its state was stored. New sources, which start from their "
             "beginnings: %s. Sources that have left: %s.",
-            _listed(list(joined)),
-            len(left) or "none",
+            _describe_numbers(list(joined)),
+            len(removed) or "none",
         )
     return (*stored, *joined.values())
 
 
-def _listed(numbers: list[int]) -> str:
+def _describe_numbers(numbers: list[int]) -> str:
     more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
     return ", ".join(f"number {number}" for number in numbers[:5]) + more or "none"

@@ -15,8 +15,8 @@ from ..order.weighting import Weighting
 _COLUMN = "__weight__"
 
 
-def attached(view: View, weights: Any) -> View:
-    """The view with its samples' weights as a column, which follows them when they are sorted."""
+def attach(view: View, weights: Any) -> View:
+    """Check the weights, and add them to the view as a column, which then follows any sorting."""
     if isinstance(weights, str):
         column = view.columns([weights])[weights]
         if pa.types.is_decimal(column.type) or column.null_count:
@@ -42,8 +42,8 @@ def attached(view: View, weights: Any) -> View:
     return view.with_columns({_COLUMN: pa.chunked_array([values])})
 
 
-def applied(view: View, seed: int) -> tuple[View, Weighting]:
-    """A view in stored order as one with every copy that its weights may call for."""
+def expand_to_copies(view: View, seed: int) -> tuple[View, Weighting]:
+    """Repeat each row of a view in stored order for every copy that its weight may call for."""
     joined = dict(view.joined)
     weights = joined.pop(_COLUMN).to_numpy()
     if not weights.any():

@@ -24,7 +24,10 @@ from .mix import Mix, mix, shares_of
 
 
 class Schedule:
-    """Reads what planning needs of the index, once and in the main process."""
+    """A stream's selection of samples and its planner.
+
+    It reads what planning needs of the index, once and in the main process.
+    """
 
     def __init__(
         self,
@@ -51,9 +54,11 @@ class Schedule:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
         self.is_mix = isinstance(source, Mix)
         mixed = source if isinstance(source, Mix) else mix([source], [1])
-        samples: dict[str, Any] = dict(buckets=buckets, fields=fields, columns=columns, fill=fill)
+        sample_options: dict[str, Any] = dict(
+            buckets=buckets, fields=fields, columns=columns, fill=fill
+        )
         self._options: dict[str, Any] = dict(
-            samples, batch_size=batch_size, seed=self.seed, window=window
+            sample_options, batch_size=batch_size, seed=self.seed, window=window
         )
         if pack is None:
             self.selection = selection.of_samples(
@@ -62,11 +67,11 @@ class Schedule:
                 shuffle=shuffle,
                 seed=self.seed,
                 weights=weights,
-                **samples,
+                **sample_options,
             )
         else:
-            _check_packing(pack, batch_size, weights=weights, **samples)
-            self._unpacked: dict[str, Any] = dict(source=source, shuffle=shuffle)
+            _check_packing(pack, batch_size, weights=weights, **sample_options)
+            self._repacking_options: dict[str, Any] = dict(source=source, shuffle=shuffle)
             self.selection = selection.of_sequences(
                 mixed.views, pack, mixed=self.is_mix, seed=order_seed
             )
@@ -77,10 +82,10 @@ class Schedule:
         settings: dict[str, Any] = {
             "catalog": catalog,
             "seed": order_seed,
-            "schedule": self._entries(mixed),
+            "schedule": self._mix_entries(mixed),
             "ramp": mixed.ramp,
             "steps_per_epoch": steps_per_epoch,
-            "sources": self.sources_named(self.selection.order_digests) if self.is_mix else (),
+            "sources": self.name_sources(self.selection.order_digests) if self.is_mix else (),
         }
         self.planner: Planner = (
             BucketPlanner(packer=packer, **settings) if packer else FixedPlanner(**settings)
@@ -97,8 +102,9 @@ class Schedule:
         return ", ".join(str(part) for part in parts if part)
 
     def layout(self, ranks: int) -> Layout:
-        own = self._layout
-        return Layout(ranks, own.batch_size, own.budget, own.window, own.drop_last)
+        """Return the layout of a job with this many ranks."""
+        base = self._layout
+        return Layout(ranks, base.batch_size, base.budget, base.window, base.drop_last)
 
     @property
     def settings_of_samples(self) -> list[Any]:
@@ -106,35 +112,40 @@ class Schedule:
         shapes = self.buckets if isinstance(self.buckets, AspectBuckets) else None
         return [*(self._options[name] for name in ("fields", "columns", "fill", "seed")), shapes]
 
-    def once_over(self, view: View) -> "Schedule":
-        """A schedule with the same batches and fields, for all of another view in its order."""
+    def for_one_pass(self, view: View) -> "Schedule":
+        """Return a schedule with the same batches and fields that reads `view` once, in order."""
         return Schedule(
             Dataset._of(view), shuffle=False, drop_last=False, steps_per_epoch=None, **self._options
         )
 
-    def packed_by(self, pack: Pack) -> "Schedule":
-        """The same packed schedule with another Pack."""
-        epochs = self.planner.steps_per_epoch
+    def with_pack(self, pack: Pack) -> "Schedule":
+        """Return this packed schedule with another Pack."""
+        steps = self.planner.steps_per_epoch
         return Schedule(
-            **self._unpacked, **self._options, drop_last=False, steps_per_epoch=epochs, pack=pack
+            **self._repacking_options,
+            **self._options,
+            drop_last=False,
+            steps_per_epoch=steps,
+            pack=pack,
         )
 
     def shares(self, weights: Sequence[float]) -> tuple[float, ...]:
-        """Weights for the sources of the mix as shares of its positions, checked."""
+        """Check weights for the mix's sources, and return each source's share of the positions."""
         if not self.is_mix:
             raise OptionError(
                 "set_weights changes the shares of a shards.mix. For other weights of single "
                 "samples, make a new Stream(weights=...)."
             )
         count = len(self.gatherer.catalog.sources)
-        shares = self._checked(shares_of(weights, count))
-        if sequences := self.selection.sequences:  # A source with emptier ones needs more of them.
+        shares = self._refuse_empty_sources(shares_of(weights, count))
+        if sequences := self.selection.sequences:
+            # The weights count tokens, so a source whose sequences are emptier needs more of them.
             sizes = [(s.sequences.edges[-1], max(s.sequences.tokens, 1)) for s in sequences.packed]
             shares = shares_of((w * n / t for w, (n, t) in zip(shares, sizes, strict=True)), count)
         return tuple(map(float, shares))
 
-    def sources_named(self, order_digests: Sequence[str]) -> tuple[Source, ...]:
-        """The mix's sources, named by their content and by all else that decides their samples."""
+    def name_sources(self, order_digests: Sequence[str]) -> tuple[Source, ...]:
+        """Name each source of the mix by its content, and all else that decides its samples."""
         catalog, inputs, sequences = (
             self.gatherer.catalog,
             self.selection.bucket_inputs,
@@ -143,15 +154,15 @@ class Schedule:
         numbers = range(len(catalog.sources))
         digests = [inputs.digest_of_values(catalog.span(n)) if inputs else "" for n in numbers]
         digests = [source.digest for source in sequences.packed] if sequences else digests
-        digests = [own + order for own, order in zip(digests, order_digests, strict=True)]
+        digests = [values + order for values, order in zip(digests, order_digests, strict=True)]
         return roster.sources_of(self.selection.views, digests, list(map(catalog.size, numbers)))
 
     def start_of(self, layout: Layout, epoch: int) -> Position:
-        """Where an epoch starts in a run that has kept this layout."""
+        """Return the position at which an epoch starts, if the run never changes its layout."""
         return self.planner.at_epoch(self.planner.origin(), layout, whole("epoch", epoch, 0))
 
     def ids_at(self, layout: Layout, rank: int, epoch: int, step: int) -> Ints:
-        """The ids in a rank's batch at one step of a run that has kept this layout."""
+        """Return the ids in a rank's batch at one step, if the run never changes its layout."""
         planner, start = self.planner, self.start_of(layout, epoch)
         if whole("step", step, 0) >= (steps := planner.remaining(start, layout)):
             raise OptionError(f"An epoch has {steps:,} steps, so there is no step {step:,}.")
@@ -160,15 +171,16 @@ class Schedule:
         return portion.ids[: portion.sizes[0]]
 
     def keys_of(self, ids: Ints) -> list[Any]:
-        """The key of each sample, or for packed sequences a list of their documents' keys."""
+        """Return each sample's key, or for each packed sequence a list of its documents' keys."""
         view, sequences = self.gatherer.rows.view, self.selection.sequences
         if sequences is None:
             return view.take(ids % max(len(view), 1)).columns(["key"])["key"].to_pylist()
         documents = sequences.documents_of(ids)
         keys = view.take(np.concatenate([ids[:0], *documents])).columns(["key"])["key"].to_pylist()
-        return [keys[own] for own in slices(edges_of(np.array(list(map(len, documents)))))]
+        return [keys[run] for run in slices(edges_of(np.array(list(map(len, documents)))))]
 
-    def _entries(self, mixed: Mix) -> tuple[Entry, ...]:
+    def _mix_entries(self, mixed: Mix) -> tuple[Entry, ...]:
+        """Return the mix's schedule, with its weights as checked shares of the positions."""
         if len(mixed.schedule) > 1 and self.buckets is not None:
             raise OptionError(
                 "A mix's schedule cannot go with buckets, whose batches take their samples from "
@@ -176,7 +188,8 @@ class Schedule:
             )
         if not (self.is_mix and (sequences := self.selection.sequences)):
             return tuple(
-                Entry(entry.start, self._checked(entry.shares)) for entry in mixed.schedule
+                Entry(entry.start, self._refuse_empty_sources(entry.shares))
+                for entry in mixed.schedule
             )
         if mixed.by_size:
             return (
@@ -184,8 +197,10 @@ class Schedule:
             )
         return tuple(Entry(entry.start, self.shares(entry.shares)) for entry in mixed.schedule)
 
-    def _checked(self, shares: tuple[float, ...]) -> tuple[float, ...]:
-        if isinstance(self.gatherer.pack, EarlierPack):  # It may drop all of a source that is new.
+    def _refuse_empty_sources(self, shares: tuple[float, ...]) -> tuple[float, ...]:
+        """Return the shares, unless a source that has one has no samples."""
+        # A replayed Pack may drop every document of a source that has joined the mix since.
+        if isinstance(self.gatherer.pack, EarlierPack):
             return shares
         for number, share in enumerate(shares):
             if share and not self.gatherer.catalog.size(number) and len(shares) > 1:
@@ -208,6 +223,7 @@ def _check_packing(pack: Pack, batch_size: int | None, **others: Any) -> None:
 def _size_and_budget(
     batch_size: int | None, buckets: Buckets | AspectBuckets | None, drop_last: bool
 ) -> tuple[int, float]:
+    """Check the options for batches, and return the batch size and the budget of a Layout."""
     size = 1 if batch_size is None else whole("batch_size", batch_size)
     if isinstance(buckets, Buckets):
         if batch_size is not None:

@@ -30,11 +30,11 @@ from ..read.token_sequences import TokenSequences
 from . import bucket_columns, sample_weights
 from .bucket_columns import BucketInputs
 
-_PLACE = "__place__"  # A column with each row's place in its view, which survives sorting.
+_PLACE = "__place__"  # A temporary column: where each row stood in its view before sorting.
 
 
 class Entries(NamedTuple):
-    """What the samples hold."""
+    """The names that a stream's samples hold, by where their values come from."""
 
     fields: list[str]  # The stored fields that they may have.
     plain: list[str]  # The entries that are values, and not a field's bytes.
@@ -44,7 +44,7 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Selection:
-    """A stream's sources, ready to be planned and read. The digests are for its states."""
+    """A stream's sources, ready to be planned and read. States are checked against its digests."""
 
     views: Sequence[View]  # In the order of the catalog's rows.
     gatherer: Gatherer
@@ -68,7 +68,13 @@ def of_samples(
     columns: Wanted | None,
     fill: Any,
 ) -> Selection:
-    """Stored samples with some fields and columns. Of the index, this reads what they need."""
+    """Select stored samples with some fields and columns, and read what they need of the index.
+
+    1. Attach the weights and the buckets' sizes to each view as columns, and drop oversize samples.
+    2. Sort each view into stored order, remembering its own order if the stream is unshuffled.
+    3. With weights, give each sample a row for every copy that a pass may need.
+    4. Build the catalog of blocks, and the sources from which a batch's columns are gathered.
+    """
     if fill is not None and columns is None:
         raise OptionError("fill says what stands for a null in columns=, so it needs those.")
     if weights is not None and mixed:
@@ -77,18 +83,18 @@ def of_samples(
             "the samples of several datasets, stream shards.concat of them."
         )
     fields = [fields] if isinstance(fields, str) else fields
-    views = [view.reading(*_needed(fields, columns)) for view in views]
+    views = [view.reading(*_names_to_read(fields, columns)) for view in views]
     if weights is not None:
-        views = [sample_weights.attached(views[0], weights)]
-    views = in_threads(partial(bucket_columns.with_sizes_read, buckets=buckets), views)
-    views = [bucket_columns.without_oversize(view, buckets) for view in views]
-    views = [_sorted(view, not shuffle, weights is not None) for view in views]
+        views = [sample_weights.attach(views[0], weights)]
+    views = in_threads(partial(bucket_columns.attach_sizes, buckets=buckets), views)
+    views = [bucket_columns.handle_oversize(view, buckets) for view in views]
+    views = [_sort_by_stored_row(view, not shuffle, weights is not None) for view in views]
     weighting, digest = None, ""
     if weights is not None:
-        views[0], weighting = sample_weights.applied(views[0], seed)
+        views[0], weighting = sample_weights.expand_to_copies(views[0], seed)
         chances = manifest.digest(weighting.chances.astype("<i4").tobytes())
         digest = manifest.combine([chances, str(seed)])
-    views, orders = _without_places(views)
+    views, orders = _extract_view_orders(views)
     rows = StoredRows(views, weighting)
     packer, inputs = bucket_columns.packer_for(rows.view, buckets) if buckets else (None, None)
     sources, lookups, entries = _column_sources(rows, fields, columns, fill)
@@ -97,9 +103,9 @@ def of_samples(
     catalog = _with_orders(rows.catalog, orders)
     return Selection(
         views=views,
-        gatherer=_gatherer(rows, catalog, sources, lookups, mixed),
+        gatherer=_make_gatherer(rows, catalog, sources, lookups, mixed),
         entries=entries,
-        order_digests=list(map(_digest_of, orders)),
+        order_digests=list(map(_digest_of_order, orders)),
         weights_digest=digest,
         packer=packer,
         bucket_inputs=inputs,
@@ -107,12 +113,12 @@ def of_samples(
 
 
 def of_sequences(views: Sequence[View], pack: Pack, *, mixed: bool, seed: int | None) -> Selection:
-    """Sequences of tokens. `seed` shuffles the documents, unless it is None."""
+    """Select packed sequences of tokens. `seed` shuffles the documents, unless it is None."""
     views = [view.reading([pack.field, tokens.MASK, media.IMAGE.plural]) for view in views]
     views = [view if seed is None else view.in_stored_order() for view in views]
     rows = StoredRows(views)
     sequences = TokenSequences(views, rows, pack, seed)
-    gatherer = _gatherer(rows, sequences.catalog, [sequences], {}, mixed)
+    gatherer = _make_gatherer(rows, sequences.catalog, [sequences], {}, mixed)
     return Selection(
         views=views,
         gatherer=replace(gatherer, pack=pack, pixels=pixel_inputs_of(views)),
@@ -122,7 +128,7 @@ def of_sequences(views: Sequence[View], pack: Pack, *, mixed: bool, seed: int | 
     )
 
 
-def _gatherer(
+def _make_gatherer(
     rows: StoredRows,
     catalog: Catalog,
     sources: list[ColumnSource],
@@ -137,7 +143,7 @@ def _gatherer(
 def _column_sources(
     rows: StoredRows, fields: Sequence[str] | None, columns: Wanted | None, fill: Any
 ) -> tuple[list[ColumnSource], dict[str, Lookup], Entries]:
-    """The sources that give the keys, the fields and `columns`, and lookups for index columns."""
+    """Return the sources of keys, fields and `columns`, the index's lookups, and the Entries."""
     view = rows.view
     stored, names = fields_and_columns(
         view, () if fields is None and columns is not None else fields
@@ -150,8 +156,8 @@ def _column_sources(
         if name not in view.joined and any(s.reads_as_field(name) for s in view.stores)
     ]
     if stored != [] or (tabled and columns is None):
-        sources.append(own := StoredFields(rows, stored))
-        entries.fields.extend(own.names)
+        sources.append(stored_fields := StoredFields(rows, stored))
+        entries.fields.extend(stored_fields.names)
     if columns is not None:
         sources.append(table := TableColumns(rows, columns, fill, keyed=not sources))
         for name in set(table.names) & {*entries.fields, *names}:
@@ -170,40 +176,43 @@ def _column_sources(
     return sources, {name: index_values.in_column(index[name]) for name in names}, entries
 
 
-def _needed(
+def _names_to_read(
     fields: Sequence[str] | None, columns: Wanted | None
 ) -> tuple[Sequence[str] | None, list[str]]:
-    """The fields and the columns that a stream reads."""
+    """Return the fields and the columns that a stream reads."""
     return (fields, []) if columns is None else (fields or (), table_outputs.columns_in(columns))
 
 
-def _sorted(view: View, keeps_order: bool, weighted: bool) -> View:
-    """The view in stored order. To keep its own, it notes the place that each row had."""
+def _sort_by_stored_row(view: View, keeps_order: bool, weighted: bool) -> View:
+    """Sort a view into stored order. With `keeps_order`, note each row's old place in a column."""
     scattered = view.rows is not None and bool((view.rows[1:] < view.rows[:-1]).any())
     if keeps_order and (scattered or weighted):  # Weights move the copies of a row apart.
         view = view.with_columns({_PLACE: pa.chunked_array([np.arange(len(view))])})
     return view.in_stored_order()
 
 
-def _without_places(views: Sequence[View]) -> tuple[list[View], list[Ints | None]]:
-    """The views without those notes, and the order that gives back each one's own, if another."""
-    plain, orders = [], []
+def _extract_view_orders(views: Sequence[View]) -> tuple[list[View], list[Ints | None]]:
+    """Remove the column of old places, and return the views and the order that restores each.
+
+    The order is None for a view that was in stored order already.
+    """
+    plain_views, orders = [], []
     for view in views:
         joined = dict(view.joined)
         places = joined.pop(_PLACE).to_numpy() if _PLACE in joined else np.zeros(0)
-        plain.append(replace(view, joined=joined))
+        plain_views.append(replace(view, joined=joined))
         orders.append(places.argsort(kind="stable") if (places[1:] < places[:-1]).any() else None)
-    return plain, orders
+    return plain_views, orders
 
 
 def _with_orders(catalog: Catalog, orders: Sequence[Ints | None]) -> Catalog:
-    own = {
+    view_orders = {
         catalog.sources[source].start: order + catalog.span(source).start
         for source, order in enumerate(orders)
         if order is not None
     }
-    return replace(catalog, view_orders=own)
+    return replace(catalog, view_orders=view_orders)
 
 
-def _digest_of(order: Ints | None) -> str:
+def _digest_of_order(order: Ints | None) -> str:
     return "" if order is None else manifest.digest(order.astype("<i8").tobytes())

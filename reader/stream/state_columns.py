@@ -11,8 +11,8 @@ from ..order.position import Source
 from .selection import Selection
 
 _DIGITS = 8
-_UNKNOWN = "-" * _DIGITS
-_ALONE: Sequence[Source | None] = [None]
+_UNKNOWN = "-" * _DIGITS  # For a source that lacks the column, or has left the mix.
+_NO_MIX: Sequence[Source | None] = [None]
 _LABELS = "__labels__"  # Stands for the numbers that a source's classes and categories get.
 _OTHER_LABELS = (
     "a mix whose classes or categories had other numbers. List its datasets in the same order, "
@@ -21,41 +21,49 @@ _OTHER_LABELS = (
 
 
 class ColumnDigests:
-    """`sources` are a mix's, as it lists them. A stream that is no mix has none."""
+    """Writes and checks the digests. `sources` are a mix's as it lists them, or else empty."""
 
     def __init__(self, selection: Selection, sources: Sequence[Source]) -> None:
         self._selection, self._sources = selection, sources
 
-    def written(self, sources: Sequence[Source]) -> dict[str, str]:
-        """For each column, the digests of its values in a state's sources, one after another."""
+    def for_state(self, sources: Sequence[Source]) -> dict[str, str]:
+        """Return a text for each column, made of the digest of its values in each source."""
         return {
-            name: "".join(digests.get(source, _UNKNOWN) for source in sources or _ALONE)
+            name: "".join(digests.get(source, _UNKNOWN) for source in sources or _NO_MIX)
             for name, digests in self._digests.items()
         }
 
     def check(self, stored: Mapping[str, str], sources: Sequence[Source], advice: str) -> None:
-        """Refuse a state that has read other values of a column."""
-        for name, now in self.written(sources).items() if stored else ():
+        """Refuse a state whose run read other values in any column."""
+        for name, now in self.for_state(sources).items() if stored else ():
             for at in range(0, len(stored.get(name, "")), _DIGITS):
-                if len({own[at : at + _DIGITS] for own in (stored[name], now)} - {_UNKNOWN}) > 1:
-                    said = f"other values in the column {name!r}. Resume with the same ones"
-                    said = _OTHER_LABELS if name == _LABELS else said
-                    raise StateError(f"The state comes from {said}.{advice}")
+                if len({text[at : at + _DIGITS] for text in (stored[name], now)} - {_UNKNOWN}) > 1:
+                    cause = f"other values in the column {name!r}. Resume with the same ones"
+                    cause = _OTHER_LABELS if name == _LABELS else cause
+                    raise StateError(f"The state comes from {cause}.{advice}")
 
     @cached_property
     def _digests(self) -> dict[str, dict[Source | None, str]]:
-        """Columns that are joined in memory are the user's to change."""
-        held, found = self._selection.entries.from_index, dict[str, dict[Source | None, str]]()
-        for source, view in zip(self._sources or _ALONE, self._selection.views, strict=False):
+        """A digest by column and source.
+
+        Joined columns are left out, since the user may change them.
+        """
+        in_memory, digests = (
+            self._selection.entries.from_index,
+            dict[str, dict[Source | None, str]](),
+        )
+        for source, view in zip(self._sources or _NO_MIX, self._selection.views, strict=False):
             if source and any(labels.joined([store.metadata]) for store in view.stores):
                 numbers = repr([tuple(store.renumbering) for store in view.stores])
-                found.setdefault(_LABELS, {})[source] = manifest.combine([numbers])[:_DIGITS]
+                digests.setdefault(_LABELS, {})[source] = manifest.combine([numbers])[:_DIGITS]
             labelled = "cls" in self._selection.entries.fields
-            names = [*held, *["cls"] * (labelled and any(s.fills_labels for s in view.stores))]
+            names = [*in_memory, *["cls"] * (labelled and any(s.fills_labels for s in view.stores))]
             for name in set(names).intersection(view.column_names).difference(view.joined):
-                # In a mix the held column has a type that the other sources may have widened.
+                # In a mix, other sources may have widened the type of the column in memory.
                 column = (
-                    held[name] if source is None and name in held else view.columns([name])[name]
+                    in_memory[name]
+                    if source is None and name in in_memory
+                    else view.columns([name])[name]
                 )
-                found.setdefault(name, {})[source] = digest_of(column)[:_DIGITS]
-        return dict(sorted(found.items()))
+                digests.setdefault(name, {})[source] = digest_of(column)[:_DIGITS]
+        return dict(sorted(digests.items()))

@@ -110,9 +110,9 @@ class Stream(IterableDataset[Any]):
             raise OptionError("collate must be a function, and needs batch_size or buckets.")
         if collate is not None and pack is not None:
             raise OptionError("collate cannot go with pack. Change its batches with map_batch.")
-        self._given_rank = ranks.given(rank, world_size, mesh)
-        self._parents_rank: tuple[int, int] | None = None
-        self._unpickled_by = 0
+        self._given_rank = ranks.from_arguments(rank, world_size, mesh)
+        self._rank_of_parent: tuple[int, int] | None = None
+        self._unpickling_pid = 0
         self._last_start: tuple[Layout, Position] | None = None
         skip = choice("on_error", on_error, ("raise", "skip")) == "skip"
         self._schedule = schedule = Schedule(
@@ -154,7 +154,7 @@ class Stream(IterableDataset[Any]):
         self._epochs.choose(whole("epoch", epoch, 0))
         if self._schedule.buckets is not None and get_worker_info() is None:
             with suppress(OptionError):  # The ranks may not exist yet.
-                self._start(self._place()[0], int(epoch))  # Here, so that new workers inherit it.
+                self._start(self._place()[0], int(epoch))  # New workers then inherit the plan.
 
     def keys_at(self, step: int, epoch: int = 0) -> list[Any]:
         """Tell which samples this rank's batch holds at some step, without reading any.
@@ -183,22 +183,22 @@ class Stream(IterableDataset[Any]):
         frameworks.refuse_second_split(self._rank)
         (layout, rank), info = self._place(), get_worker_info()
         seat = Seat(rank, info.id, info.num_workers) if info else Seat(rank)
-        # Workers all count the iteration at once. Elsewhere it counts from its first step on.
+        # A worker claims its epoch now, with the others. Any other process does at the first step.
         steps = self._steps(layout, seat, self._epochs.begin() if info else None)
-        return chain.from_iterable(map(_logged, steps))
+        return chain.from_iterable(map(_unpack_batches, steps))
 
     def __repr__(self) -> str:
         return f"<Stream of {self._schedule}, {len(self._work.pipeline.stages)} stages>"
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to ask.
+        # A spawned worker has no process group, so it is given its parent's rank.
         state = dict(vars(self))
         with suppress(OptionError):
-            state["_parents_rank"] = self._rank()
+            state["_rank_of_parent"] = self._rank()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _unpickled_by=os.getpid())
+        vars(self).update(state, _unpickling_pid=os.getpid())
 
     def decode(
         self,
@@ -247,10 +247,10 @@ class Stream(IterableDataset[Any]):
             masks=mask_fields(masks, view.mask_names, fields, handlers),
         )
         decoder.check_after(self._work.pipeline.decoders, entries.fields)
-        on_columns = decoder.takes_columns and handler is reraise_exception
+        takes_columns = decoder.takes_columns and handler is reraise_exception
         stage = Stage(
             filters.map(decoder, handler=handler),
-            decoder.on_columns if on_columns else None,
+            decoder.on_columns if takes_columns else None,
             draws=decoder.draws,
             expands=decoder.expands(entries.fields),
             decoder=decoder,
@@ -272,7 +272,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> stream = stream.map(lambda sample: sample | {"letters": len(sample["txt"])})
         """
-        return self._then(filters.map(f, handler=handler))
+        return self._with_sample_stage(filters.map(f, handler=handler))
 
     def map_dict(self, handler: ErrorHandler = reraise_exception, **functions: Any) -> Self:
         """Apply a function to each of some fields.
@@ -288,7 +288,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> stream = stream.map_dict(txt=str.upper)
         """
-        return self._then(filters.map_dict(handler=handler, **functions))
+        return self._with_sample_stage(filters.map_dict(handler=handler, **functions))
 
     def select(self, predicate: Callable[[Any], Any]) -> Self:
         """Keep only some samples, which shortens their batches.
@@ -305,7 +305,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> stream = stream.select(lambda sample: "red" in sample["txt"])
         """
-        return self._then(filters.select(predicate))
+        return self._with_sample_stage(filters.select(predicate))
 
     def rename(self, **names: Any) -> Self:
         """Rename fields.
@@ -320,7 +320,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> stream = stream.rename(label="cls")
         """
-        return self._regrouped(filters.rename, **names)
+        return self._with_regrouping(filters.rename, **names)
 
     def to_tuple(self, *names: str, **options: Any) -> Self:
         """Turn each sample into a tuple, so that a batch is a tuple too.
@@ -336,7 +336,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> text, label = next(iter(stream.to_tuple("txt", "cls")))
         """
-        return self._regrouped(filters.to_tuple, *names, **options)
+        return self._with_regrouping(filters.to_tuple, *names, **options)
 
     def map_tuple(self, *functions: Any, handler: ErrorHandler = reraise_exception) -> Self:
         """Apply a function to each place of a sample that is a tuple.
@@ -352,7 +352,7 @@ class Stream(IterableDataset[Any]):
             >>> stream = shards.Stream("data/photos", fields=("txt", "cls")).decode()
             >>> stream = stream.to_tuple("txt", "cls").map_tuple(str.upper, None)
         """
-        return self._then(filters.map_tuple(*functions, handler=handler))
+        return self._with_sample_stage(filters.map_tuple(*functions, handler=handler))
 
     def compose(self, *stages: SampleStage) -> Self:
         """Add stages in webdataset's own form.
@@ -370,7 +370,7 @@ class Stream(IterableDataset[Any]):
         """
         stream = self
         for stage in stages:
-            stream = stream._then(stage)
+            stream = stream._with_sample_stage(stage)
         return stream
 
     def map_batch(self, fn: Callable[[Any], Any]) -> Self:
@@ -397,16 +397,19 @@ class Stream(IterableDataset[Any]):
         pipeline = self._work.pipeline
         return self._with(replace(pipeline, batch_functions=(*pipeline.batch_functions, fn)))
 
-    def _then(self, stage: SampleStage) -> Self:
+    def _with_sample_stage(self, stage: SampleStage) -> Self:
         return self._with(self._work.pipeline.then(Stage(checked(stage))))
 
-    def _regrouped(self, make: Callable[..., SampleStage], /, *names: str, **options: Any) -> Self:
-        """Add a stage that only moves values about, and so can move whole columns."""
-        on_columns = bind(regroup, make(*names, **options | {"handler": reraise_exception}))
-        stage = Stage(make(*names, **options), on_columns, draws=False)
+    def _with_regrouping(
+        self, make_stage: Callable[..., SampleStage], /, *names: str, **options: Any
+    ) -> Self:
+        """Add a stage that only renames or reorders values, and so can work on whole columns."""
+        on_columns = bind(regroup, make_stage(*names, **options | {"handler": reraise_exception}))
+        stage = Stage(make_stage(*names, **options), on_columns, draws=False)
         return self._with(self._work.pipeline.then(stage))
 
     def _with(self, pipeline: Pipeline) -> Self:
+        """Return a copy of this stream that has another pipeline."""
         if pipeline.stages and self._work.gatherer.pack is not None:
             raise OptionError(
                 "A packed stream gives whole batches, already decoded. Change them with map_batch, "
@@ -419,19 +422,24 @@ class Stream(IterableDataset[Any]):
         return stream
 
     def _once_over(self, view: View) -> Self:
-        """The same stages and batches, for each sample of another view once, on this rank alone."""
+        """Return a stream with the same stages that reads all of `view` once, on one rank."""
         stream = copy.copy(self)
-        stream._schedule = schedule = self._schedule.once_over(view)
+        stream._schedule = schedule = self._schedule.for_one_pass(view)
         stream._given_rank, stream._last_start, stream._epochs = (0, 1), None, EpochCounter()
         stream._work = replace(self._work, gatherer=schedule.gatherer, pad=False, tracks=True)
         return stream
 
     def _rank(self) -> tuple[int, int]:
-        spawned = get_worker_info() is not None and self._unpickled_by == os.getpid()
-        return self._given_rank or (self._parents_rank if spawned else None) or ranks.look_up()
+        """Return this process's rank and the number of ranks."""
+        is_spawned_worker = get_worker_info() is not None and self._unpickling_pid == os.getpid()
+        return (
+            self._given_rank
+            or (self._rank_of_parent if is_spawned_worker else None)
+            or ranks.look_up()
+        )
 
     def _place(self) -> tuple[Layout, int]:
-        """The job's layout, and this rank's number."""
+        """Return the job's layout, and this rank's number."""
         rank, count = self._rank()
         return self._schedule.layout(count), rank
 
@@ -441,7 +449,10 @@ class Stream(IterableDataset[Any]):
         yield from self._work.job(portions, layout).steps(np.empty)
 
     def _start(self, layout: Layout, epoch: int) -> Position:
-        """Where an epoch starts. With buckets, that takes planning the passes since the last."""
+        """Return the position at which an epoch starts.
+
+        The last result is kept, since with buckets every epoch in between must be planned.
+        """
         planner, (known_layout, start) = self._schedule.planner, self._last_start or (None, None)
         if start is None or known_layout != layout:
             start = planner.origin()
@@ -451,7 +462,8 @@ class Stream(IterableDataset[Any]):
         return start
 
 
-def _logged(steps: Steps) -> Sequence[Any]:
+def _unpack_batches(steps: Steps) -> Sequence[Any]:
+    """Log the samples that some steps have skipped, and return their batches."""
     log_skipped(steps.skipped)
     return steps.batches
 

@@ -50,17 +50,17 @@ def export(
     dataset = Dataset(url, version=version, data=data, storage_options=storage_options)
     found = dataset._view.stores[0].manifest
     if not os.fspath(out).lower().endswith(".parquet"):
-        return Export(path, "files", len(dataset), _to_folder(dataset, path, overwrite))
+        return Export(path, "files", len(dataset), _write_folder(dataset, path, overwrite))
     if rows.METADATA in found.metadata:
-        tables = _restored(dataset, found.metadata[rows.METADATA])
+        tables = _restore_tables(dataset, found.metadata[rows.METADATA])
     else:
-        tables = _as_stored(dataset, found.fields.get("cls", 0))
-    _to_parquet(tables, path, overwrite)
+        tables = _tables_as_stored(dataset, found.fields.get("cls", 0))
+    _write_parquet(tables, path, overwrite)
     return Export(path, "parquet", len(dataset), [])
 
 
-def _groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
-    """The samples of each row group, and the row at which it starts. There is at least one."""
+def _sample_groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
+    """Yield the first row and the samples of each row group. There is at least one."""
     group: list[Sample] = []
     start = size = 0
     for sample in dataset:
@@ -72,8 +72,8 @@ def _groups(dataset: Dataset) -> Iterator[tuple[int, list[Sample]]]:
     yield start, group
 
 
-def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.Table]:
-    """The table that a dataset came from, and then the columns and fields it has gained since."""
+def _restore_tables(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.Table]:
+    """Yield the table that a dataset came from, with the columns and fields it has gained since."""
     (store,) = dataset._view.stores
     derived = {"key", *description.get("index", ()), *media.column_types(dataset.fields)}
     derived.update(excerpt.COLUMNS if store.names.has_segments else ())
@@ -91,22 +91,24 @@ def _restored(dataset: Dataset, description: Mapping[str, Any]) -> Iterator[pa.T
     edited = [name for name in edited if not rows.is_length(name, copies[name])]
     joined = [name for name in dataset.columns if name not in derived or name in edited]
     columns = {name: dataset.index(name)[name] for name in joined}
-    gained = rows.fields_beyond(dataset.fields, description)
-    for start, table in _tables(dataset, description, gained):
+    added_fields = rows.fields_beyond(dataset.fields, description)
+    for start, table in _source_tables(dataset, description, added_fields):
         for name, column in columns.items():
             values = column.slice(start, len(table))
             if name in edited:
                 place = table.column_names.index(copies[name])
                 table = table.set_column(place, copies[name], values)
             else:
-                table = table.append_column(_free(name, "index_", table.column_names), values)
+                table = table.append_column(
+                    _unused_name(name, "index_", table.column_names), values
+                )
         yield table
 
 
-def _tables(
+def _source_tables(
     dataset: Dataset, description: Mapping[str, Any], fields: list[str]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """The rows of each row group with some more fields, and the row at which it starts."""
+    """Yield each row group's first row, and its source's rows with `fields` as more columns."""
     (store,) = dataset._view.stores
     if store.layout is not None and len(dataset) and not fields:
         sizes = store.blocks["raw_size"]
@@ -114,24 +116,24 @@ def _tables(
             blocks = [store.table(n, None, None, None) for n in range(run.start, run.stop)]
             yield int(store.first_rows[run.start]), store.layout.as_given(pa.concat_tables(blocks))
         return
-    for start, group in _groups(dataset):
+    for start, group in _sample_groups(dataset):
         table = rows.restore(group, description)
         for field in fields:
             values = pa.array([sample.get(field) for sample in group], pa.binary())
-            table = table.append_column(_free(field, "field_", table.column_names), values)
+            table = table.append_column(_unused_name(field, "field_", table.column_names), values)
         yield start, table
 
 
-def _as_stored(dataset: Dataset, labelled: int) -> Iterator[pa.Table]:
-    """The key, each field's bytes, and the index's columns."""
+def _tables_as_stored(dataset: Dataset, labelled: int) -> Iterator[pa.Table]:
+    """Yield tables with the key, each field's bytes, and the index's columns."""
     columns = dataset.index()
     fields = dataset.fields
     if labelled <= len(columns) - columns["cls"].null_count:  # The index has them all, as numbers.
         fields = [field for field in fields if field != "cls"]
     names: list[str] = []
     for field in fields:
-        names.append(_free(field, "field_", [*columns.column_names, *names]))
-    for start, group in _groups(dataset):
+        names.append(_unused_name(field, "field_", [*columns.column_names, *names]))
+    for start, group in _sample_groups(dataset):
         table = columns.slice(start, len(group))
         for place, (field, name) in enumerate(zip(fields, names, strict=True), 1):
             values = pa.array([sample.get(field) for sample in group], pa.binary())
@@ -139,13 +141,13 @@ def _as_stored(dataset: Dataset, labelled: int) -> Iterator[pa.Table]:
         yield table
 
 
-def _free(name: str, prefix: str, taken: list[str]) -> str:
+def _unused_name(name: str, prefix: str, taken: list[str]) -> str:
     while name in taken:
         name = prefix + name
     return name
 
 
-def _to_parquet(tables: Iterator[pa.Table], path: str, overwrite: bool) -> None:
+def _write_parquet(tables: Iterator[pa.Table], path: str, overwrite: bool) -> None:
     def check_free() -> None:
         if os.path.lexists(path) and not overwrite:
             raise ConflictError(f"{path} exists. Choose another name, or give --overwrite.")
@@ -153,7 +155,7 @@ def _to_parquet(tables: Iterator[pa.Table], path: str, overwrite: bool) -> None:
     check_free()
     draft = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
     try:
-        with _writing(path):
+        with _naming_write_errors(path):
             table = next(tables)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with pq.ParquetWriter(draft, table.schema, compression="zstd") as writer:
@@ -171,11 +173,11 @@ def _to_parquet(tables: Iterator[pa.Table], path: str, overwrite: bool) -> None:
             os.unlink(draft)
 
 
-def _to_folder(dataset: Dataset, path: str, overwrite: bool) -> list[str]:
+def _write_folder(dataset: Dataset, path: str, overwrite: bool) -> list[str]:
     names = FileNames()
     renamed, example = 0, ""
     with ExitStack() as stack:
-        with _writing(path):
+        with _naming_write_errors(path):
             os.makedirs(path, exist_ok=True)
             root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, root)
@@ -190,9 +192,12 @@ def _to_folder(dataset: Dataset, path: str, overwrite: bool) -> list[str]:
             sample = _as_files(key, stored)
             folders, files = names.of(key, list(sample))
             paths = ["/".join([*folders, file]) for file in files]
-            with _writing(os.path.join(path, paths[0])), _entered(root, folders, path) as folder:
+            with (
+                _naming_write_errors(os.path.join(path, paths[0])),
+                _open_folder(root, folders, path) as folder,
+            ):
                 for file, data in zip(files, sample.values(), strict=True):
-                    _write(folder, file, data, overwrite)
+                    _write_file(folder, file, data, overwrite)
             if paths != [f"{key}.{field}" for field in sample]:
                 renamed += 1
                 example = example or f"{key!r:.80} is in {paths[0]!r:.120}"
@@ -201,7 +206,7 @@ def _to_folder(dataset: Dataset, path: str, overwrite: bool) -> list[str]:
 
 
 def _as_files(key: str, fields: Sample) -> dict[str, Iterable[bytes]]:
-    """Each field's bytes in pieces. A segment is cut out, and named after its new format."""
+    """Return each field's bytes in pieces. A segment is cut out, and named after its new format."""
     files: dict[str, Iterable[bytes]] = {}
     for field, value in fields.items():
         try:
@@ -214,7 +219,7 @@ def _as_files(key: str, fields: Sample) -> dict[str, Iterable[bytes]]:
 
 
 @contextmanager
-def _entered(root: int, folders: list[str], path: str) -> Iterator[int]:
+def _open_folder(root: int, folders: list[str], path: str) -> Iterator[int]:
     """Make and open a folder below `root`, a step at a time and never through a link."""
     with ExitStack() as stack:
         folder = root
@@ -232,7 +237,7 @@ def _entered(root: int, folders: list[str], path: str) -> Iterator[int]:
         yield folder
 
 
-def _write(folder: int, name: str, data: Iterable[bytes], overwrite: bool) -> None:
+def _write_file(folder: int, name: str, data: Iterable[bytes], overwrite: bool) -> None:
     if overwrite:  # Removed rather than written through, in case it is a link.
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=folder)
@@ -241,7 +246,7 @@ def _write(folder: int, name: str, data: Iterable[bytes], overwrite: bool) -> No
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[None]:
+def _naming_write_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

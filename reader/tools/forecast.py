@@ -64,40 +64,42 @@ class Occurrence(NamedTuple):
 
 
 def forecast(schedule: Schedule, layout: Layout, epoch: int, padded_by: Sequence[str]) -> Forecast:
-    """Run the plan of every rank. A batch is taken as padded along the columns `padded_by`."""
+    """Run every rank's plan for an epoch. Batches count as padded along the columns `padded_by`."""
     planner, catalog = schedule.planner, schedule.gatherer.catalog
     start = planner.settled(schedule.start_of(layout, epoch), layout)
     steps, view = planner.remaining(start, layout), schedule.gatherer.rows.view
     packed = schedule.gatherer.pack is not None
-    extents = [] if packed else _complete(view, padded_by)
-    classes = [] if packed else _complete(view, ["cls"])
+    extents = [] if packed else _complete_columns(view, padded_by)
+    classes = [] if packed else _complete_columns(view, ["cls"])
     classes = [narrow(np.unique(each, return_inverse=True)[1]) for each in classes]
     sizes, costs = np.zeros((layout.ranks, steps), np.int64), np.zeros((layout.ranks, steps))
     labels, reads, data = [], [], 0.0
     for rank in range(layout.ranks):
-        held: np.ndarray = np.zeros(0, np.int64)
-        own = [held]
+        in_memory: np.ndarray = np.zeros(0, np.int64)
+        fetched = [in_memory]
         for first, portion in _portions(schedule, start, layout, rank):
             rows, span = portion.ids % catalog.rows, slice(first, first + len(portion.sizes))
             sizes[rank, span] = costs[rank, span] = portion.sizes
             if extents and len(rows):
-                busy = np.flatnonzero(portion.sizes)
-                starts = edges_of(portion.sizes)[busy]
-                costs[rank, busy + first] *= volume(
+                with_samples = np.flatnonzero(portion.sizes)
+                starts = edges_of(portion.sizes)[with_samples]
+                costs[rank, with_samples + first] *= volume(
                     [np.maximum.reduceat(e[rows], starts) for e in extents]
                 )
                 data += volume([extent[rows] for extent in extents]).sum()
             labels += [each[rows] for each in classes]
             needed = np.unique(catalog.first_ids(portion.ids))
-            own.append(np.setdiff1d(needed, held))
-            held = np.intersect1d(np.union1d(held, needed), portion.kept)
-        reads.append(np.concatenate(own))
+            fetched.append(np.setdiff1d(needed, in_memory))
+            in_memory = np.intersect1d(np.union1d(in_memory, needed), portion.kept)
+        reads.append(np.concatenate(fetched))
     filled, loads = (
         sizes[sizes > 0] if sizes.any() else sizes.sum(keepdims=True),
         costs[:, costs.any(axis=0)],
     )
     stored = _block_bytes(schedule)
-    mixing = _mixing(np.concatenate(labels), sizes) if labels and sizes.any() else [None] * 4
+    mixing = (
+        _mixing_figures(np.concatenate(labels), sizes) if labels and sizes.any() else [None] * 4
+    )
     return Forecast(
         steps=steps,
         samples=int(sizes.sum()),
@@ -107,8 +109,8 @@ def forecast(schedule: Schedule, layout: Layout, epoch: int, padded_by: Sequence
         balance=float((loads.mean(axis=0) / loads.max(axis=0)).mean()) if loads.size else 1.0,
         window=layout.window,
         lanes=sum(start.lanes) or None,
-        bytes_by_rank=[int(stored.read[catalog.blocks_of(own)].sum()) for own in reads],
-        stored_bytes=int(stored.own[catalog.blocks_of(np.unique(np.concatenate(reads)))].sum()),
+        bytes_by_rank=[int(stored.read[catalog.blocks_of(fetched)].sum()) for fetched in reads],
+        stored_bytes=int(stored.share[catalog.blocks_of(np.unique(np.concatenate(reads)))].sum()),
         classes_per_batch=mixing[0],
         classes_per_shuffled_batch=mixing[1],
         batch_stray=mixing[2],
@@ -117,7 +119,7 @@ def forecast(schedule: Schedule, layout: Layout, epoch: int, padded_by: Sequence
 
 
 def packing_forecast(schedule: Schedule, steps: int) -> list[PackingForecast]:
-    """What each source gives in a packed stream's epoch of some steps."""
+    """Work out what each source gives in a packed stream's epoch of some steps."""
     sequences, pack = schedule.selection.sequences, schedule.gatherer.pack
     assert sequences is not None and pack is not None
     shares = schedule.planner.schedule[0].shares
@@ -142,7 +144,7 @@ def packing_forecast(schedule: Schedule, steps: int) -> list[PackingForecast]:
 
 
 def occurrences(schedule: Schedule, layout: Layout, epoch: int, key: str) -> list[Occurrence]:
-    """Every place in an epoch at which the sample with a key comes, or a piece of it."""
+    """Find every place in an epoch at which the sample with a key comes, or a piece of it."""
     view, sequences = schedule.gatherer.rows.view, schedule.selection.sequences
     rows = np.flatnonzero(pc.equal(view.columns(["key"])["key"], key).to_numpy())
     if not len(rows):
@@ -156,7 +158,7 @@ def occurrences(schedule: Schedule, layout: Layout, epoch: int, key: str) -> lis
             else:
                 hits = np.flatnonzero(is_among(catalog.blocks_of(portion.ids), near))
                 documents = sequences.documents_of(portion.ids[hits])
-                hits = hits[np.array([is_among(own, rows).any() for own in documents], bool)]
+                hits = hits[np.array([is_among(each, rows).any() for each in documents], bool)]
             edges = edges_of(portion.sizes)
             for hit, step in zip(hits.tolist(), edges.searchsorted(hits, "right") - 1, strict=True):
                 found.append(Occurrence(first + int(step), rank, hit - edges.item(step)))
@@ -166,7 +168,7 @@ def occurrences(schedule: Schedule, layout: Layout, epoch: int, key: str) -> lis
 def _portions(
     schedule: Schedule, start: Position, layout: Layout, rank: int
 ) -> Iterator[tuple[int, Portion]]:
-    """A rank's portions, each with its first step."""
+    """Yield a rank's portions, each with its first step."""
     first = 0
     for portion in schedule.planner.portions(start, layout, Seat(rank)):
         yield first, portion
@@ -177,26 +179,28 @@ class _BlockBytes(NamedTuple):
     """For each of the catalog's blocks: what reading it fetches, and its part of the data."""
 
     read: Ints
-    own: np.ndarray
+    share: np.ndarray
 
 
 def _block_bytes(schedule: Schedule) -> _BlockBytes:
     rows, sequences = schedule.gatherer.rows, schedule.selection.sequences
     blocks = rows.stored_blocks(np.arange(len(rows.catalog.sample_bytes)))
     read = np.concatenate([store.blocks["size"] for store in rows.view.stores])[blocks]
-    own = read / np.bincount(blocks)[blocks]  # Weights and scattered views visit a block again.
+    share = read / np.bincount(blocks)[blocks]  # Weights and scattered views visit a block again.
     if rows.view.segments is not None:  # Of a long recording, only its segments are fetched.
         parts = np.diff(rows.catalog.starts) * rows.catalog.sample_bytes.astype(np.int64)
-        read, own = (np.where(rows.has_references(), parts, each) for each in (read, own))
+        read, share = (np.where(rows.has_references(), parts, each) for each in (read, share))
     if sequences is None:
-        return _BlockBytes(read, own)
+        return _BlockBytes(read, share)
     firsts, stops = sequences.stored_spans()
-    before, shares = edges_of(read), np.append(0, own.cumsum())
-    return _BlockBytes(before[stops] - before[firsts], np.diff(shares[firsts], append=shares[-1]))
+    before, shares_before = edges_of(read), np.append(0, share.cumsum())
+    return _BlockBytes(
+        before[stops] - before[firsts], np.diff(shares_before[firsts], append=shares_before[-1])
+    )
 
 
-def _complete(view: View, names: Sequence[str]) -> list[np.ndarray]:
-    """Some columns, or none unless every sample has them all."""
+def _complete_columns(view: View, names: Sequence[str]) -> list[np.ndarray]:
+    """Read some columns, or none unless every sample has them all."""
     tabled = [name for store in view.stores for name in store.names.tabled]
     absent = set(index.SAMPLE_SCHEMA.names).difference(view.column_names, tabled)
     if absent.union(*(store.unmeasured for store in view.stores)).intersection(names):
@@ -207,26 +211,29 @@ def _complete(view: View, names: Sequence[str]) -> list[np.ndarray]:
     return [narrow(column.to_numpy()) for column in columns]
 
 
-def _mixing(labels: np.ndarray, sizes: Ints) -> list[float | None]:
-    """The last four figures of a Forecast. The labels come rank after rank, as `sizes` has them."""
+def _mixing_figures(labels: np.ndarray, sizes: Ints) -> list[float | None]:
+    """Return a Forecast's last four figures. The labels come rank after rank, as in `sizes`."""
     batches = np.repeat(np.arange(sizes.size), sizes.ravel())
     shuffled = np.random.default_rng(0).permutation(labels)
     counts = [
-        len(_cells(each, batches)[0]) / np.count_nonzero(sizes) for each in (labels, shuffled)
+        len(_count_pairs(each, batches)[0]) / np.count_nonzero(sizes) for each in (labels, shuffled)
     ]
     return [*counts, _stray(labels, batches), _stray(labels, batches % sizes.shape[1])]
 
 
-def _cells(labels: np.ndarray, groups: Ints) -> tuple[Ints, Ints, Ints]:
-    """The group and the label of each pair that occurs, and how often it does."""
+def _count_pairs(labels: np.ndarray, groups: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return the group and the label of each pair that occurs, and how often it does."""
     kinds = int(labels.max()) + 1
     cells, counts = np.unique(groups * kinds + labels.astype(np.int64), return_counts=True)
     return cells // kinds, cells % kinds, counts
 
 
 def _stray(labels: np.ndarray, groups: Ints) -> float | None:
-    """The root of Pearson's chi-squared for groups by labels, over its mean in a full shuffle."""
-    (owners, kinds, counts), total = _cells(labels, groups), len(labels)
+    """Measure how far the labels' shares in some groups stray from those overall.
+
+    This is the root of Pearson's chi-squared, over its mean in a full shuffle.
+    """
+    (owners, kinds, counts), total = _count_pairs(labels, groups), len(labels)
     sizes, frequencies = np.bincount(groups), np.bincount(labels.astype(np.int64))
     freedom = int(np.count_nonzero(sizes) - 1) * int(np.count_nonzero(frequencies) - 1)
     if not freedom:

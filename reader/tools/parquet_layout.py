@@ -26,7 +26,7 @@ class ParquetLayout:
 
 
 def layout_of(view: View, found: Forecast, shuffled: bool) -> ParquetLayout | None:
-    """None for a view without such files."""
+    """Judge the Parquet files in a view by its forecast. None if it has no such files."""
     stores = [
         s for s in dict.fromkeys(view.stores) if isinstance(s, ParquetStore) and len(s.blocks)
     ]
@@ -36,14 +36,14 @@ def layout_of(view: View, found: Forecast, shuffled: bool) -> ParquetLayout | No
     block_bytes = sum(int(store.blocks["raw_size"].sum()) for store in stores) // blocks
     chunks = sum(len(store.files.extents) for store in stores)
     chunk_bytes = sum(int(store.files.extents["size"].sum()) for store in stores) // chunks
-    held = found.lanes or found.window // block_bytes
+    shuffled_together = found.lanes or found.window // block_bytes
     return ParquetLayout(
         blocks=blocks,
         block_bytes=block_bytes,
         chunk_bytes=chunk_bytes,
         poor_shuffle=shuffled
         and block_bytes > _LARGE_BLOCK_BYTES
-        and held < min(_FEW_LANES, blocks),
+        and shuffled_together < min(_FEW_LANES, blocks),
         shared_blocks=sum(found.bytes_by_rank) > _WASTEFUL_SHARE * found.stored_bytes,
         small_requests=chunk_bytes < _SMALL_CHUNK_BYTES and chunks > _FEW_CHUNKS,
     )

@@ -36,14 +36,16 @@ from ..order.arrays import edges_of, run_edges, slices
 
 
 class Verdict(NamedTuple):
-    samples: int  # That were read and found sound.
-    damage: list[str]
+    """What a check of a whole dataset has found."""
+
+    samples: int  # How many were read and found intact.
+    damage: list[str]  # A message for each fault.
 
 
 def verify(store: Store, *, decode: bool) -> Verdict:
     """Read everything once, going on after each fault. Pickles are never decoded."""
     found = store.manifest
-    damage, sound = [], np.ones(found.samples, bool)
+    damage, intact = [], np.ones(found.samples, bool)
     if found.content_id != manifest.content_id(found.shards, found.parts):
         damage.append(f"{store.storage.url(manifest.NAME)}: its content id is not its shards'.")
     damage += _faults_of_copy(store)
@@ -68,25 +70,34 @@ def verify(store: Store, *, decode: bool) -> Verdict:
             except (CorruptError, NotFoundError) as error:
                 damage.append(str(error))
                 rows = None
-            own = slice(starts[span.start], starts[span.stop])
+            part_rows = slice(starts[span.start], starts[span.stop])
             for field, reader in readers.items():
-                present = None if field is None else store.layers[field].present[own]
+                present = None if field is None else store.layers[field].present[part_rows]
                 if rows is not None and field is not None:
                     rows = rows.select(["key"])  # The other columns describe the samples' own.
                 numbers = np.flatnonzero(reader.table["samples"][span]) + span.start
                 shards = [numbers[run] for run in slices(run_edges(reader.table["shard"][numbers]))]
                 layout = store.layout if field is None else None
                 check = _Check(
-                    reader, layout, rows, starts - own.start, present, sound[own], decode
+                    reader,
+                    layout,
+                    rows,
+                    starts - part_rows.start,
+                    present,
+                    intact[part_rows],
+                    decode,
                 )
                 for each, faults in zip(shards, pool.map(check.shard, shards), strict=True):
                     damage += faults
                     bar.update(row, advance=len(each), refresh=True)
-    return Verdict(int(sound.sum()), list(dict.fromkeys(damage)))
+    return Verdict(int(intact.sum()), list(dict.fromkeys(damage)))
 
 
 def _faults_of_copy(store: Store) -> list[str]:
-    """The version's own file is what a lost manifest is restored from. It may be absent."""
+    """Compare the manifest with its version's copy, from which a lost one is restored.
+
+    The copy may be absent.
+    """
     try:
         copy = versions.read_copy(store.storage, store.version)
     except CorruptError as error:
@@ -107,16 +118,21 @@ class _Check(NamedTuple):
     rows: pa.Table | None  # The part's index, unless it is damaged.
     starts: np.ndarray  # The first row of each block, counted from the part's.
     present: np.ndarray | None  # Which rows have the computed field.
-    sound: np.ndarray  # A mark for each row, which is cleared when a fault is found.
+    intact: np.ndarray  # A mark for each row, which is cleared when a fault is found.
     decode: bool
 
     def shard(self, numbers: np.ndarray) -> list[str]:
-        """The faults of the shard that has these blocks."""
+        """Check the shard that has these blocks, and return its faults.
+
+        1. Check its files' sizes, its end marker, and its directory of recordings.
+        2. Read each block, and compare its samples with their rows of the index.
+        3. If all is well so far, compare its digest with the manifest's.
+        """
         reader, storage = self.reader, self.reader.storage
         last = blocks.Block(*reader.table[numbers[-1]].item())
         shard = reader.shards[last.shard]
         url, damage, digests = storage.url(shard.path), [], []
-        shelf, unsound = framing.plain_shelf(storage, shard), dict[object, str]()
+        shelf, recording_faults = framing.plain_shelf(storage, shard), dict[object, str]()
         try:
             damage += [
                 f"{storage.url(file.path)} has {size:,} bytes, but should have {file.size:,}."
@@ -132,37 +148,45 @@ class _Check(NamedTuple):
                 shelf.check_directory()
         except (NotFoundError, CorruptError) as error:
             for number in numbers.tolist():
-                self.sound[self._rows_of(number)] = False
+                self.intact[self._rows_of(number)] = False
             return [*damage, str(error)]
         samples_in = partial(blocks.samples, foreign=reader.foreign)
         parse = samples_in if self.layout is None else self.layout.decode
         for number in numbers.tolist():
-            own = self._rows_of(number)
+            block_rows = self._rows_of(number)
             try:
                 raw, samples = reader.read(number, parse)
                 if shard.recordings:
                     samples = [shelf.resolved(sample) for sample in samples]
             except CorruptError as error:
                 damage.append(str(error))
-                self.sound[own] = False
+                self.intact[block_rows] = False
                 continue
             digests.append(manifest.digest(raw))
             if self.layout is not None:
-                keys = None if self.rows is None else self.rows["key"][own[0] : own[-1] + 1]
+                keys = (
+                    None
+                    if self.rows is None
+                    else self.rows["key"][block_rows[0] : block_rows[-1] + 1]
+                )
                 if keys is not None and not keys.equals(self.layout.keys(samples)):
                     damage.append(f"{url}: the index has other keys than block {number:,} has.")
-                    self.sound[own] = False
+                    self.intact[block_rows] = False
                 continue
-            indexed: list[dict[str, object]] = [{}] * len(own)
+            indexed: list[dict[str, object]] = [{}] * len(block_rows)
             if self.rows is not None:
-                indexed = self.rows[own[0] : own[-1] + 1].take(own - own[0]).to_pylist()
-            for row, sample, values in zip(own, samples, indexed, strict=True):
-                if faults := _of_recordings(sample, unsound, self.decode):
+                indexed = (
+                    self.rows[block_rows[0] : block_rows[-1] + 1]
+                    .take(block_rows - block_rows[0])
+                    .to_pylist()
+                )
+            for row, sample, values in zip(block_rows, samples, indexed, strict=True):
+                if faults := _faults_of_recordings(sample, recording_faults, self.decode):
                     damage += faults
-                    self.sound[row] = False
+                    self.intact[row] = False
                 for fault in faults_of_sample(sample, values, self.decode):
                     damage.append(f"{url}: sample {sample['__key__']!r}: {fault}.")
-                    self.sound[row] = False
+                    self.intact[row] = False
         patched = shard.patches is not None
         found = (
             blocks.patched_digest(reader.table[numbers]) if patched else manifest.combine(digests)
@@ -184,8 +208,8 @@ def _is_end_marker(stored: bytes, compression: str) -> bool:
         return False
 
 
-def _of_recordings(sample: Sample, known: dict[object, str], decode: bool) -> list[str]:
-    """The faults of the recordings that a sample refers to. `known` keeps each one's, or ""."""
+def _faults_of_recordings(sample: Sample, known: dict[object, str], decode: bool) -> list[str]:
+    """Check the recordings that a sample refers to. `known` keeps each one's fault, or ""."""
     found = [value.recording for value in sample.values() if isinstance(value, Excerpt)]
     for recording in (each for each in found if each.identity not in known):
         assert isinstance(recording, framing.StoredRecording)
@@ -204,7 +228,7 @@ def _of_recordings(sample: Sample, known: dict[object, str], decode: bool) -> li
 
 
 def faults_of_sample(sample: Sample, row: dict[str, object], decode: bool) -> Iterator[str]:
-    """How a sample differs from its row of the index, if one is given, or fails to decode."""
+    """Yield how a sample differs from its row of the index, if given, or fails to decode."""
     if row and row["key"] != sample["__key__"]:
         yield f"the index has the key {row['key']!r} in its place"
     main = media.IMAGE.main_field(sample)

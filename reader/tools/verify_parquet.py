@@ -16,7 +16,7 @@ from .verify import Verdict, faults_of_sample
 
 def verify(files: ParquetFiles, *, decode: bool) -> Verdict:
     """Read every column of every row group once, going on after each fault."""
-    damage, sound = [], 0
+    damage, intact = [], 0
     for file in manifest.index_files(files.manifest):
         try:
             index.read_file(files.home, file, [])
@@ -31,10 +31,10 @@ def verify(files: ParquetFiles, *, decode: bool) -> Verdict:
         row = bar.add_task("row groups", total=len(runs))
         for faults in pool.map(partial(_faults_of_size, files), files.manifest.shards):
             damage += faults
-        for samples, faults in pool.map(partial(_check, files, decode), runs):
-            sound, damage = sound + samples, damage + faults
+        for samples, faults in pool.map(partial(_check_row_groups, files, decode), runs):
+            intact, damage = intact + samples, damage + faults
             bar.update(row, advance=1, refresh=True)
-    return Verdict(sound, list(dict.fromkeys(damage)))
+    return Verdict(intact, list(dict.fromkeys(damage)))
 
 
 def _faults_of_size(files: ParquetFiles, shard: manifest.Shard) -> list[str]:
@@ -46,19 +46,19 @@ def _faults_of_size(files: ParquetFiles, shard: manifest.Shard) -> list[str]:
     return [fault] * (size != shard.size)
 
 
-def _check(files: ParquetFiles, decode: bool, run: slice) -> Verdict:
+def _check_row_groups(files: ParquetFiles, decode: bool, run: slice) -> Verdict:
     url = files.storage.url(files.manifest.shards[files.blocks["shard"][run.start]].path)
     maker = SampleMaker.of(files.layout, files.stored.fields, files.stored.fields)
-    sound, damage = 0, []
+    intact, damage = 0, []
     try:
         for table in files.tables(run, dict.fromkeys(files.layout.block_schema.names), files.fetch):
-            sound += len(table)
+            intact += len(table)
             with files.naming(run):
                 samples = maker.samples(table) if decode or maker.has_files else []
             for sample in map(with_numbered_files, samples):
                 faults = list(faults_of_sample(sample, {}, decode))
                 damage += [f"{url}: sample {sample['__key__']!r}: {fault}." for fault in faults]
-                sound -= bool(faults)
+                intact -= bool(faults)
     except (CorruptError, NotFoundError, SourceError) as error:
         return Verdict(0, [str(error)])
-    return Verdict(sound, damage)
+    return Verdict(intact, damage)

@@ -18,7 +18,7 @@ from ..stream.stream import Stream
 
 
 class Inputs(dict[str, Any]):
-    """A batch for `model(**inputs)`. The Trainer reads ahead, so each says what it holds."""
+    """A batch for `model(**inputs)`. It carries its own counts, since the Trainer reads ahead."""
 
     samples: int  # Without repeats, and so 0 if it only pads.
     is_packed: bool
@@ -67,7 +67,7 @@ class TrainerBatches:
 def collated_by(
     stream: Stream, collator: Callable[[list[Any]], Any], batch_size: int, drop_last: bool
 ) -> Stream:
-    """The stream with a Trainer's collator, and with its batch size if the stream has none."""
+    """Give a stream a Trainer's collator, and its batch size too if the stream has none."""
     other = stream._with(stream._work.pipeline)
     if not stream._work.batched:
         other._schedule = schedule = copy.copy(stream._schedule)

@@ -67,7 +67,7 @@ def restore(loader: Loader, checkpoint: str, may_start_anew: bool) -> int:
 
 
 def totals(loader: Loader, args: Any, steps_taken: int) -> tuple[int, int]:
-    """The epochs and the optimiser steps of the whole run, from the loader's place on."""
+    """Count the whole run's epochs and optimiser steps, given the loader's position."""
     now, usual = loader._steps_now_and_usually()
     accumulation = args.gradient_accumulation_steps
     in_this_epoch = math.ceil((now - loader._position().step) / accumulation)

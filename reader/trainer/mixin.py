@@ -42,10 +42,10 @@ class TrainerMixin(_Trainer):
 
     compute_loss: Any
     eval_dataset: Any
-    _checkpoint: str | None = None  # From which `train` is resuming.
-    _steps_taken = 0  # By that checkpoint.
-    _loss_comes_next = False  # In the gathers of an evaluation step.
-    _keeps_documents_apart = False  # Whether the model has been tried.
+    _checkpoint: str | None = None  # The folder from which `train` is resuming.
+    _steps_taken = 0  # The optimiser steps before that checkpoint.
+    _loss_comes_next = False  # Whether an evaluation step's next gather is that of its loss.
+    _keeps_documents_apart = False  # Whether the model has passed `separation.check`.
 
     def __init__(self, *args: Any, **options: Any) -> None:
         if (kind := trl_trainers.kind_of(self)) is None:
@@ -74,7 +74,7 @@ class TrainerMixin(_Trainer):
             self._checkpoint = _resolved(resume_from_checkpoint, self.args.output_dir)
             handler, ours = self.callback_handler, checkpoints.ShardsPosition()
             others = [each for each in handler.callbacks if type(each) is not type(ours)]
-            # The others read the epoch that it sets, and may move the position that it saves.
+            # Ours runs first to set the epoch, and last to save a position that others have moved.
             handler.callbacks = [ours, *others, ours]
         try:
             return super().train(resume_from_checkpoint, *args, **options)
@@ -86,11 +86,11 @@ class TrainerMixin(_Trainer):
         listed = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         if not (trl_trainers.kind_of(self) and listed and all(map(trl_trainers.is_ours, listed))):
             return super().evaluate(eval_dataset, *args, **options)
-        own, self.eval_dataset = self.eval_dataset, eval_dataset
+        original, self.eval_dataset = self.eval_dataset, eval_dataset
         try:
             return super().evaluate(None, *args, **options)
         finally:
-            self.eval_dataset = own
+            self.eval_dataset = original
 
     def get_train_dataloader(self) -> Any:
         """Give the batches of `train_dataset`."""
@@ -139,12 +139,12 @@ class TrainerMixin(_Trainer):
         """Take a step in which a batch that only pads has no loss, whatever computes it."""
         if not isinstance(inputs, Inputs):
             return super().training_step(model, inputs, *args, **options)
-        # It has read ahead, and `gather_for_metrics` asks it about the present batch.
+        # The Loader has read ahead, but `gather_for_metrics` needs the present batch's count.
         self.callback_handler.train_dataloader.loader._samples_in_batch = inputs.samples
         with self._step_on(model, inputs):
             if inputs.samples:
                 return super().training_step(model, inputs, *args, **options)
-            compute_loss = self.compute_loss  # A subclass's own comes before any of this class.
+            compute_loss = self.compute_loss  # An override here would lose to a subclass's own.
             self.compute_loss = lambda *given, **named: nothing_of(compute_loss(*given, **named))
             try:
                 return super().training_step(model, inputs, *args, **options)
@@ -173,7 +173,7 @@ class TrainerMixin(_Trainer):
         return loss, logits, labels
 
     def _step_on(self, model: Any, inputs: Inputs) -> AbstractContextManager[None]:
-        """Try the model before its first packed batch, and give what a step must run in."""
+        """Check the model before its first packed batch, and return the context for a step."""
         if inputs.is_packed and not self._keeps_documents_apart:
             separation.check(model, inputs, self.accelerator.mixed_precision != "no")
             self._keeps_documents_apart = True
@@ -182,9 +182,8 @@ class TrainerMixin(_Trainer):
         return trl_trainers.gathering_any_sizes(self.accelerator, is_pad=not inputs.samples)
 
     def _gathered(self, values: Any) -> Any:
-        if (
-            self._loss_comes_next
-        ):  # The Trainer has repeated it for the batch size in its arguments.
+        if self._loss_comes_next:
+            # The Trainer has repeated the loss for the batch size in its arguments.
             loader = self.accelerator.gradient_state.active_dataloader
             values, self._loss_comes_next = values[:1].repeat(loader._samples_in_batch), False
             return self.accelerator.gather_for_metrics(values)
@@ -229,7 +228,7 @@ class TrainerMixin(_Trainer):
 
 
 def _resolved(checkpoint: Any, output_dir: str) -> str | None:
-    """The folder that `resume_from_checkpoint` stands for."""
+    """Return the folder that `resume_from_checkpoint` stands for."""
     from transformers import Trainer
     from transformers.trainer_utils import get_last_checkpoint
 

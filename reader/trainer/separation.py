@@ -22,11 +22,11 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any], is_mixed_precision: 
     go first, so that both rows have one shape, and nothing but rounding should tell them apart.
     """
     if not batch.keys() >= {"input_ids", "position_ids"} or batch.keys() & _OWN_SEPARATION:
-        return  # The user's map_batch has taken that upon itself.
+        return  # The user's map_batch has changed how documents are separated.
     weight = next(model.parameters())
-    known = batch["input_ids"].as_subclass(torch.Tensor).unique().to(weight.device)
+    vocabulary = batch["input_ids"].as_subclass(torch.Tensor).unique().to(weight.device)
     size = max(min(_TOKENS, batch["input_ids"].shape[-1] // 2), 1)
-    ids = known[torch.linspace(0, len(known) - 1, 2 * size).long()][None]
+    ids = vocabulary[torch.linspace(0, len(vocabulary) - 1, 2 * size).long()][None]
     first, second = (_logits(model, row, batch) for row in (ids, ids.roll(size, 1)))
     if first is None or second is None or first.shape[:2] != ids.shape:
         return

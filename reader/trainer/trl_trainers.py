@@ -66,7 +66,7 @@ class Kind:
                 )
 
     def stand_in(self, data: Any) -> Any:
-        """A tiny dataset in the place of each Stream, since TRL prepares what it is given."""
+        """Replace each Stream by a tiny dataset, since TRL prepares whatever it is given."""
         if isinstance(data, dict) and any(map(is_ours, data.values())):
             return {name: self.stand_in(each) for name, each in data.items()}
         if not is_ours(data):
@@ -87,7 +87,7 @@ def is_ours(data: Any) -> bool:
 
 
 def put_back(given: Any, prepared: Any) -> Any:
-    """The datasets that TRL has prepared, with the Streams in the places of their stand-ins."""
+    """Put the Streams back in the places of their stand-ins, among TRL's prepared datasets."""
     if isinstance(given, dict):
         return {name: put_back(each, prepared[name]) for name, each in given.items()}
     return given if is_ours(given) else prepared
@@ -101,7 +101,7 @@ def kind_of(trainer: Any) -> Kind | None:
 
 @contextmanager
 def gathering_any_sizes(accelerator: Any, is_pad: bool) -> Iterator[None]:
-    """TRL gathers its metrics as if all ranks' batches had one size, and none were padding."""
+    """Let TRL gather metrics from batches of any sizes, and leave out those that only pad."""
     from accelerate.utils import recursively_apply
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -136,7 +136,7 @@ def _document(sample: Mapping[str, Any]) -> Example:
 
 
 def _pair(sample: Mapping[str, Any]) -> Example:
-    """As in TRL, the prompt is what both sides share before either has a token in the loss."""
+    """Split a pair as TRL does: the prompt is what both sides share before the loss starts."""
     (chosen, first), (rejected, second) = (_arrays(sample, side) for side in tokens.SIDES)
     size = min(first.argmax(), second.argmax(), tokens.common_length(chosen, rejected))
     parts = {

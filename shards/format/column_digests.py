@@ -11,14 +11,16 @@ from shards.format import manifest, rows
 
 
 def digest_of(column: pa.ChunkedArray) -> str:
-    """Stored states hold such digests, so what this gives for some values can never change."""
+    """Hash a column's values. Stored states hold the result, so it can never change."""
     streams: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     for chunk in column.chunks:
-        _feed(chunk, "", streams)
+        _hash_array(chunk, "", streams)
     return manifest.combine(name + streams[name].hexdigest() for name in sorted(streams))
 
 
-def _feed(array: pa.Array, path: str, streams: dict[str, xxhash.xxh3_128]) -> None:
+def _hash_array(array: pa.Array, path: str, streams: dict[str, xxhash.xxh3_128]) -> None:
+    """Feed an array's validity, lengths and values each to a hash of its own, named by `path`."""
+
     def add(name: str, values: pa.Array) -> None:
         width = values.type.byte_width
         streams[path + name].update(
@@ -34,10 +36,10 @@ def _feed(array: pa.Array, path: str, streams: dict[str, xxhash.xxh3_128]) -> No
         array = pa.ListArray.from_arrays(array.offsets, array.values)
     if types.is_struct(array.type):
         for number, child in enumerate(array.flatten()):
-            _feed(child, f"{path}{number}/", streams)
+            _hash_array(child, f"{path}{number}/", streams)
     elif rows.is_list(array.type):
         add("lengths", pc.list_value_length(array).cast(pa.int64()))
-        _feed(array.flatten(), f"{path}item/", streams)
+        _hash_array(array.flatten(), f"{path}item/", streams)
     elif rows.is_text(array.type) or rows.is_bytes(array.type):
         array = array.cast(pa.large_binary())
         add("lengths", pc.binary_length(array))

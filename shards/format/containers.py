@@ -37,14 +37,14 @@ def reading(what: str) -> Iterator[None]:
 
 
 def opened(data: AnyBytes | IO[bytes]) -> Any:
-    """A PyAV container over these bytes, which can reach no other file and no URL."""
+    """Open these bytes with PyAV, so that it can reach no other file and no URL."""
     av = from_extra("av", "video")
     file = as_file(data) if isinstance(data, bytes | bytearray | memoryview | LazyBytes) else data
     return av.open(file, "r", options=dict(_OPTIONS), metadata_errors="replace")
 
 
 def moving_pictures(container: Any) -> list[Any]:
-    """The video streams of an open container. An album's cover is none."""
+    """Return the video streams of an open container, without any album cover."""
     cover = from_extra("av.stream", "video").Disposition.attached_pic
     return [stream for stream in container.streams.video if not stream.disposition & cover]
 
@@ -57,7 +57,7 @@ def demuxer_of(container: Any) -> str:
 def check_whole(data: AnyBytes) -> None:
     """Raise ValueError for a file that is not as long as its container says.
 
-    The decoders would give what is there without a word.
+    The decoders would silently give only what is there.
     """
     if not data:
         raise ValueError("the file is empty")
@@ -92,8 +92,8 @@ def check_ogg_pages(data: AnyBytes) -> None:
         at = following
 
 
-def hiding_sounds(data: AnyBytes) -> dict[int, bytes]:
-    """The bytes to change, by offset, for an MP4 file to show no sound tracks.
+def edits_to_hide_sound(data: AnyBytes) -> dict[int, bytes]:
+    """Return the bytes to change, by offset, so that an MP4 file shows no sound tracks.
 
     FFmpeg takes twice as long to list an hour's packets of sound as those of its pictures.
     """
@@ -101,22 +101,24 @@ def hiding_sounds(data: AnyBytes) -> dict[int, bytes]:
     start, end = next((box[1:] for box in top if box[0] == b"moov"), (0, 0))
     inner, changes = list(_boxes(data, start + 8, end)), {}
     for name, start, end in () if any(box[0] == b"mvex" for box in inner) else inner:
-        for own, first, last in _boxes(data, start + 8, end) if name == b"trak" else ():
-            handlers = _boxes(data, first + 8, last) if own == b"mdia" else ()
+        for inner_name, first, last in _boxes(data, start + 8, end) if name == b"trak" else ():
+            handlers = _boxes(data, first + 8, last) if inner_name == b"mdia" else ()
             if any(n == b"hdlr" and data[at + 16 : at + 20] == b"soun" for n, at, _ in handlers):
                 changes[start + 4] = b"free"
     return changes
 
 
 def ogg_checksum(page: bytes) -> bytes:
-    """The four bytes from the 22nd on that a page of an Ogg file should have."""
+    """Compute the checksum that a page of an Ogg file should have in its bytes 22 to 25."""
     # Ogg's CRC is zlib's with the bits in the other order, and with nothing inverted.
-    turned = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
-    return (zlib.crc32(turned, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
+    reversed_page = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    return (
+        (zlib.crc32(reversed_page, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
+    )
 
 
 def ogg_pages(data: AnyBytes) -> Iterator[tuple[int, int]]:
-    """The granule position at which each page of an Ogg file ends, and the offset of its end."""
+    """Yield the granule position and the offset at which each page of an Ogg file ends."""
     at = 0
     while data.startswith(b"OggS\0", at):
         granule, at = (
@@ -152,7 +154,7 @@ def _is_metadata(data: AnyBytes, at: int) -> bool:
 
 
 def _boxes_end(data: AnyBytes) -> int:
-    """The end of the last box with samples or their index. Cameras append data of their own."""
+    """Find the end of the last box with samples or their index. Cameras append other data."""
     ends = (
         end for name, _, end in _boxes(data, 0, len(data)) if name in (b"mdat", b"moov", b"moof")
     )
@@ -160,7 +162,7 @@ def _boxes_end(data: AnyBytes) -> int:
 
 
 def _boxes(data: AnyBytes, at: int, stop: int) -> Iterator[tuple[bytes, int, int]]:
-    """The name, the start and the end of each box of an MP4 file between two offsets."""
+    """Yield the name, the start and the end of each box of an MP4 file between two offsets."""
     while at + 8 <= stop:
         size, name = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
         if size == 1:

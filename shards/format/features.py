@@ -20,15 +20,15 @@ TEXT_NAMES = ("text", "sentence", "transcription", "transcript", "caption")
 
 
 def features_of(schema: pa.Schema) -> dict[str, dict[str, Any]]:
-    """What Hugging Face's `datasets` wrote about each column, if it wrote the file."""
+    """Return what Hugging Face's `datasets` wrote about each column, if it wrote the file."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         features = json.loads(schema.metadata[HUGGING_FACE])["info"]["features"]
-        return {name: about for name, about in features.items() if isinstance(about, dict)}
+        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
     return {}
 
 
 def text_column(columns: Collection[str]) -> str | None:
-    """The column that holds what is said in a recording, by its name."""
+    """Find the column that holds a recording's transcript, by its name."""
     folded = {column.strip().lower(): column for column in columns}
     return next((folded[name] for name in TEXT_NAMES if name in folded), None)
 

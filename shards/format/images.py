@@ -34,7 +34,7 @@ EXTENSIONS = {extension: name for name, extensions in FORMATS.items() for extens
 MAIN = "image"
 
 _ENDS_OF_NAMES = frozenset((MAIN, *EXTENSIONS))
-_JPEGS = ("JPEG", "MPO")  # What follows the first picture of an MPO are previews and other views.
+_JPEGS = ("JPEG", "MPO")  # After its first picture, an MPO has only previews and other views.
 _ORIENTATION_TAG = 0x0112
 _PAGE_KIND_TAG, _WIDTH_TAG = 254, 256
 _PREVIEW_OR_MASK = 0b101  # Among a TIFF's kinds of page.
@@ -100,7 +100,7 @@ def check_all(data: bytes) -> tuple[int, int]:
 
 
 def encode(extension: str, value: Any) -> bytes:
-    """A Pillow image, an array or a tensor as a file of this extension."""
+    """Encode a Pillow image, an array or a tensor as a file of this extension."""
     if isinstance(value, str):
         raise TypeError("give the file's bytes, not its name")
     if not isinstance(value, Image.Image):
@@ -122,12 +122,12 @@ def encode(extension: str, value: Any) -> bytes:
 
 
 def lossless(image: Image.Image) -> bytes:
-    """A Pillow image as a PNG, or as a TIFF if no PNG can hold its values."""
+    """Encode a Pillow image as a PNG, or as a TIFF if no PNG can hold its values."""
     return encode("tif" if image.mode in ("F", "I", "CMYK", "LAB", "YCbCr") else "png", image)
 
 
 def file_of(image: Any) -> bytes | None:
-    """The file that a Pillow image was opened from, if the image is still what the file holds."""
+    """Return the file that a Pillow image was opened from, unless the image has been changed."""
     is_decoded = not getattr(image, "tile", None)
     if image.format not in _JPEGS and (is_decoded or getattr(image, "is_animated", False)):
         return None  # Other formats lose nothing when they are encoded again.
@@ -137,7 +137,7 @@ def file_of(image: Any) -> bytes | None:
         else:
             image.fp.seek(0)
             data = image.fp.read()
-        first, again = (
+        current, stored = (
             (
                 each.size,
                 each.mode,
@@ -147,16 +147,16 @@ def file_of(image: Any) -> bytes | None:
             )
             for each in (image, opened(data))
         )
-        return data if first == again else None
+        return data if current == stored else None
     return None
 
 
 def decode(data: bytes, mode: str | None = "RGB") -> Image.Image:
     """Decode an image upright, in a Pillow mode of 8 bits or, with None, in its own."""
     with reading():
-        image = _only_page(data)
+        image = _open_single_page(data)
         orientation = _orientation(image)
-        image = load(image, data) if mode is None else _in_mode(image, data, mode)
+        image = load(image, data) if mode is None else _load_in_mode(image, data, mode)
         return upright(image, orientation)
 
 
@@ -166,14 +166,14 @@ def decode_as_stored(data: bytes, shrink: int) -> tuple[Image.Image, int]:
     The second result is the factor by which the image was really shrunk.
     """
     with reading():
-        image = _only_page(data)
+        image = _open_single_page(data)
         width, size = image.width, (image.width // shrink, image.height // shrink)
         draft = drafted(image, data, size) if shrink > 1 else None
-        return _in_mode(image, data, "RGB"), round(width / draft[1][2]) if draft else 1
+        return _load_in_mode(image, data, "RGB"), round(width / draft[1][2]) if draft else 1
 
 
 def decode_to_array(data: bytes, mode: str, floats: bool) -> np.ndarray:
-    """An image upright as [height, width, channels], or as [pages, ...] if it has several.
+    """Decode an image upright as [height, width, channels], or as [pages, ...] if it has several.
 
     It is uint8, or float32 with all the levels that the file has. Bands that are no colours, such
     as a satellite's, all become channels, whatever the mode.
@@ -186,11 +186,11 @@ def decode_to_array(data: bytes, mode: str, floats: bool) -> np.ndarray:
 
 
 def decode_to_show(data: bytes) -> Image.Image:
-    """The first page of an image in RGBA, with deep values stretched from black to white."""
+    """Decode the first page of an image in RGBA, with deep values stretched from black to white."""
     with reading():
         image = opened(data)
         orientation, values = _orientation(image), deep_values(image, data, exact=False)
-        shown = load(image, data) if values is None else deep_images.stretched(values)
+        shown = load(image, data) if values is None else deep_images.stretch_contrast(values)
         return upright(shown.convert("RGBA"), orientation)
 
 
@@ -204,7 +204,7 @@ def reading() -> Iterator[None]:
 
 
 def pages(data: bytes, *, frames: bool = False) -> Iterator[Image.Image]:
-    """One opened image, set to each page of a TIFF in turn. Its previews are no pages.
+    """Yield one opened image, set to each page of a TIFF in turn. Previews are left out.
 
     An animation stands for its first frame, unless `frames` asks for them all.
     """
@@ -232,7 +232,7 @@ def _page_numbers(image: Image.Image, data: bytes) -> list[int]:
     return numbers
 
 
-def _only_page(data: bytes) -> Image.Image:
+def _open_single_page(data: bytes) -> Image.Image:
     image = opened(data)
     if len(numbers := _page_numbers(image, data)) > 1:
         raise ValueError(f"it has {len(numbers):,} pages, where one is needed. {_AS_ARRAY}")
@@ -249,7 +249,7 @@ def load(image: Image.Image, data: bytes) -> Image.Image:
 
 
 def deep_values(image: Image.Image, data: bytes, *, exact: bool = True) -> np.ndarray | None:
-    """The values of an opened page that has more than 8 bits, and else None.
+    """Return the values of an opened page if it has more than 8 bits, and else None.
 
     Without `exact`, it is also None if the page's high bytes, which Pillow has, show enough.
     """
@@ -270,11 +270,11 @@ def _has_other_bands(image: Image.Image) -> bool:
     return BANDS in image.info and not image.info[BANDS][1]
 
 
-def _in_mode(image: Image.Image, data: bytes, mode: str) -> Image.Image:
+def _load_in_mode(image: Image.Image, data: bytes, mode: str) -> Image.Image:
     if _has_other_bands(image):
         raise ValueError(f"it has {image.info[BANDS][0].shape[-1]} bands, not colours. {_AS_ARRAY}")
     values = deep_values(image, data, exact=False)
-    image = load(image, data) if values is None else deep_images.eight_bits(values)
+    image = load(image, data) if values is None else deep_images.to_eight_bits(values)
     if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
     return image if image.mode == mode else image.convert(mode)
@@ -288,13 +288,15 @@ def _page_as_array(page: Image.Image, data: bytes, mode: str, floats: bool) -> n
             raise ValueError(f"8 bits cannot hold its {bands.dtype} bands. {deep_images.AS_FLOATS}")
         return deep_images.as_floats(bands) if floats else np.ascontiguousarray(bands)
     if floats and (values := deep_values(page, data)) is not None:
-        return upright_values(deep_images.in_mode(deep_images.as_floats(values), mode), orientation)
-    pixels = np.atleast_3d(np.array(upright(_in_mode(page, data, mode), orientation)))
+        return upright_values(
+            deep_images.convert_channels(deep_images.as_floats(values), mode), orientation
+        )
+    pixels = np.atleast_3d(np.array(upright(_load_in_mode(page, data, mode), orientation)))
     return deep_images.as_floats(pixels) if floats else pixels
 
 
 def upright_values(values: np.ndarray, orientation: int) -> np.ndarray:
-    """`upright` for float32 [height, width, channels]."""
+    """Do what `upright` does, for float32 [height, width, channels]."""
     if orientation == 1:
         return values
     planes = map(Image.fromarray, np.moveaxis(values, -1, 0))
@@ -302,7 +304,7 @@ def upright_values(values: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def drafted(image: Image.Image, data: bytes, size: tuple[int, int]) -> Any:
-    """As `Image.draft`. libjpeg does not scale a lossless JPEG, and would overrun its buffer."""
+    """Call `Image.draft`, except for a lossless JPEG, on which libjpeg would overrun its buffer."""
     return None if any(marker in data for marker in _LOSSLESS_MARKERS) else image.draft(None, size)
 
 
@@ -316,7 +318,10 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def opened(data: bytes) -> Image.Image:
-    """As `Image.open`, whose limit on pixels is a global setting and too low for new cameras."""
+    """Open an image as `Image.open` does, but with our own limit on pixels.
+
+    Pillow's limit is a global setting, and too low for new cameras.
+    """
     for factory, accept in _openers():
         if accept(data[:16]) is True:
             try:
@@ -337,7 +342,7 @@ def _check_pixels(image: Image.Image, depth: int) -> None:
 
 
 def _without_long_text(data: bytes) -> bytes:
-    """A PNG without its compressed texts, such as Photoshop's XMP, which Pillow may refuse."""
+    """Remove a PNG's long compressed texts, such as Photoshop's XMP, which Pillow may refuse."""
     if not data.startswith(b"\x89PNG"):
         return data
     kept, start, at = [], 0, 8
@@ -357,7 +362,7 @@ def _openers() -> list[Any]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """The orientation still to apply. Pillow turns a TIFF by itself, and reports that size."""
+    """Return the orientation still to apply. Pillow turns a TIFF by itself."""
     if "exif" not in image.info or image.format == "TIFF":
         return 1
     exif = Image.Exif()

@@ -40,7 +40,7 @@ SAMPLE_SCHEMA = pa.schema(
 
 
 def part_samples(before: int) -> int:
-    """How many samples fill a part that follows so many.
+    """Return how many samples a part takes, when `before` samples precede it.
 
     Writing a part again after a deletion then takes about as long as finding a key among them all.
     """
@@ -48,7 +48,7 @@ def part_samples(before: int) -> int:
 
 
 def encode(table: pa.Table) -> bytes:
-    """A table as an index file, which is known to read back."""
+    """Encode a table as an index file, and make sure that it reads back."""
     nested = [field.name for field in table.schema if pa.types.is_nested(field.type)]
     for name in nested:
         if _is_too_deep(table[name].type):
@@ -74,19 +74,19 @@ def _is_too_deep(kind: pa.DataType) -> bool:
 
 
 def of_parts(storage: Storage, read: Callable[[T], R], parts: Sequence[T]) -> Iterator[R]:
-    """What `read` gives for each part. A server is asked for several at once."""
+    """Yield `read(part)` for each part. A server is asked for several at once."""
     step = min(storage.concurrency // 2, _PARTS_AT_ONCE)
     for start in range(0, len(parts), step):
         yield from in_threads(read, parts[start : start + step])
 
 
 def block_table(blocks: np.ndarray) -> pa.Table:
-    """Rows of BLOCK_ROW, or of another record of numbers, as they are stored."""
+    """Convert rows of BLOCK_ROW, or of another record of numbers, to the table that is stored."""
     return pa.table({name: blocks[name] for name in blocks.dtype.names or ()})
 
 
 def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
-    """The whole block table, as rows of BLOCK_ROW."""
+    """Read the whole block table, as rows of BLOCK_ROW."""
     # Grown in place: for the largest datasets, a second copy would take hundreds of megabytes.
     blocks = np.empty(0, BLOCK_ROW)
     shards, columnar = len(manifest.shards), manifest.columnar is not None
@@ -103,15 +103,15 @@ def read_blocks(storage: Storage, manifest: Manifest) -> np.ndarray:
 def read_block_file(
     storage: Storage, file: File, samples: int, shards: int, columnar: bool = False
 ) -> np.ndarray:
-    """One block table, which must hold that many samples within that many shards."""
+    """Read one block table, which must hold that many samples within that many shards."""
     rows = read_records(storage, file, BLOCK_ROW)
-    if not _plausible(rows, samples, shards, columnar):
+    if not _is_plausible(rows, samples, shards, columnar):
         raise damaged(storage, file, "does not agree with the manifest")
     return rows
 
 
 def read_records(storage: Storage, file: File, kind: np.dtype) -> np.ndarray:
-    """A file that `block_table` has made of such rows."""
+    """Read a file that `block_table` has made, as records of the type `kind`."""
     schema = pa.schema({name: pa.from_numpy_dtype(kind[name]) for name in kind.names or ()})
     table = read_file(storage, file, schema.names)
     if not table.schema.equals(schema) or any(each.null_count for each in table.columns):
@@ -124,7 +124,7 @@ def read_records(storage: Storage, file: File, kind: np.dtype) -> np.ndarray:
     return rows
 
 
-def _plausible(rows: np.ndarray, samples: int, shards: int, columnar: bool) -> bool:
+def _is_plausible(rows: np.ndarray, samples: int, shards: int, columnar: bool) -> bool:
     return bool(
         rows["samples"].sum() == samples
         and all((rows[name] > 0).all() for name in ("size", "raw_size", "samples"))
@@ -144,7 +144,7 @@ def blocks_by_part(parts: Sequence[Part], sizes: np.ndarray) -> list[slice]:
 def read_part(
     storage: Storage, part: Part, columns: Sequence[str], *, as_stored: bool = False
 ) -> pa.Table:
-    """Some columns of one part's samples. Those that the part lacks are null.
+    """Read some columns of one part's samples. Those that the part lacks are null.
 
     Keys that are stored as whole numbers come as text, unless they are wanted `as_stored`.
     """
@@ -173,7 +173,7 @@ def key_texts(keys: Any, digits: int | None) -> Any:
 
 
 def array_of(values: Any) -> pa.Array:
-    """A tensor, an array or a list as a column of its own. An array's further axes become lists."""
+    """Copy a tensor, an array or a list into a column. An array's further axes become lists."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = (values.float() if "float16" in str(values.dtype) else values).numpy()
@@ -198,7 +198,7 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 
 def stack(tables: Sequence[pa.Table]) -> pa.Table:
-    """One table after another. An absent column is null, and narrower types are widened."""
+    """Concatenate tables. An absent column is null, and narrower types are widened."""
     try:
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
@@ -206,7 +206,7 @@ def stack(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
-    """Those of some columns that an index file has."""
+    """Read those of some columns that an index file has."""
     with opened(storage, file) as parquet:
         stored = set(parquet.schema_arrow.names)
         present = [name for name in columns if name in stored]
@@ -216,7 +216,7 @@ def read_file(storage: Storage, file: File, columns: Sequence[str]) -> pa.Table:
 
 @contextmanager
 def opened(storage: Storage, file: File) -> Iterator[pq.ParquetFile]:
-    """An index file, fetched and checked."""
+    """Fetch an index file, check it, and open it."""
     data = storage.read(file.path, 0, file.size + 1)
     # Parquet has no check of its own: most flipped bits would silently give other values.
     if len(data) != file.size or digest(data) != file.checksum:

@@ -30,7 +30,7 @@ _MISSING = "it is damaged or cut short: its data ends before its last pixel"
 
 
 def load(image: Any, data: bytes) -> None:
-    """As `image.load()` for a JPEG that was opened from `data`. Raises ValueError for damage."""
+    """Do `image.load()` for a JPEG that was opened from `data`. Raise ValueError for damage."""
     _, extents, _, arguments = image.tile[0]
     decoder = Image._getdecoder(image.mode, "jpeg", arguments, image.decoderconfig)
     try:
@@ -52,6 +52,7 @@ class _Feed:
         self._finished = False
 
     def run(self, components: int) -> None:
+        """Feed the whole file, going from marker to marker."""
         data, at, frame = self._data, 2, None
         while not self._finished and (found := _MARKER.search(data, at)):
             marker, at = found[0][1], found.end()
@@ -64,28 +65,31 @@ class _Feed:
             if marker in _HUFFMAN_FRAMES:
                 frame = marker
             elif marker == _SCAN and frame is not None:  # Arithmetic coding cannot be paused.
-                at = self._scan(at)
+                at = self._feed_scan(at)
                 if has_all_components and frame != _PROGRESSIVE and not self._finished:
                     raise ValueError(_MISSING)
         self._give(data[self._given :])
         if not self._finished:
             raise ValueError(_MISSING)
 
-    def _scan(self, start: int) -> int:
+    def _feed_scan(self, start: int) -> int:
         """Feed the segments of one scan, and return where it ends."""
         data, restarts = self._data, 0
         while True:
             found = _MARKER.search(data, start)
             stop = found.start() if found else len(data)
-            self._segment(start, data[start:stop].rstrip(b"\xff"))
+            self._feed_segment(start, data[start:stop].rstrip(b"\xff"))
             if self._finished or not found or found[0][1] not in _RESTARTS:
                 return stop
             if found[0][1] != _RESTARTS[restarts % 8]:
                 raise ValueError("it is damaged: its restart markers are out of order")
             start, restarts = found.end(), restarts + 1
 
-    def _segment(self, start: int, coded: bytes) -> None:
-        """A run of equal bytes at the end is either all padding, or all blocks of one colour."""
+    def _feed_segment(self, start: int, coded: bytes) -> None:
+        """Feed one segment, and check that the decoder finishes just at its end.
+
+        A run of equal bytes at the end is either all padding, or all blocks of one colour.
+        """
         end = start + len(coded)
         run = start + len(coded.rstrip(coded[-1:]))
         if run - start > 2 * _SPARE_BYTES and self._is_done_at(run - _SPARE_BYTES):
@@ -107,7 +111,7 @@ class _Feed:
         return self._finished or max(left) <= 1
 
     def _give(self, piece: bytes) -> int:
-        """Return how many bytes the decoder has not taken."""
+        """Give the decoder some more bytes, and return how many it has not taken."""
         if not self._finished:
             self._waiting += piece
             taken, error = self._decoder.decode(self._waiting)

@@ -22,7 +22,7 @@ def fields_in(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def decode(data: bytes) -> np.ndarray:
-    """A mask's labels as [height, width], in a type that is wide enough for them."""
+    """Decode a mask's labels as [height, width], in a type that is wide enough for them."""
     return labels_of(images.decode(data, None))
 
 
@@ -41,7 +41,7 @@ def labels_of(image: Image.Image) -> np.ndarray:
 
 
 def encode(labels: np.ndarray) -> bytes:
-    """The PNG that `decode` turns into these labels."""
+    """Encode labels as a PNG that `decode` gives back exactly."""
     least, most = int(labels.min()), int(labels.max())
     if least < 0 or most >= 1 << 24:
         raise SampleError(f"a mask's labels must lie from 0 to 2^24 - 1, not {least} to {most}")
@@ -51,7 +51,7 @@ def encode(labels: np.ndarray) -> bytes:
 
 
 def aligned(labels: np.ndarray, photo: images.Header) -> np.ndarray:
-    """Labels on the upright image. They turn with it if their size is that before its turn."""
+    """Line labels up with the upright photo. If they have its stored size, they turn with it."""
     if labels.shape == (photo.height, photo.width):
         return labels
     if photo.orientation > 4 and labels.shape == (photo.width, photo.height):

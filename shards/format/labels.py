@@ -28,7 +28,7 @@ class Renumbering(NamedTuple):
         return bool(self.classes or self.categories)
 
     def of_column(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
-        """The column `cls` with its new numbers."""
+        """Renumber the column `cls`."""
         old, new = (
             pa.array(list(each), pa.int64()) for each in (self.classes, self.classes.values())
         )
@@ -36,7 +36,7 @@ class Renumbering(NamedTuple):
         return pc.coalesce(pa.chunked_array([new]).take(pc.index_in(labels, old)), labels)
 
     def of_json(self, data: bytes) -> bytes:
-        """A sample's annotations with their new category ids."""
+        """Renumber the category ids in a sample's annotations."""
         try:
             value = msgspec.json.decode(data)
         except msgspec.MsgspecError as error:
@@ -59,7 +59,7 @@ class Renumbering(NamedTuple):
 
 
 def joined(sources: Iterable[Metadata]) -> dict[str, Any]:
-    """The lists that hold all sources' names. The first source that has a name gives its number."""
+    """Merge the sources' lists. The first source that has a name gives its number."""
     found: dict[str, Any] = {}
     for metadata in sources:
         if (classes := _classes(metadata)) is not None:
@@ -67,23 +67,23 @@ def joined(sources: Iterable[Metadata]) -> dict[str, Any]:
             if classes[: len(known)] == known:
                 known += classes[len(known) :]
             elif known[: len(classes)] != classes:
-                names = set(map(_name, known))
-                known += [each for each in classes if _name(each) not in names]
+                names = set(map(_comparable_name, known))
+                known += [each for each in classes if _comparable_name(each) not in names]
         if (categories := _categories(metadata)) is not None:
             known = found.setdefault(CATEGORIES, list(categories))
             if categories != known:
-                known += _further(known, categories)
+                known += _new_categories(known, categories)
     return found
 
 
 def renumbering(own: Metadata, lists: Metadata, where: str) -> Renumbering:
-    """How the labels of a source with its `own` lists change to mean the same in `lists`."""
+    """Work out how a source's labels must change from its `own` lists to the merged `lists`."""
     classes, categories = {}, {}
     if (before := _classes(own)) and (after := _classes(lists)) and after[: len(before)] != before:
-        classes = _matched(enumerate(before), enumerate(after), CLASSES, where)
+        classes = _match_by_name(enumerate(before), enumerate(after), CLASSES, where)
     if (before := _categories(own)) and (after := _categories(lists)) and before != after:
         old, new = ([(each["id"], each["name"]) for each in both] for both in (before, after))
-        categories = {} if set(old) <= set(new) else _matched(old, new, CATEGORIES, where)
+        categories = {} if set(old) <= set(new) else _match_by_name(old, new, CATEGORIES, where)
     if classes and (masks := label_maps.fields_in(own)):
         raise OptionError(
             f"{where} numbers its classes otherwise than the samples that it joins, and its "
@@ -93,8 +93,8 @@ def renumbering(own: Metadata, lists: Metadata, where: str) -> Renumbering:
 
 
 def moved(before: Metadata, after: Metadata, name: str) -> Any:
-    """A name that has another number in one of the lists than it had before, if there is one."""
-    old, new = _numbers(before, name), _numbers(after, name)
+    """Return a label whose number in the list `name` has changed, or None."""
+    old, new = _numbers_by_name(before, name), _numbers_by_name(after, name)
     return next((json.loads(n) for n in old if n in new and not old[n] <= new[n]), None)
 
 
@@ -123,42 +123,48 @@ def _categories(metadata: Metadata) -> list[dict[str, Any]] | None:
     return found if named else None
 
 
-def _name(value: Any) -> str:
+def _comparable_name(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _numbers(metadata: Metadata, name: str) -> dict[str, set[int]]:
+def _numbers_by_name(metadata: Metadata, name: str) -> dict[str, set[int]]:
     """The numbers that each name has in one of the lists."""
     pairs: Iterable[tuple[int, Any]] = enumerate(_classes(metadata) or ())
     if name == CATEGORIES:
         pairs = [(each["id"], each["name"]) for each in _categories(metadata) or ()]
     found: dict[str, set[int]] = {}
     for number, value in pairs:
-        found.setdefault(_name(value), set()).add(number)
+        found.setdefault(_comparable_name(value), set()).add(number)
     return found
 
 
-def _further(known: list[dict[str, Any]], others: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The categories with new names. Each keeps its id if that is free."""
-    names, taken = {_name(each["name"]) for each in known}, {each["id"] for each in known}
-    new = [each for each in others if _name(each["name"]) not in names]
+def _new_categories(
+    known: list[dict[str, Any]], others: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Return those of `others` that have new names. Each keeps its id if that is free."""
+    names, taken = (
+        {_comparable_name(each["name"]) for each in known},
+        {each["id"] for each in known},
+    )
+    new = [each for each in others if _comparable_name(each["name"]) not in names]
     free = iter(range(max([0, *taken, *(each["id"] for each in new)]) + 1, 2**63))
     return [each | {"id": next(free)} if each["id"] in taken else each for each in new]
 
 
-def _matched(
+def _match_by_name(
     old: Iterable[tuple[int, Any]], new: Iterable[tuple[int, Any]], what: str, where: str
 ) -> dict[int, int]:
+    """Map each old number to the new one with the same name, where the two differ."""
     numbers: dict[str, list[int]] = {}
     for number, value in new:
-        numbers.setdefault(_name(value), []).append(number)
+        numbers.setdefault(_comparable_name(value), []).append(number)
     found, seen = {}, set()
     for number, value in old:
-        if len(own := numbers[name := _name(value)]) > 1 or name in seen:
+        if len(new_numbers := numbers[name := _comparable_name(value)]) > 1 or name in seen:
             raise OptionError(
                 f"The {what} of {where} cannot be matched by name, since two are named {value!r}. "
                 "Give them different names with shards.Editor."
             )
         seen.add(name)
-        found[number] = own[0]
+        found[number] = new_numbers[0]
     return {before: after for before, after in found.items() if before != after}

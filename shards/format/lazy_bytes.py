@@ -24,13 +24,13 @@ class LazyBytes(ABC):
     def __init__(self, size: int) -> None:
         self._size = size
         self._pages: OrderedDict[int, bytes] = OrderedDict()
-        self._following, self._ahead = -1, 1
+        self._next_page, self._pages_ahead = -1, 1
         self._used: set[int] | None = None
         self._failure: BaseException | None = None
 
     @abstractmethod
     def _fetch(self, pages: range) -> list[bytes]:
-        """The bytes of some consecutive pages."""
+        """Fetch the bytes of some consecutive pages."""
 
     def __len__(self) -> int:
         return self._size
@@ -52,7 +52,7 @@ class LazyBytes(ABC):
         return b"".join(pieces)
 
     def __bytes__(self) -> bytes:
-        whole = io.BytesIO()  # Which, unlike a join, never holds the file twice.
+        whole = io.BytesIO()  # Unlike a join, this never holds the file twice.
         whole.writelines(self.pages())
         return whole.getvalue()
 
@@ -86,7 +86,7 @@ class LazyBytes(ABC):
         return sum(self[at : at + PAGE_BYTES].count(byte) for at in starts)
 
     def pages(self) -> Iterator[bytes]:
-        """The whole file, a page at a time."""
+        """Yield the whole file, a page at a time."""
         count = -(-self._size // PAGE_BYTES)
         return (self._page(number, count - 1) for number in range(count))
 
@@ -106,13 +106,13 @@ class LazyBytes(ABC):
     def put(self, pages: Mapping[int, bytes]) -> None:
         """Keep some pages that have been fetched."""
         self._pages.update(pages)
-        self._following = max(pages, default=self._following - 1) + 1
+        self._next_page = max(pages, default=self._next_page - 1) + 1
         while len(self._pages) > _HELD_PAGES:
             self._pages.popitem(last=False)
 
     @contextmanager
-    def watched(self) -> Iterator[set[int]]:
-        """Gather the numbers of the pages that are read meanwhile."""
+    def recording_reads(self) -> Iterator[set[int]]:
+        """Collect the numbers of the pages that are read within the `with` block."""
         self._used = used = set[int]()
         try:
             yield used
@@ -120,7 +120,7 @@ class LazyBytes(ABC):
             self._used = None
 
     def open(self, head: bytes = b"", changes: Mapping[int, bytes] = {}) -> IO[bytes]:
-        """A file for a library to read within `guarded`.
+        """Return a file for a library to read within `guarded`.
 
         `head` is a copy of its first bytes, and `changes` has other bytes to show at some offsets.
         """
@@ -129,7 +129,10 @@ class LazyBytes(ABC):
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Raise any failure to fetch, which the libraries would take for the end of the file."""
+        """Raise, after the `with` block, any failure to fetch that a library's read has met.
+
+        The library itself takes such a failure for the end of the file.
+        """
         try:
             yield
         finally:
@@ -138,14 +141,16 @@ class LazyBytes(ABC):
                 raise failure
 
     def _page(self, number: int, last: int) -> bytes:
-        """One page. If it must be fetched, those up to `last` are too."""
+        """Return one page. If it must be fetched, so are those up to `last`."""
         if self._used is not None:
             self._used.add(number)
         if number in self._pages:
             self._pages.move_to_end(number)
             return self._pages[number]
-        self._ahead = min(2 * self._ahead, _PAGES_AHEAD) if number == self._following else 1
-        stop = number + min(max(last + 1 - number, self._ahead), _HELD_PAGES // 4)
+        self._pages_ahead = (
+            min(2 * self._pages_ahead, _PAGES_AHEAD) if number == self._next_page else 1
+        )
+        stop = number + min(max(last + 1 - number, self._pages_ahead), _HELD_PAGES // 4)
         self.put(self.take(takewhile(lambda page: page not in self._pages, range(number, stop))))
         return self._pages[number]
 
@@ -180,7 +185,7 @@ def pages_between(start: int, stop: int) -> range:
 
 
 class _File:
-    """It never raises, since libsndfile and FFmpeg call it from C."""
+    """A file over LazyBytes. It never raises, since libsndfile and FFmpeg call it from C."""
 
     def __init__(self, data: LazyBytes, head: bytes, changes: Mapping[int, bytes]) -> None:
         self._data, self._head, self._at = data, head, 0

@@ -38,7 +38,7 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True):
     path: str
     size: Count
     checksum: str
-    columns: list[str] | None = None  # If they are given, nobody has to open it to find out.
+    columns: list[str] | None = None  # If given, a reader need not open the file to find them.
 
 
 class Patch(msgspec.Struct, frozen=True):
@@ -245,17 +245,18 @@ def sizes_of_files(manifest: Manifest | None) -> dict[str, int]:
     """The size of each file that we have written for a dataset, by its path."""
     if manifest is None:
         return {}
-    own = all_shards(manifest)[len(manifest.shards) * (FOREIGN in manifest.requires) :]
-    sizes = {file.path: file.size for shard in own for file in shard.files}
+    written = all_shards(manifest)[len(manifest.shards) * (FOREIGN in manifest.requires) :]
+    sizes = {file.path: file.size for shard in written for file in shard.files}
     return sizes | {file.path: file.size for file in index_files(manifest)}
 
 
 def _members(manifest: Manifest) -> dict[str, Any]:
+    """Return the manifest as a dict, without the members that are None."""
     return {n: value for n, value in msgspec.to_builtins(manifest).items() if value is not None}
 
 
 def _checksum(manifest: Manifest) -> str:
-    """A digest of the members that every reader knows, however the file is laid out."""
+    """Hash the members that every reader knows, however the file is laid out."""
     members = _members(manifest)
     for name in ("checksum", "next_key", "inputs", "origins"):
         members.pop(name, None)
@@ -263,7 +264,10 @@ def _checksum(manifest: Manifest) -> str:
 
 
 def _with_unknown_members(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
-    """`new`, and what `old` has beyond it: at the top, and of the files that both name."""
+    """Copy into `new` the members of `old` that a later release has added.
+
+    They may be at the top, or in the entry of a part or a file that both have.
+    """
 
     def files(members: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
         found = {("part", part["blocks"]["path"]): part for part in members["parts"]}
@@ -286,7 +290,7 @@ def _with_unknown_members(new: dict[str, Any], old: dict[str, Any]) -> dict[str,
 
 
 def encode(manifest: Manifest, replaced: bytes | None = None) -> bytes:
-    """The file, with its checksum and with any members of the `replaced` one that are unknown."""
+    """Encode a manifest with its checksum, keeping any unknown members of the `replaced` one."""
     members = _members(manifest) | {"checksum": _checksum(manifest)}
     if replaced is not None:
         members = _with_unknown_members(members, msgspec.json.decode(replaced))
@@ -345,8 +349,8 @@ def _check(manifest: Manifest) -> None:
             raise ValueError(f"its counts of the field {field!r} disagree")
 
 
-def _stored(storage: Storage, name: str = NAME) -> bytes:
-    """The manifest's bytes. One that is too large is refused before it is read."""
+def _read_bytes(storage: Storage, name: str = NAME) -> bytes:
+    """Read the manifest's bytes. One that is too large is refused before it is read."""
     data = storage.read(name, 0, _USUAL_BYTES)
     if len(data) < _USUAL_BYTES:
         return data
@@ -356,17 +360,17 @@ def _stored(storage: Storage, name: str = NAME) -> bytes:
 
 
 def stored_if_present(storage: Storage, name: str = NAME) -> bytes | None:
-    """The bytes of the manifest in `storage`, or of a kept one, if there is one."""
+    """Read the bytes of the manifest in `storage`, or of a version's copy. None if absent."""
     try:
-        return _stored(storage, name)
+        return _read_bytes(storage, name)
     except NotFoundError:
         return None
 
 
 def read(storage: Storage, name: str = NAME) -> Manifest:
-    """The manifest of the dataset in `storage`, or the kept one with this name."""
+    """Read the manifest of the dataset in `storage`, or the version's copy with this name."""
     try:
-        return decode(_stored(storage, name), storage.url(name))
+        return decode(_read_bytes(storage, name), storage.url(name))
     except NotFoundError as error:
         raise NotFoundError(
             f"There is no dataset at {storage.url()}: {error} "

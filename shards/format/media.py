@@ -22,7 +22,7 @@ class Medium:
 
     name: str
     noun: str  # For messages.
-    extensions: tuple[str, ...]  # A field with an earlier one is rather the main file.
+    extensions: tuple[str, ...]  # In the order of preference for a sample's main file.
     # These give a header, which has `extension` and each of `columns`, or raise SampleError.
     read_header: Callable[[bytes], Any]
     check: Callable[[bytes], Any]  # Also makes sure that the file is whole.
@@ -93,18 +93,18 @@ def of_field(field: str) -> Medium | None:
 
 @lru_cache(maxsize=1024)
 def aliases(fields: tuple[str, ...]) -> dict[str, str]:
-    """The field for which each medium's name stands among these."""
+    """Map each medium's name to the field that it stands for among `fields`."""
     return {medium.name: main for medium in MEDIA if (main := medium.main_field(fields))}
 
 
 def lists_in(fields: Collection[str], columns: Collection[str]) -> dict[str, tuple[str, ...]]:
     """The fields of each list that a dataset has, by its plural. A list always has its count."""
     return {
-        medium.plural: own
+        medium.plural: listed
         for medium in MEDIA
         if medium.count_column in columns
         and medium.plural not in fields
-        and (own := medium.list_fields(fields))
+        and (listed := medium.list_fields(fields))
     }
 
 

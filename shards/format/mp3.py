@@ -26,29 +26,30 @@ class _Frame(NamedTuple):
 
 
 def after_tags(data: AnyBytes, at: int = 0) -> int:
-    """Where the ID3v2 tags end that start here."""
+    """Return where any ID3v2 tags that start at `at` end."""
     while data.startswith(b"ID3", at):
         size = sum(byte << 7 * n for n, byte in enumerate(reversed(data[at + 6 : at + 10])))
         at += 10 + size
     return at
 
 
-def mended(data: AnyBytes) -> tuple[bytes, int | None] | None:
-    """The file as libsndfile reads it whole, and its length unless its header now has that.
+def repair_length(data: AnyBytes) -> tuple[bytes, int | None] | None:
+    """Rewrite a file so that libsndfile reads all of it.
 
-    None if it is no MP3 file. Raises ValueError if frames are missing.
+    Returns the new bytes and the true length in samples, which is None if their header states it.
+    For anything but an MP3 file it returns None. Raises ValueError if frames are missing.
     """
     start, first = _first_frame(data)
     if first is None:
         return None
-    runs, offsets = _runs(data, start, first.rate)
+    runs, offsets = _frame_runs(data, start, first.rate)
     frames, count = b"".join(data[run] for run in runs), len(offsets)
-    tag = _header_place(frames, 0)
+    tag = _find_xing_header(frames, 0)
     if tag < 0 or not frames[tag + 7] & 1:
         if tag >= 0:
             frames, count = frames[first.size :], count - 1
         # Zeros, which are never read, make the guess long enough.
-        size = (_frame(frames[:3]) or first).size
+        size = (_parse_frame_header(frames[:3]) or first).size
         return frames.ljust((count + 1) * (size + 1), b"\0"), count * first.samples
     _check_count(frames, tag, count)
     figures = (count - 1).to_bytes(4) + (len(frames).to_bytes(4) if frames[tag + 7] & 2 else b"")
@@ -56,16 +57,16 @@ def mended(data: AnyBytes) -> tuple[bytes, int | None] | None:
 
 
 def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, int]]] | None:
-    """The first sample and the offset of a frame every so many seconds. None if it is no MP3 file.
+    """Return a head, and the first sample and the offset of a frame every so many seconds.
 
-    With them comes the frame that holds any header. That and the frames from a point on make a
-    file, which starts with the point's sample.
+    The head is the frame that holds any Xing header. With the frames from a point on, it makes a
+    file that starts with the point's sample. For anything but an MP3 file it returns None.
     """
     start, first = _first_frame(data)
     if first is None:
         return None
-    (_, offsets), head = _runs(data, start, first.rate), data[start : start + first.size]
-    if (tag := _header_place(head, 0)) < 0:
+    (_, offsets), head = _frame_runs(data, start, first.rate), data[start : start + first.size]
+    if (tag := _find_xing_header(head, 0)) < 0:
         head = b""
     else:
         if head[tag + 7] & 1:
@@ -76,17 +77,17 @@ def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, 
     return head, [
         (number * first.samples, offsets[number])
         for number in numbers
-        if head or _header_place(data, offsets[number]) < 0  # That of a file which was appended.
+        if head or _find_xing_header(data, offsets[number]) < 0  # Skip an appended file's header.
     ]
 
 
 def with_silent_start(frames: bytes) -> bytes:
-    """Frames from within a file, of which those that may need earlier ones are made silent.
+    """Silence the first of some frames from within a file, which may need earlier ones.
 
-    They still carry bits for later frames. The decoder would print a complaint about each.
+    The decoder would print a complaint about each. They still carry their bits for later frames.
     """
     changed, at, carried = bytearray(frames), 0, 0
-    while frame := _frame(frames[at : at + 3]):
+    while frame := _parse_frame_header(frames[at : at + 3]):
         is_mono, is_mpeg1 = frames[at + 3] >= 0xC0, frame.samples == 1152
         bits = 9 if is_mpeg1 else 8  # Of the number that says how far back its data starts.
         if carried >> bits:
@@ -102,7 +103,7 @@ def with_silent_start(frames: bytes) -> bytes:
 def _first_frame(data: AnyBytes) -> tuple[int, _Frame | None]:
     start = after_tags(data)
     start += len(head := data[start : start + _LONGEST_PADDING]) - len(head.lstrip(b"\0"))
-    return start, _frame(data[start : start + 3])
+    return start, _parse_frame_header(data[start : start + 3])
 
 
 def _check_count(frames: bytes, tag: int, count: int) -> None:
@@ -111,36 +112,36 @@ def _check_count(frames: bytes, tag: int, count: int) -> None:
         raise ValueError(f"it is cut short: {count - 1:,} of its {stated:,} frames are there")
 
 
-def _header_place(data: AnyBytes, frame: int) -> int:
-    """Where a frame has the Xing header that begins a file, or -1."""
+def _find_xing_header(data: AnyBytes, frame: int) -> int:
+    """Return the offset of the Xing header in a frame, or -1."""
     return max(data.find(name, frame + 13, frame + 42) for name in (b"Xing", b"Info"))
 
 
-def _runs(data: AnyBytes, at: int, rate: int) -> tuple[list[slice], list[int]]:
-    """The runs of whole frames from here on, and the offset of each frame.
+def _frame_runs(data: AnyBytes, at: int, rate: int) -> tuple[list[slice], list[int]]:
+    """Return the runs of whole frames from here on, and the offset of each frame.
 
     Frames may break off for a tag, or where another file was appended. Any other gap is a hole.
     """
     runs, offsets = [], []
     while 0 <= at < len(data):
         start = at
-        while (frame := _frame(data[at : at + 3])) and at + frame.size <= len(data):
+        while (frame := _parse_frame_header(data[at : at + 3])) and at + frame.size <= len(data):
             if frame.rate != rate:
                 raise ValueError(f"its sample rate changes from {rate:,} to {frame.rate:,} Hz")
             offsets.append(at)
             at += frame.size
         runs.append(slice(start, at))
-        end, at = at, _next_run(data, after_tags(data, at))
-        if at >= 0 and not data.startswith(_TAGS, end) and _header_place(data, at) < 0:
+        end, at = at, _find_next_run(data, after_tags(data, at))
+        if at >= 0 and not data.startswith(_TAGS, end) and _find_xing_header(data, at) < 0:
             raise ValueError(f"it is damaged: bytes {end:,} to {at:,} are no frames")
     return runs, offsets
 
 
-def _next_run(data: AnyBytes, at: int) -> int:
-    """Where three frames follow each other, which other bytes hardly imitate. Else -1."""
+def _find_next_run(data: AnyBytes, at: int) -> int:
+    """Find three frames in a row, which other bytes hardly imitate. Return -1 if there are none."""
     while (at := data.find(b"\xff", at)) >= 0:
         end, rates = at, list[int]()
-        while len(rates) < 3 and (frame := _frame(data[end : end + 3])):
+        while len(rates) < 3 and (frame := _parse_frame_header(data[end : end + 3])):
             end += frame.size
             rates.append(frame.rate)
         if len(rates) == 3 and len(set(rates)) == 1:
@@ -150,8 +151,8 @@ def _next_run(data: AnyBytes, at: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _frame(header: bytes) -> _Frame | None:
-    """What the first three bytes of a Layer III frame say."""
+def _parse_frame_header(header: bytes) -> _Frame | None:
+    """Parse the first three bytes of a Layer III frame. None if they are no such thing."""
     if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
         return None
     version = header[1] >> 3 & 3

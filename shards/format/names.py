@@ -57,7 +57,7 @@ class Names:
 
     @cached_property
     def copies(self) -> dict[str, str]:
-        """The table's column for each index column that was made to repeat one."""
+        """For each index column that is a copy of one of the table's, the name of that column."""
         pairs = self.table.get("index", {}).items()
         return {name: column for name, column in pairs if not rows.is_length(name, column)}
 
@@ -89,16 +89,19 @@ class Names:
         source = self.table.get("key") if name == "key" else self.table.get("fields", {}).get(name)
         if source != name and name in rows.schema_of(self.table).names:
             what, flag = ("key", "--key-column") if name == "key" else ("label", "--label-column")
-            copy = [own for own, column in self.copies.items() if column == name]
-            way = f"The index has the latter as {copy[0]!r}" if copy else f"Use --index {name}"
+            copy = [indexed for indexed, column in self.copies.items() if column == name]
+            advice = f"The index has the latter as {copy[0]!r}" if copy else f"Use --index {name}"
             raise OptionError(
                 f"In {self.url}, {name!r} could mean a sample's {what} or the table's own column. "
-                f"{way}, or convert with {flag} {name} to make them one."
+                f"{advice}, or convert with {flag} {name} to make them one."
             )
 
     @property
     def omitted(self) -> set[str]:
-        """Columns that the stored samples could fill but do not, so that new ones must not."""
+        """The index columns that the stored samples could fill but do not.
+
+        Appended samples must leave them out too.
+        """
         possible = {*media.column_types(self.fields - self.computed), *self.table.get("index", ())}
         return possible - self.indexed.keys() - {medium.count_column for medium in media.MEDIA}
 
@@ -132,11 +135,11 @@ class Names:
                 f"{min(clash)!r} is a computed field of {self.url}. Append the samples without it, "
                 "and then give it to them with shards.compute or Editor.update."
             )
-        for own, theirs, kinds in [
+        for new, existing, kinds in [
             (set(fields) - self.fields, self.indexed, "an index column of {}, but a field"),
             (set(columns) - self.indexed.keys(), self.fields, "a field of {}, but an index column"),
         ]:
-            if clash := own.intersection(theirs).difference(index.SAMPLE_SCHEMA.names):
+            if clash := new.intersection(existing).difference(index.SAMPLE_SCHEMA.names):
                 raise SampleError(
                     f"{min(clash)!r} is {kinds.format(self.url)} of the new samples. Store it in "
                     "the same way in both."
@@ -144,7 +147,7 @@ class Names:
 
 
 def fields_among(datasets: Collection[Names], columns: Collection[str]) -> list[str]:
-    """The names that mean a field where datasets are read together, with these columns."""
+    """Return the names that mean a field when datasets with these columns are read together."""
     stored = sorted({name for each in datasets for name in each.fields})
     aliases = [*media.aliases(tuple(stored)), *media.lists_in(stored, columns)]
     # A table's column of paths may be in the index as `audio` or `video`, and then keeps the name.

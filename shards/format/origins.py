@@ -30,7 +30,7 @@ class FirstValues(NamedTuple):
     values: np.ndarray
 
     def put_into(self, keys: np.ndarray, values: np.ndarray) -> None:
-        """Replace the values of those of some samples that have a record."""
+        """Overwrite `values`, in place, for those of `keys` that have a record."""
         if len(self.keys):
             places = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
             known = self.keys[places] == keys
@@ -38,17 +38,17 @@ class FirstValues(NamedTuple):
 
 
 def of(found: Manifest) -> Origins:
-    """A version without a record is its own origin."""
+    """Return a version's origins. Without a record, all its samples are original."""
     return found.origins or Origins(found.samples)
 
 
 def is_recorded(kind: pa.DataType) -> bool:
-    """Whether a column's values could be classes or groups. Measurements leave no trace."""
+    """Whether edits record a column's first values, since they could be classes or groups."""
     return not types.is_floating(kind := rows.plain_type(kind)) and not types.is_nested(kind)
 
 
 def hashes(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """64 bits for each value, from its text."""
+    """Hash the text of each value to 64 bits."""
     found = np.empty(len(values), np.uint64)
     for start in range(0, len(values), _CHUNK):
         piece = values.slice(start, _CHUNK)
@@ -60,12 +60,12 @@ def hashes(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def records(keys: np.ndarray, column: str, values: np.ndarray) -> pa.Table:
-    """Rows for a file of records, from hashes."""
+    """Make rows for a file of records, from hashes."""
     return pa.table([keys, pa.repeat(column, len(keys)), values], schema=SCHEMA)
 
 
 def read(storage: Storage, files: Sequence[File]) -> pa.Table:
-    """The records in some files, from the oldest on."""
+    """Read the records in some files, from the oldest on."""
     tables = [index.read_file(storage, file, SCHEMA.names) for file in files]
     for file, table in zip(files, tables, strict=True):
         if not table.schema.equals(SCHEMA) or any(each.null_count for each in table.columns):
@@ -74,7 +74,7 @@ def read(storage: Storage, files: Sequence[File]) -> pa.Table:
 
 
 def first_values(table: pa.Table) -> Mapping[str, FirstValues]:
-    """The oldest record of each sample, for each column."""
+    """Return the oldest record of each sample, for each column."""
     found, names = {}, table["column"].combine_chunks().dictionary_encode()
     numbers, all_keys = names.indices.to_numpy(), table["key"].to_numpy()
     for number, name in enumerate(names.dictionary.to_pylist()):

@@ -18,22 +18,22 @@ MEMBER = "images"  # Of the tokenizer's entry in the metadata.
 
 
 def described_in(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The image processor's `settings` and the names of its `inputs`, if the dataset has them."""
+    """Return the image processor's `settings` and the names of its `inputs`, or an empty dict."""
     found: Any = tokens.tokenizer_of(metadata).get(MEMBER)
     is_whole = isinstance(found, dict) and isinstance(found.get("settings"), dict)
     return found if is_whole and isinstance(found.get("inputs"), list) else {}
 
 
 class PixelInputs:
-    """Turns images into the tensors that a model takes, by such a description."""
+    """Turns images into the tensors that a model takes, given the result of `described_in`."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self._description = description
 
     def __call__(self, images: Sequence[Image.Image]) -> dict[str, Any]:
-        """Models take a batch's images in the order of their tokens, so these are one list."""
-        made = self._processor(images=list(images), return_tensors="pt")
-        return {name: made[name] for name in self._description["inputs"]}
+        """Process a batch's images, which come as one list in the order of their tokens."""
+        outputs = self._processor(images=list(images), return_tensors="pt")
+        return {name: outputs[name] for name in self._description["inputs"]}
 
     @cached_property
     def _processor(self) -> Any:

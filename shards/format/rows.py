@@ -22,9 +22,8 @@ from shards.errors import CorruptError, SourceError
 from shards.format import media
 
 METADATA = "__table__"
-EDITED = (
-    "__edited__"  # In the metadata: index columns that release 0.2.0 changed, but not in `json`.
-)
+# Optional in the metadata: index columns whose edited values override those in `json`.
+EDITED = "__edited__"
 # Marks a text column that holds JSON of no one type. A row has the value, not its text.
 ANY_JSON = {b"shards.json": b"true"}
 
@@ -37,7 +36,7 @@ _TIME = re.compile(r"(\d\d):(\d\d):(\d\d)(?:\.(\d+))?Z?")
 
 
 class _Spelling(NamedTuple):
-    """Both directions, for a value that is not null. Dates and times are counts of their unit."""
+    """How a value that is not null is written and read. Dates and times count their unit."""
 
     write: Callable[[Any], Any]
     read: Callable[[Any], Any]
@@ -64,7 +63,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The same values, in an encoding whose slices do not hold the whole."""
+    """Undo extensions, dictionaries and views, so that a slice does not hold the whole array."""
     if isinstance(array.type, pa.BaseExtensionType):
         return plain(array.storage)
     if types.is_dictionary(array.type):
@@ -91,7 +90,7 @@ def check(schema: pa.Schema, where: str) -> None:
         if schema.names.count(field.name) > 1:
             raise SourceError(f"{where} has two columns named {field.name!r}. Rename one.")
         try:
-            _array([None], field)
+            _build_array([None], field)
         except (TypeError, pa.ArrowException):
             raise SourceError(
                 f"{where}: column {field.name!r} has the type {field.type}, which cannot be "
@@ -102,7 +101,7 @@ def check(schema: pa.Schema, where: str) -> None:
 def describe(
     schema: pa.Schema, key: str | None, fields: Mapping[str, str], index: Mapping[str, str]
 ) -> dict[str, Any]:
-    """What a dataset keeps under METADATA. The last three say which column filled what."""
+    """Make a dataset's METADATA entry. `key`, `fields` and `index` say which column filled what."""
     return {
         "schema": base64.b64encode(schema.serialize()).decode(),
         "key": key,
@@ -117,7 +116,7 @@ def is_length(name: str, column: str) -> bool:
 
 
 def fields_beyond(fields: Iterable[str], description: Mapping[str, Any]) -> list[str]:
-    """Those of a dataset's fields that did not come from its table."""
+    """Return those of a dataset's fields that did not come from its table."""
     filled = {"json", *description.get("fields", ())}
     fields = list(fields)
     for medium in media.MEDIA:  # A main file is stored under its format's extension.
@@ -137,22 +136,22 @@ def schema_of(description: Mapping[str, Any]) -> pa.Schema:
 
 
 def spell(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """Each row as a dict of values that strict JSON can hold."""
+    """Return each row as a dict of values that strict JSON can hold."""
     columns = []
     for field, array in zip(batch.schema, batch.columns, strict=True):
         values = _spell(array)
         if field.metadata == ANY_JSON:
-            values = _each(partial(json.loads, parse_constant=str), values)
+            values = _map_non_null(partial(json.loads, parse_constant=str), values)
         columns.append(values)
-    return _records(batch.schema.names, columns, len(batch))
+    return _columns_to_rows(batch.schema.names, columns, len(batch))
 
 
 def restore(samples: Iterable[Mapping[str, Any]], description: Mapping[str, Any]) -> pa.Table:
-    """The rows that stored samples, with bytes by field, were made from."""
+    """Rebuild the rows that stored samples, with bytes by field, were made from."""
     schema = schema_of(description)
     try:
         rows = [_whole_row(sample, description["fields"], schema) for sample in samples]
-        arrays = [_array([row[field.name] for row in rows], field) for field in schema]
+        arrays = [_build_array([row[field.name] for row in rows], field) for field in schema]
         return pa.Table.from_arrays(arrays, schema=schema)
     except (LookupError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
         raise CorruptError(
@@ -164,7 +163,7 @@ def restore(samples: Iterable[Mapping[str, Any]], description: Mapping[str, Any]
 def _whole_row(
     sample: Mapping[str, Any], fields: Mapping[str, str], schema: pa.Schema
 ) -> dict[str, Any]:
-    """The row in `json`, with the bytes that were moved to other fields put back."""
+    """Return the row in `json`, with the bytes that were moved to other fields put back."""
     row = json.loads(sample["json"])
     for name, column in fields.items():
         field = name if name in sample else media.aliases(tuple(sample)).get(name, name)
@@ -180,11 +179,13 @@ def _whole_row(
     return row
 
 
-def _each(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+def _map_non_null(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
     return [None if value is None else function(value) for value in values]
 
 
-def _records(names: list[str], columns: list[list[Any]], count: int) -> list[dict[str, Any]]:
+def _columns_to_rows(
+    names: list[str], columns: list[list[Any]], count: int
+) -> list[dict[str, Any]]:
     cells = zip(*columns, strict=True) if columns else [()] * count
     return [dict(zip(names, row, strict=True)) for row in cells]
 
@@ -197,7 +198,9 @@ def _spell(array: pa.Array) -> list[Any]:
         return _spell(array.dictionary_decode())
     values: list[Any]
     if types.is_struct(kind):
-        values = _records([f.name for f in kind], list(map(_spell, array.flatten())), len(array))
+        values = _columns_to_rows(
+            [f.name for f in kind], list(map(_spell, array.flatten())), len(array)
+        )
     elif types.is_map(kind):
         ends = array.offsets.to_pylist() if len(array) else [0]
         keys, items = map(_spell, array.values[ends[0] : ends[-1]].flatten())
@@ -213,28 +216,30 @@ def _spell(array: pa.Array) -> list[Any]:
             array = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         elif types.is_floating(kind):
             array = array.cast(pa.float64())
-        return _each(spelling.write, array.to_pylist()) if spelling else array.to_pylist()
+        return _map_non_null(spelling.write, array.to_pylist()) if spelling else array.to_pylist()
     if not array.null_count:
         return values
     valid = array.is_valid().to_pylist()
     return [value if present else None for value, present in zip(values, valid, strict=True)]
 
 
-def _array(values: list[Any], field: pa.Field) -> pa.Array:
+def _build_array(values: list[Any], field: pa.Field) -> pa.Array:
     if field.metadata == ANY_JSON:
-        values = _each(partial(json.dumps, ensure_ascii=False, separators=(",", ":")), values)
+        values = _map_non_null(
+            partial(json.dumps, ensure_ascii=False, separators=(",", ":")), values
+        )
     read = _reader(field.type)
-    array = pa.array([read(value) for value in values], _storage(field.type))
+    array = pa.array([read(value) for value in values], _storage_type(field.type))
     return array if array.type == field.type else array.cast(field.type)
 
 
-def _storage(kind: pa.DataType) -> pa.DataType:
-    """The type without extensions, inside which `pa.array` cannot build."""
-    return retyped(kind, lambda own: own)
+def _storage_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type without extensions, inside which `pa.array` cannot build."""
+    return retyped(kind, lambda leaf: leaf)
 
 
 def retyped(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """A type without extensions, and with `change` applied to the single values in it."""
+    """Return a type without extensions, and with `change` applied to each of its leaves."""
     if isinstance(kind, pa.BaseExtensionType):
         return retyped(kind.storage_type, change)
     if not kind.num_fields:
@@ -248,7 +253,10 @@ def retyped(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> 
 
 
 def _reader(kind: pa.DataType) -> Callable[[Any], Any]:
-    """From a spelled value to what `pa.array` takes. TypeError if the type has no spelling."""
+    """Return a function from a spelled value to what `pa.array` takes.
+
+    Raises TypeError if the type has no spelling.
+    """
     if isinstance(kind, pa.BaseExtensionType):
         return _reader(kind.storage_type)
     if types.is_dictionary(kind):
@@ -273,7 +281,7 @@ def _or_null(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _spelling(kind: pa.DataType) -> _Spelling | None:
-    """None for a type whose values JSON holds as they are."""
+    """Return a type's spelling, or None if JSON holds its values as they are."""
     plain = (types.is_null, types.is_boolean, types.is_integer, types.is_duration, is_text)
     if any(test(kind) for test in plain):
         return None
@@ -311,7 +319,7 @@ def _write_date(days: int) -> str:
 
 
 def _read_date(text: str) -> int:
-    year, month, day = map(int, _parts(_DATE, text))
+    year, month, day = map(int, _match_groups(_DATE, text))
     eras, rest = divmod(year - 1970, 400)
     return date(1970 + rest, month, day).toordinal() - _EPOCH + eras * _ERA_DAYS
 
@@ -323,7 +331,7 @@ def _write_time(digits: int, count: int) -> str:
 
 
 def _read_time(digits: int, text: str) -> int:
-    hours, minutes, seconds, fraction = _parts(_TIME, text)
+    hours, minutes, seconds, fraction = _match_groups(_TIME, text)
     if len(fraction) != digits:
         raise ValueError(f"{text!r} should have {digits} decimals")
     return (int(hours) * 3600 + int(minutes) * 60 + int(seconds)) * 10**digits + int(fraction or 0)
@@ -339,7 +347,7 @@ def _read_moment(digits: int, text: str) -> int:
     return _read_date(day) * _DAY_SECONDS * 10**digits + _read_time(digits, time)
 
 
-def _parts(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
+def _match_groups(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
     if match := pattern.fullmatch(text):
         return match.groups("")
     raise ValueError(f"{text!r} is not a date or time as they are stored")

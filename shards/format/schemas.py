@@ -13,7 +13,7 @@ _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
 def joined(first: pa.Schema, second: pa.Schema, url: str) -> pa.Schema:
-    """The narrowest schema that holds the rows of both. `url` names the second one's file."""
+    """Return the narrowest schema that holds the rows of both. `url` names the second's file."""
     try:
         schema = pa.unify_schemas([first, second], promote_options="permissive")
     except pa.ArrowException as error:
@@ -26,7 +26,7 @@ def joined(first: pa.Schema, second: pa.Schema, url: str) -> pa.Schema:
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Some rows with a schema's columns and types. Those that they lack are null."""
+    """Give some rows a schema's columns and types. Columns that they lack are null."""
     present = set(batch.schema.names)
     arrays = []
     for field in schema:
@@ -37,7 +37,7 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def partition_values(name: str) -> Iterator[tuple[str, str | None]]:
-    """The columns in a file's path, as in `label=cat/part-0.parquet`, each with its text."""
+    """Yield the columns in a file's path, as in `label=cat/part-0.parquet`, each with its text."""
     for folder in name.split("/")[:-1]:
         column, equals, value = folder.partition("=")
         if column and equals:
@@ -45,10 +45,10 @@ def partition_values(name: str) -> Iterator[tuple[str, str | None]]:
 
 
 def partition_fields(values: Mapping[str, Mapping[str, str | None]]) -> list[pa.Field]:
-    """Those columns with their types, given the texts of each file."""
+    """Infer the types of the columns in files' paths, given each file's `partition_values`."""
     fields = []
-    for column in dict.fromkeys(column for own in values.values() for column in own):
-        texts = [text for own in values.values() if (text := own.get(column)) is not None]
+    for column in dict.fromkeys(column for of_file in values.values() for column in of_file):
+        texts = [text for of_file in values.values() if (text := of_file.get(column)) is not None]
         fields.append(
             pa.field(column, pa.int64() if all(map(_WHOLE.fullmatch, texts)) else pa.string())
         )

@@ -49,9 +49,9 @@ def opened(data: AnyBytes, whole: bool = False) -> AbstractContextManager[SoundF
     containers.check_whole(data)
     start = mp3.after_tags(data)
     if data.startswith(b"fLaC", start):
-        return closing(_flac(data[start : -128 if data[-128:-125] == b"TAG" else None], whole))
-    if mended := mp3.mended(data):
-        return closing(Sndfile("mp3", *mended))
+        return closing(_open_flac(data[start : -128 if data[-128:-125] == b"TAG" else None], whole))
+    if repaired := mp3.repair_length(data):
+        return closing(Sndfile("mp3", *repaired))
     extension = _BY_START.get(data[:4])
     # Of Ogg streams that follow one another, libsndfile would read only the first.
     if extension and not (extension == "ogg" and data.find(_OGG_START, 1) >= 0):
@@ -83,7 +83,9 @@ class Sndfile:
         self.decoded: np.ndarray | None = None  # All samples, where opening has read them.
         self._at = 0
         # libsndfile lands in the wrong place when it seeks into the last page of a Vorbis file.
-        self._seek_limit = _before_last_page(data) if self.extension == "ogg" else self.length
+        self._seek_limit = (
+            _samples_before_last_page(data) if self.extension == "ogg" else self.length
+        )
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.decoded is not None:
@@ -105,7 +107,7 @@ class Sndfile:
         self._file.close()
 
 
-def _before_last_page(data: AnyBytes) -> int:
+def _samples_before_last_page(data: AnyBytes) -> int:
     """The samples that an Ogg file has on all pages but its last."""
     at = data.rfind(b"OggS\0", 0, data.rfind(b"OggS\0"))
     return max(int.from_bytes(data[at + 6 : at + 14], "little", signed=True), 0)
@@ -114,24 +116,27 @@ def _before_last_page(data: AnyBytes) -> int:
 @cache
 def _reader_class() -> type:
     def seekable(self: Any) -> bool:
-        """Or soundfile would seek after each read, which upsets MP3 and fails at a FLAC's end."""
+        """Keep soundfile from seeking after each read, which upsets MP3 and a FLAC's end."""
         return False
 
     return type("Reader", (from_extra("soundfile", "audio").SoundFile,), {"seekable": seekable})
 
 
-def _flac(data: bytes, whole: bool) -> Sndfile:
-    """The header's length counts if the frames end there. Otherwise they are all decoded."""
+def _open_flac(data: bytes, whole: bool) -> Sndfile:
+    """Open a FLAC file with its true length.
+
+    That is the header's if the frames end there. Otherwise it is found by decoding them all.
+    """
     field = int.from_bytes(data[_FLAC_LENGTH])
     stated = field & _FLAC_LONGEST
 
-    def stating(length: int) -> Sndfile:
+    def open_with_length(length: int) -> Sndfile:
         changed = (field - stated + length).to_bytes(5)
         parts = data[: _FLAC_LENGTH.start], changed, memoryview(data)[_FLAC_LENGTH.stop :]
         return Sndfile("flac", b"".join(parts), stated)
 
     if 0 < stated < _FLAC_LONGEST:
-        file = stating(stated + 1)
+        file = open_with_length(stated + 1)
         # Seeking to the end adds a tenth to decoding an utterance, which finds the end anyway.
         start = 0 if whole and stated * file.channels <= SOUND_VALUES else stated - 1
         with suppress(RuntimeError):
@@ -140,24 +145,24 @@ def _flac(data: bytes, whole: bool) -> Sndfile:
                 return file
         file.close()
     length = 0
-    with closing(stating(0)) as file, suppress(RuntimeError):  # It ends where damage starts.
+    with closing(open_with_length(0)) as file, suppress(RuntimeError):  # Damage ends the count.
         while step := len(file.read(length, length + _COUNTING_STEP)):
-            length = _counted(length + step, file.channels)
+            length = _check_counted_length(length + step, file.channels)
     if length < stated:
         raise ValueError(f"it is cut short or damaged: its header promises {stated:,} samples")
-    file = stating(length)
+    file = open_with_length(length)
     file.length = length
     return file
 
 
-def _counted(length: int, channels: int) -> int:
+def _check_counted_length(length: int, channels: int) -> int:
     if length * channels > _COUNTED_VALUES:
         raise ValueError(f"it states no length, and has more than {_COUNTED_VALUES:,} values")
     return length
 
 
 class Scan(NamedTuple):
-    """What going through a whole sound has shown."""
+    """A sound's format, length and seek points, as found by going through all of it."""
 
     extension: str
     sample_rate: int
@@ -173,30 +178,31 @@ class Ffmpeg:
 
     def __init__(self, data: AnyBytes, scan: Scan | None = None) -> None:
         self._data = data
-        self.scan = scan or self._scanned()
+        self.scan = scan or self._scan_file()
         self.extension, self.sample_rate, self.channels, self.length, _, _ = self.scan
 
     def read(self, start: int, stop: int) -> np.ndarray:
         values, done = np.empty((stop - start, self.channels), np.float32), start
         # The rate and the channels stay, so it only changes the type, and holds nothing back.
         as_floats = from_extra("av", "video").AudioResampler("flt")
-        with closing(self._frames(start)) as frames:
+        with closing(self._frames_from(start)) as frames:
             for at, frame in frames:
                 if (frame.rate, frame.layout.nb_channels) != (self.sample_rate, self.channels):
                     raise ValueError("its sample rate or its channels change on the way")
                 if at > done or done == stop:
                     break
                 if at + frame.samples > done:
-                    own = as_floats.resample(frame)[0].to_ndarray().reshape(-1, self.channels)
-                    own = own[done - at : stop - at]
-                    values[done - start : done - start + len(own)] = own
-                    done += len(own)
+                    piece = as_floats.resample(frame)[0].to_ndarray().reshape(-1, self.channels)
+                    piece = piece[done - at : stop - at]
+                    values[done - start : done - start + len(piece)] = piece
+                    done += len(piece)
         return values[: done - start]
 
     def close(self) -> None:
         """Nothing stays open between reads."""
 
-    def _scanned(self) -> Scan:
+    def _scan_file(self) -> Scan:
+        """Find the length and the seek points: from an MP4's packets, or else by decoding."""
         with containers.opened(self._data) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound track")
@@ -224,26 +230,26 @@ class Ffmpeg:
             ):
                 samples.append(at)
                 places.append(frame.pts)
-            length = _counted(at + frame.samples, channels)
+            length = _check_counted_length(at + frame.samples, channels)
         if any(earlier >= later for earlier, later in pairwise(places)):  # Times start afresh.
             samples, places = [], []
         return Scan(extension, rate, channels, length, samples, places)
 
-    def _frames(self, start: int) -> Any:
-        """Decoded frames with the place of each, from the last point before the sample `start`."""
+    def _frames_from(self, start: int) -> Any:
+        """Yield frames with their first sample, from the last point before the sample `start`."""
         if (point := bisect_right(self.scan.samples, start) - 1) > 1:
             at, time = int(self.scan.samples[point]), self.scan.places[point]
-            with closing(self._decoded(int(self.scan.places[point - 1]))) as decoded:
+            with closing(self._decode_from(int(self.scan.places[point - 1]))) as decoded:
                 frames = dropwhile(lambda frame: (frame.pts or 0) < time, decoded)
                 if (first := next(frames, None)) is not None and first.pts == time:
-                    yield from _placed(chain([first], frames), at)
+                    yield from _with_first_samples(chain([first], frames), at)
                     return
         yield from self._from_start()
 
     def _from_start(self) -> Iterator[tuple[int, Any]]:
-        return _placed(self._decoded(None), 0)
+        return _with_first_samples(self._decode_from(None), 0)
 
-    def _decoded(self, time: int | None) -> Any:
+    def _decode_from(self, time: int | None) -> Any:
         with containers.opened(self._data) as container:
             stream = container.streams.audio[0]
             if time is not None:
@@ -251,7 +257,7 @@ class Ffmpeg:
             yield from container.decode(stream)
 
 
-def _placed(frames: Iterator[Any], at: int) -> Iterator[tuple[int, Any]]:
+def _with_first_samples(frames: Iterator[Any], at: int) -> Iterator[tuple[int, Any]]:
     for frame in frames:
         yield at, frame
         at += frame.samples

@@ -41,8 +41,8 @@ def read_header(data: bytes) -> Header:
 
 
 def header_of(file: sound_files.SoundFile) -> Header:
-    """`read_header` for an open file."""
-    _read(file, max(file.length - 1, 0), file.length)
+    """Return the header of an open file, and check that its last sample can be read."""
+    _read_exactly(file, max(file.length - 1, 0), file.length)
     extension = file.extension if file.extension in EXTENSIONS else "mka"
     return Header(extension, file.length / file.sample_rate, file.sample_rate, file.channels)
 
@@ -67,17 +67,17 @@ def decode(
 def samples_of(
     file: sound_files.SoundFile, sample_rate: int | None, mono: bool, choose: Choice | None
 ) -> np.ndarray:
-    """`decode` for an open file."""
-    own = file.sample_rate
-    rate = sample_rate or own
-    length = max((2 * file.length * rate + own) // (2 * own), 1)
+    """Decode an open file, as `decode` does."""
+    file_rate = file.sample_rate
+    rate = sample_rate or file_rate
+    length = max((2 * file.length * rate + file_rate) // (2 * file_rate), 1)
     wanted = range(length) if choose is None else choose(length, rate)
     # The part that is read starts where samples of both rates coincide, so that a stretch has
     # the values that it has within the whole.
-    margin = 0 if rate == own else _FILTER_SAMPLES * max(rate // own, 1)
-    period = rate // math.gcd(rate, own)
+    margin = 0 if rate == file_rate else _FILTER_SAMPLES * max(rate // file_rate, 1)
+    period = rate // math.gcd(rate, file_rate)
     first = max(wanted.start - margin, 0) // period * period
-    start, stop = first * own // rate, -(-(wanted.stop + margin) * own // rate)
+    start, stop = first * file_rate // rate, -(-(wanted.stop + margin) * file_rate // rate)
     stop = min(stop, file.length)
     count = max((stop - start) * file.channels, len(wanted) * (1 if mono else file.channels))
     if count > SOUND_VALUES:
@@ -85,11 +85,11 @@ def samples_of(
             f"its {count:,} values are over the limit of {SOUND_VALUES:,}; "
             "Audio(seconds=...) takes a stretch of it"
         )
-    values = _read(file, start, stop)
+    values = _read_exactly(file, start, stop)
     if mono and file.channels > 1:  # FFmpeg's own downmix weights the channels.
         values = np.einsum("tc->t", values)[:, None] / np.float32(file.channels)
-    if rate != own:
-        values = from_extra("soxr", "audio").resample(values, own, rate)
+    if rate != file_rate:
+        values = from_extra("soxr", "audio").resample(values, file_rate, rate)
     values = values[wanted.start - first : wanted.stop - first]
     if len(values) < len(wanted):  # The resampler has rounded the other way.
         values = np.pad(values, ((0, len(wanted) - len(values)), (0, 0)))
@@ -104,14 +104,14 @@ def check_all(data: bytes) -> None:
 
 
 def read_through(file: sound_files.SoundFile) -> None:
-    """`check_all` for an open file."""
+    """Decode all of an open file, a piece at a time, to find damage."""
     step = _CHECKED_VALUES // file.channels
     for start in range(0, max(file.length, 1), step):
-        _read(file, start, min(start + step, file.length))
+        _read_exactly(file, start, min(start + step, file.length))
 
 
 def encode(extension: str, value: Any) -> bytes:
-    """A pair of samples, as [time] or [channels, time], and their rate, as a file."""
+    """Encode a pair of samples, as [time] or [channels, time], and their rate, as a file."""
     if not isinstance(value, tuple) or len(value) != 2:
         raise TypeError("give the file's bytes, or a pair of samples and their rate")
     values = np.atleast_2d(as_array(value[0])).T
@@ -124,7 +124,7 @@ def encode(extension: str, value: Any) -> bytes:
     return file.getvalue()
 
 
-def _read(file: sound_files.SoundFile, start: int, stop: int) -> np.ndarray:
+def _read_exactly(file: sound_files.SoundFile, start: int, stop: int) -> np.ndarray:
     if file.length < 1:
         raise ValueError("it holds no samples")
     values = file.read(start, stop)

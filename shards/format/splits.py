@@ -33,8 +33,8 @@ _HINT = re.compile(_WORD)  # Far quicker to look for, among a million names.
 _CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _SAFE = re.compile(r"[^\W_][\w.-]*")  # A split's name becomes that of a folder.
 _PART = re.compile(r"(?:.*/)?(\w[\w.-]*?)-(\d{5})-of-(\d{5})\b.*")
-_PROBES = 128  # Of a million samples' names, these show whether the others need a look.
-_FEW = 10  # So many samples may have a word such as "test" in their names by chance.
+_PROBES = 128  # So many of the samples' names are tried before all of them are searched.
+_MOST_BY_CHANCE = 10  # So many samples may happen to have a word such as "test" in their names.
 
 
 class UnsureError(SourceError):
@@ -59,7 +59,7 @@ UNANSWERED = Answer()
 
 
 def of_folder(name: str) -> str | None:
-    """The split that a folder is named after, as `Train`, `val2017` and `split=test` are."""
+    """Return the split that a folder is named after, as `Train`, `val2017` and `split=test` are."""
     name = name.lower()
     if name.startswith("split=") and _SAFE.fullmatch(name[6:]):
         return name[6:]
@@ -67,9 +67,9 @@ def of_folder(name: str) -> str | None:
 
 
 def of_path(path: str) -> str | None:
-    """The split in a file's name, as in `instances_val2017.json`, or else in its folders'."""
+    """Return the split in a file's name, as in `instances_val2017.json`, or else in a folder's."""
     folder, _, name = path.rpartition("/")
-    return _word(name) or _innermost(folder)
+    return _first_split_word(name) or _innermost_split(folder)
 
 
 def kind(name: str) -> str | None:
@@ -79,7 +79,7 @@ def kind(name: str) -> str | None:
 
 
 def select(names: Collection[str], wanted: str | None) -> list[str]:
-    """The splits to convert: all, or the one that `--split` names. `val` finds `val2017`."""
+    """Choose the splits to convert: all, or the one that `--split` names. `val` finds `val2017`."""
     if wanted is None:
         return list(names)
     if not any(names):
@@ -92,14 +92,14 @@ def select(names: Collection[str], wanted: str | None) -> list[str]:
     return found
 
 
-def _words(name: str) -> list[str]:
+def _split_words(name: str) -> list[str]:
     if not _HINT.search(lowered := name.lower()):
         return []
     return _IN_NAME.findall(lowered if lowered == name else _CAMEL.sub("_", name).lower())
 
 
-def _word(name: str) -> str:
-    return next(iter(_words(name)), "")
+def _first_split_word(name: str) -> str:
+    return next(iter(_split_words(name)), "")
 
 
 def _kinds(names: Iterable[str]) -> set[str | None]:
@@ -107,16 +107,16 @@ def _kinds(names: Iterable[str]) -> set[str | None]:
 
 
 @lru_cache(maxsize=4096)
-def _innermost(folder: str) -> str | None:
+def _innermost_split(folder: str) -> str | None:
     return next(filter(None, map(of_folder, reversed(folder.split("/")))), None)
 
 
-def _some(names: Collection[str]) -> str:
+def _a_few(names: Collection[str]) -> str:
     return ", ".join(list(names)[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
 
 
-def _grouped(named: Mapping[str, str], answer: Answer) -> dict[str, list[str]]:
-    """The paths of each split, given the split of each path, or "" where it names none."""
+def _group_by_split(named: Mapping[str, str], answer: Answer) -> dict[str, list[str]]:
+    """Group paths, given the split of each, which is "" where its name has none."""
     groups = defaultdict(list)
     for path, split in named.items():
         groups[split].append(path)
@@ -124,9 +124,11 @@ def _grouped(named: Mapping[str, str], answer: Answer) -> dict[str, list[str]]:
         if answer.default is None:
             worded = [path for path, split in named.items() if split]
             raise UnsureError(
-                f"There is a split's name in {_some(worded)}, but none in {_some(groups[''])}."
+                f"There is a split's name in {_a_few(worded)}, but none in {_a_few(groups[''])}."
             )
-        return _grouped({path: split or answer.default for path, split in named.items()}, answer)
+        return _group_by_split(
+            {path: split or answer.default for path, split in named.items()}, answer
+        )
     return dict(sorted(groups.items()))
 
 
@@ -134,7 +136,7 @@ def _grouped(named: Mapping[str, str], answer: Answer) -> dict[str, list[str]]:
 
 
 def group(paths: Collection[str], answer: Answer = UNANSWERED) -> dict[str, list[str]]:
-    """The files of each split, in the given order, or all under "" if none names a split.
+    """Return the files of each split in the given order, or all under "" if none names a split.
 
     A partition such as `split=test/` counts first, then a folder such as `test/`, then a word in
     the file's name, and last a word in a folder's. UnsureError if only some files name a split.
@@ -149,24 +151,28 @@ def group(paths: Collection[str], answer: Answer = UNANSWERED) -> dict[str, list
     for path in paths:
         by_folder[path.rpartition("/")[0]].append(path)
     shared = len(posixpath.commonprefix([f"{folder}/" for folder in by_folder]).rpartition("/")[0])
-    stems, named = _series_names(paths), dict[str, str]()
+    stems, named = _splits_of_series(paths), dict[str, str]()
     for folder, inside in by_folder.items():
-        own = {path: stems.get(path) or _only_word(path, len(paths) > 1) for path in inside}
+        by_name = {
+            path: stems.get(path) or _only_split_word(path, len(paths) > 1) for path in inside
+        }
         partition = next((f for f in folder.lower().split("/") if f.startswith("split=")), "")
         if split := of_folder(partition):
             named |= dict.fromkeys(inside, split)
-        elif split := _innermost(folder):
-            named |= _within(split, own)
+        elif split := _innermost_split(folder):
+            named |= _splits_in_folder(split, by_name)
         else:
-            word = next(filter(None, map(_word, reversed(folder[shared:].split("/")))), "")
-            named |= {path: split or word for path, split in own.items()}
-    return _grouped({path: named[path] for path in paths}, answer)
+            word = next(
+                filter(None, map(_first_split_word, reversed(folder[shared:].split("/")))), ""
+            )
+            named |= {path: split or word for path, split in by_name.items()}
+    return _group_by_split({path: named[path] for path in paths}, answer)
 
 
 def missing_parts(paths: Iterable[str]) -> list[str]:
-    """The files that names such as `train-00003-of-00010.parquet` promise, but that are absent."""
+    """List the absent files of series such as `train-00003-of-00010.parquet`."""
     series: dict[tuple[str, int], tuple[str, set[int]]] = {}
-    for part in _parts(paths):
+    for part in _match_series(paths):
         before, after = part[0][: part.start(2)], part[0][part.end(2) :]
         series.setdefault((before, int(part[3])), (after, set()))[1].add(int(part[2]))
     return [
@@ -177,30 +183,36 @@ def missing_parts(paths: Iterable[str]) -> list[str]:
     ]
 
 
-def _parts(paths: Iterable[str]) -> list[re.Match[str]]:
+def _match_series(paths: Iterable[str]) -> list[re.Match[str]]:
     return [part for path in paths if "-of-" in path and (part := _PART.fullmatch(path))]
 
 
-def _only_word(path: str, matters: bool) -> str:
-    words = _words(path.rpartition("/")[2])
-    if matters and len(words) > 1 and len(_kinds(words)) > 1:
+def _only_split_word(path: str, refuse_several: bool) -> str:
+    words = _split_words(path.rpartition("/")[2])
+    if refuse_several and len(words) > 1 and len(_kinds(words)) > 1:
         raise UnsureError(f"The name of {path} has the words of several splits.")
     return words[0] if words else ""
 
 
-def _series_names(paths: Iterable[str]) -> dict[str, str]:
-    """Hugging Face puts any split's name before the number: test_matched is not test_mismatched."""
-    stems = {part[0]: part[1].lower() for part in _parts(paths)}
-    words = {stem: _word(stem) for stem in set(stems.values())}
+def _splits_of_series(paths: Iterable[str]) -> dict[str, str]:
+    """Take the whole name before `-00000-of-` as the split, where its usual word is not enough.
+
+    Hugging Face puts any split's name there, and test_matched is not test_mismatched.
+    """
+    stems = {part[0]: part[1].lower() for part in _match_series(paths)}
+    words = {stem: _first_split_word(stem) for stem in set(stems.values())}
     if len(words) < 2 or not any(words.values()):
         return {}
     are_distinct = len(set(words.values()) - {""}) == len(words)
     return {} if are_distinct and not any(map(str.startswith, words, words.values())) else stems
 
 
-def _within(split: str, words: dict[str, str]) -> dict[str, str]:
-    """The splits of the files in a split's folder. `train/dev-docs.jsonl` is training data."""
-    kinds = _kinds(map(_word, set(words.values())))
+def _splits_in_folder(split: str, words: dict[str, str]) -> dict[str, str]:
+    """Return the split of each file in a split's folder.
+
+    `train/dev-docs.jsonl` is training data.
+    """
+    kinds = _kinds(map(_first_split_word, set(words.values())))
     if all(words.values()) and (len(kinds) > 1 or kinds == {kind(split)}):
         return words
     return {
@@ -234,24 +246,32 @@ def of_samples(paths: Sequence[str], answer: Answer = UNANSWERED) -> Placement:
     for path in paths:
         by_folder[path.rpartition("/")[0]].append(path)
     if not (found := _split_folders(by_folder, answer)):
-        groups = _by_own_names(paths, answer)
-        return Placement({s: dict(zip(own, own, strict=True)) for s, own in groups.items()}, [])
+        groups = _group_by_file_name(paths, answer)
+        return Placement(
+            {s: dict(zip(files, files, strict=True)) for s, files in groups.items()}, []
+        )
     above = posixpath.join(posixpath.commonpath([*map(posixpath.dirname, found)]), "")
-    placed = Placement({found[folder].split: {} for folder in sorted(found)}, [])
+    placement = Placement({found[folder].split: {} for folder in sorted(found)}, [])
     for folder, inside in by_folder.items():
         while folder and folder not in found:
             folder = folder.rpartition("/")[0]
         if folder:
             kept, cut = found[folder].kept.removeprefix(above), len(folder) + 1
-            placed.splits[found[folder].split].update({path: kept + path[cut:] for path in inside})
+            placement.splits[found[folder].split].update(
+                {path: kept + path[cut:] for path in inside}
+            )
         elif answer.default is not None:
-            own = placed.splits.setdefault(answer.default, {})
-            own.update({path: path.removeprefix(above) for path in inside})
+            files = placement.splits.setdefault(answer.default, {})
+            files.update({path: path.removeprefix(above) for path in inside})
         else:
-            placed.outside.extend(inside)
-    if placed.outside and list(placed.splits) == ["train"] and "train" not in map(str.lower, found):
+            placement.outside.extend(inside)
+    if (
+        placement.outside
+        and list(placement.splits) == ["train"]
+        and "train" not in map(str.lower, found)
+    ):
         return of_samples(paths, Answer(splits=False))  # As in vehicles/train beside pets/cat.
-    return placed
+    return placement
 
 
 class _Folder(NamedTuple):
@@ -260,7 +280,7 @@ class _Folder(NamedTuple):
 
 
 def _split_folders(folders: Collection[str], answer: Answer) -> dict[str, _Folder]:
-    """The folders that are splits. Each set of siblings is judged by itself, from the top down."""
+    """Find the folders that are splits. Each set of siblings is judged alone, from the top down."""
     everything = "\n".join(folders).lower()
     if "split=" not in everything and not _HINT.search(everything):
         return {}
@@ -277,31 +297,34 @@ def _split_folders(folders: Collection[str], answer: Answer) -> dict[str, _Folde
         named = _splits_among(inner)
         unsure = {} if named else _maybe_splits_among(inner)
         doubtful += [prefix + name for name in unsure]
-        for name, held in inner.items():
-            holds_splits = len(held) > 1 and all(map(of_folder, held))
+        for name, subfolders in inner.items():
+            holds_splits = len(subfolders) > 1 and all(map(of_folder, subfolders))
             if name in named and not holds_splits:
                 found[prefix + name] = _Folder(named[name], prefix)
             elif name in unsure:
                 kept = prefix if of_folder(name) else f"{prefix}{name}/"
                 found[prefix + name] = _Folder(unsure[name], kept)
-            elif held:
+            elif subfolders:
                 parents.append(prefix + name)
     if doubtful and answer.default is None:
-        raise UnsureError(f"The folders {_some(sorted(doubtful))} may be splits, or classes.")
+        raise UnsureError(f"The folders {_a_few(sorted(doubtful))} may be splits, or classes.")
     return found
 
 
 def _splits_among(siblings: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """The split that each folder is, given the folders in each. Beside `bus`, `train` is none."""
+    """Return the split of each sibling folder, given its subfolders.
+
+    Beside `bus`, `train` is none.
+    """
     named = [name for name in siblings if of_folder(name)]
-    is_telling = len(named) > 1 or any(len(siblings) == 1 or len(siblings[n]) > 1 for n in named)
-    if is_telling and 2 * len(named) >= len(siblings):
+    is_evidence = len(named) > 1 or any(len(siblings) == 1 or len(siblings[n]) > 1 for n in named)
+    if is_evidence and 2 * len(named) >= len(siblings):
         spelled = {name: of_folder(name) or name for name in siblings}
         is_distinct = len(set(spelled.values())) == len(spelled)  # Train may lie beside train.
         return spelled if is_distinct else {name: name for name in siblings}
-    if len(siblings) < 2 or not all(map(_word, siblings)):
+    if len(siblings) < 2 or not all(map(_first_split_word, siblings)):
         return {}
-    words = {name: _word(name) for name in siblings}
+    words = {name: _first_split_word(name) for name in siblings}
     if len({name.lower().replace(word, "", 1) for name, word in words.items()}) == 1:
         return words  # Such as img_train and img_val.
     if len(_kinds(words.values())) > 1 and all(siblings.values()):
@@ -310,11 +333,11 @@ def _splits_among(siblings: Mapping[str, Collection[str]]) -> dict[str, str]:
 
 
 def _maybe_splits_among(siblings: Collection[str]) -> dict[str, str]:
-    """The folders that would be test data among the training data, if taken for classes."""
+    """Find folders that may be splits. As classes, they would put test data into training."""
     named = {name: split for name in siblings if (split := of_folder(name))}
     if _kinds(named.values()) - {"train"}:
         return named
-    words = {name: word for name in siblings if (word := _word(name))}
+    words = {name: word for name in siblings if (word := _first_split_word(name))}
     plain = {name.lower() for name in siblings}
     has_twin = any(
         name.lower().replace(w, "", 1).strip("-_ ") in plain for name, w in words.items()
@@ -324,16 +347,16 @@ def _maybe_splits_among(siblings: Collection[str]) -> dict[str, str]:
     return words if are_many or (has_twin and kinds - {"train"}) else {}
 
 
-def _by_own_names(paths: Sequence[str], answer: Answer) -> dict[str, list[str]]:
-    """Splits as in `train_001.jpg` and `test_001.jpg`. A lone `test.jpg` is none."""
+def _group_by_file_name(paths: Sequence[str], answer: Answer) -> dict[str, list[str]]:
+    """Find splits as in `train_001.jpg` and `test_001.jpg`. A lone `test.jpg` is none."""
     probes = [*paths[:: len(paths) // _PROBES + 1], *paths[-1:]]
-    if any(_word(path.rpartition("/")[2]) for path in probes):
-        named = {path: _word(path.rpartition("/")[2]) for path in paths}
+    if any(_first_split_word(path.rpartition("/")[2]) for path in probes):
+        named = {path: _first_split_word(path.rpartition("/")[2]) for path in paths}
         counts = Counter(named.values())
         held_out = sum(count for word, count in counts.items() if word and kind(word) != "train")
         are_most = len(_kinds(counts)) > 1 and 2 * counts[""] <= len(paths)
-        if are_most or (counts[""] and held_out > max(_FEW, len(paths) // 20)):
-            return _grouped(named, answer)
+        if are_most or (counts[""] and held_out > max(_MOST_BY_CHANCE, len(paths) // 20)):
+            return _group_by_split(named, answer)
     return {"": list(paths)}
 
 
@@ -341,9 +364,9 @@ def _by_own_names(paths: Sequence[str], answer: Answer) -> dict[str, list[str]]:
 
 
 def of_list(path: str) -> str | None:
-    """The split that a file may list, as `train.txt`, `testlist01.txt` and `val_list.txt` do."""
+    """Return the split that a file may list, as `train.txt` and `testlist01.txt` do."""
     stem = path.rpartition("/")[2].rpartition(".")[0]
-    if not (words := _words(stem)):
+    if not (words := _split_words(stem)):
         return None
     return of_folder(stem) or (words[0] if len(_kinds(words)) == 1 else None)
 
@@ -351,7 +374,7 @@ def of_list(path: str) -> str | None:
 def from_lists(
     lists: Mapping[str, Collection[str]], paths: Iterable[str], answer: Answer = UNANSWERED
 ) -> dict[str, set[str]]:
-    """The files of each split, given those that each list names, and all that need a split.
+    """Return the files of each split, given those that each list names, and all the `paths`.
 
     If only held-out files are listed, as in Speech Commands, the others are `train`.
     """
@@ -365,8 +388,8 @@ def from_lists(
         for other in held_out:
             if both := members.intersection(lists[other]):
                 raise SourceError(
-                    f"{one} and {other} both list {_some(sorted(both))}, so held-out data would be "
-                    "trained on. If the lists are of several folds, keep one with --exclude."
+                    f"{one} and {other} both list {_a_few(sorted(both))}, so held-out data would "
+                    "be trained on. If the lists are of several folds, keep one with --exclude."
                 )
     default = answer.default or ("train" if len(held_out) == len(lists) else None)
     if default and (rest := set(paths).difference(*groups.values())):
@@ -375,6 +398,6 @@ def from_lists(
 
 
 def without_unions(names: Collection[str], wanted: str | None) -> list[str]:
-    """The splits less `trainval`, which only repeats `train` and `val`, unless one is wanted."""
+    """Drop `trainval` where it only repeats `train` and `val`, unless a split is asked for."""
     repeats = wanted is None and {"train", "val"} <= _kinds(names)
     return [name for name in names if not (repeats and kind(name) == "trainval")]

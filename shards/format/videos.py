@@ -69,7 +69,7 @@ class Frame(NamedTuple):
 
 
 class Packets(NamedTuple):
-    """What reading all the packets of a video has shown."""
+    """A table of a video's packets, as found by reading them all."""
 
     # For each: its time, whether it is a key frame, whether it is shown, and its page of the file.
     rows: np.ndarray
@@ -90,7 +90,7 @@ class Timeline(NamedTuple):
         return np.maximum(self.times.searchsorted(times + self.rounding, "right") - 1, 0)
 
     def between(self, start: float, end: float) -> tuple[int, "Timeline"]:
-        """The frames that appear between two times, and the number of the first.
+        """Return the frames that appear between two times, and the number of the first.
 
         An earlier frame that stays for long, as a slide does, counts as appearing at the start.
         """
@@ -105,7 +105,7 @@ Choice = Callable[[Timeline], Sequence[int]]
 Take = Callable[[int, Frame], None]
 
 
-class _Unnumbered(Exception):
+class _FramesMismatch(Exception):
     """The frames that came are not those that the packets promised."""
 
 
@@ -115,11 +115,11 @@ def read_header(data: bytes) -> Header:
 
 
 def scan(data: AnyBytes) -> tuple[Header, Packets]:
-    """`read_header`, with what else it finds out."""
+    """Return a video's header, and the table of its packets."""
     with containers.reading("video"), _Video(data) as video:
         if video.numbers is None:
             video.count_by_decoding()
-        size, fps = video.shown_size(next(video.decoded([0])))[::-1], video.stated_rate
+        size, fps = video.shown_size(next(video.decode_frames([0])))[::-1], video.stated_rate
         # Matroska rounds its times, so a stated rate that agrees with them is the better one.
         if video.seconds and abs(video.seconds * fps - video.count) > 0.5:
             fps = video.count / video.seconds
@@ -135,10 +135,10 @@ def decode(data: AnyBytes, choose: Choice, take: Take, packets: Packets | None =
     """
     with containers.reading("video"), _Video(data, packets) as video:
         try:
-            _hand_over(video, choose(video.timeline()), take)
-        except _Unnumbered:
+            _give_frames(video, choose(video.timeline()), take)
+        except _FramesMismatch:
             video.count_by_decoding()
-            _hand_over(video, choose(video.timeline()), take)
+            _give_frames(video, choose(video.timeline()), take)
 
 
 def check_all(data: AnyBytes) -> None:
@@ -148,17 +148,17 @@ def check_all(data: AnyBytes) -> None:
 
 
 def picture_of(container: Any) -> Any:
-    """The first stream of moving pictures in an open file."""
+    """Return the first stream of moving pictures in an open file."""
     moving = containers.moving_pictures(container)
     if not moving or containers.demuxer_of(container) not in FORMATS:
         raise ValueError("it has no picture")
     return moving[0]
 
 
-def _hand_over(video: "_Video", wanted: Sequence[int], take: Take) -> None:
+def _give_frames(video: "_Video", wanted: Sequence[int], take: Take) -> None:
     # One reformatter for all, since setting one up costs as much as using it.
     reformatter = from_extra("av.video.reformatter", "video").VideoReformatter()
-    for place, frame in enumerate(video.decoded(wanted)):
+    for place, frame in enumerate(video.decode_frames(wanted)):
         if not place:  # A stream may change its size on the way.
             size, orientation = (frame.width, frame.height), _orientation(frame)
             shown = video.shown_size(frame)
@@ -190,7 +190,7 @@ class _Video:
             self.seconds = float((span + (last or span / (self.count - 1))) * self.stream.time_base)
         # For each packet, the number of its frame. Those that an edit list hides have -1.
         numbered = self.packets.one_each and keys[0] and not self.packets.decoded_count
-        self.numbers = self._numbered(times, shown) if numbered else None
+        self.numbers = self._number_packets(times, shown) if numbered else None
         self.count = self.packets.decoded_count or self.count
 
     def __enter__(self) -> "_Video":
@@ -226,15 +226,15 @@ class _Video:
             raise ValueError("none of its frames can be decoded")
         self.packets = self.packets._replace(decoded_count=self.count)
 
-    def decoded(self, wanted: Sequence[int]) -> Iterator[Any]:
-        """PyAV's frames with these rising numbers."""
+    def decode_frames(self, wanted: Sequence[int]) -> Iterator[Any]:
+        """Yield pyAV's frames with these rising numbers."""
         frames = enumerate(self._from_start()) if self.numbers is None else self._around(wanted)
         latest = -1
         for number in wanted:
             while latest < number:
                 before, (latest, frame) = latest, next(frames, (-1, None))
                 if not before < latest <= number or frame is None:
-                    raise _Unnumbered("its frames do not match its packets")
+                    raise _FramesMismatch("its frames do not match its packets")
                 if frame.is_corrupt:
                     raise ValueError(f"frame {latest:,} is damaged")
             yield frame
@@ -255,7 +255,7 @@ class _Video:
     def _open(self) -> None:
         file: Any = self._data
         if isinstance(file, LazyBytes):
-            file = file.open(changes=containers.hiding_sounds(file))
+            file = file.open(changes=containers.edits_to_hide_sound(file))
         self._container, self._has_read = containers.opened(file), False
         self.stream = picture_of(self._container)
         if (codec := self.stream.codec_context) is None:
@@ -271,7 +271,7 @@ class _Video:
         codec, last = self.stream.codec_context, 0
         rows: list[tuple[int, bool, bool, int]] = []
         one_each = codec.field_order in _PROGRESSIVE
-        for packet in self._demuxed():
+        for packet in self._demux():
             if len(rows) == VIDEO_FRAMES:
                 raise ValueError(f"it has more than the limit of {VIDEO_FRAMES:,} frames")
             if codec.name == "vp8":
@@ -285,11 +285,12 @@ class _Video:
                 self._held.append(packet)
         return Packets(np.array(rows, np.int64).reshape(-1, 4), last, one_each, 0)
 
-    def _demuxed(self) -> Iterator[Any]:
+    def _demux(self) -> Iterator[Any]:
         self._has_read = True
         return (packet for packet in self._container.demux(self.stream) if packet.size)
 
-    def _numbered(self, times: np.ndarray, shown: np.ndarray) -> np.ndarray | None:
+    def _number_packets(self, times: np.ndarray, shown: np.ndarray) -> np.ndarray | None:
+        """Return the number of each packet's frame, or None if their times do not tell."""
         if not self.stream.codec_context.has_b_frames and (np.diff(times) >= 0).all():
             return np.where(shown, shown.cumsum() - 1, -1)
         order = np.sort(times[shown])
@@ -303,11 +304,11 @@ class _Video:
         self._container.close()
         self._held = None
         self._open()
-        for packet in chain(self._demuxed(), [None]):
+        for packet in chain(self._demux(), [None]):
             yield from self.stream.codec_context.decode(packet)
 
     def _around(self, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """The wanted frames and those that they depend on, with their numbers."""
+        """Decode the wanted frames and those that they depend on. Yield each with its number."""
         assert self.numbers is not None
         is_wanted = np.isin(self.numbers, wanted)
         needed = np.zeros(len(is_wanted), bool)
@@ -321,7 +322,7 @@ class _Video:
         skips = self.stream.codec_context.name == "h264"
         edges = np.flatnonzero(np.diff(needed, prepend=False, append=False)).tolist()
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            packets = self._held[start:stop] if self._held else self._sought(start, stop)
+            packets = self._held[start:stop] if self._held else self._read_packet_run(start, stop)
             for at, packet in enumerate(packets, start):
                 codec = self.stream.codec_context  # Seeking may have opened the file again.
                 packet.pts = int(self.numbers[at])  # The decoder passes it on to the frame.
@@ -332,21 +333,21 @@ class _Video:
                     codec.flush_buffers()
                 yield from ((frame.pts, frame) for frame in frames if (frame.pts or 0) >= 0)
 
-    def _sought(self, start: int, stop: int) -> Iterator[Any]:
-        """Some packets, of which the first is a key frame."""
+    def _read_packet_run(self, start: int, stop: int) -> Iterator[Any]:
+        """Seek to the packet `start`, which is a key frame, and yield those up to `stop`."""
         times, _, _, pages = self.packets.rows.T
         if isinstance(self._data, LazyBytes):
             self._data.load(range(pages[start], pages[min(stop, len(pages) - 1)] + 1))
         at, packets = self._seek(start)
         for time, packet in zip(times[start:stop], islice(packets, start - at, None), strict=False):
             if self.demuxer in _TIMED and (packet.pts or 0) != time:
-                raise _Unnumbered("its packets are not those that were counted")
+                raise _FramesMismatch("its packets are not those that were counted")
             yield packet
 
     def _seek(self, start: int) -> tuple[int, Iterator[Any]]:
-        """The packets from one that is not after `start`, and its number.
+        """Seek to a packet at or before `start`. Return its number, and the packets from it on.
 
-        A demuxer may land anywhere, so the key frame that comes must be known by its time and page.
+        A demuxer may land anywhere, so the key frame that comes is recognised by its time and page.
         """
         keys = self._keys[self._keys <= start]
         times, _, _, pages = self.packets.rows[self._keys].T
@@ -354,14 +355,14 @@ class _Video:
             self._has_read = True
             with suppress(from_extra("av", "video").FFmpegError, StopIteration):
                 self._container.seek(int(self.packets.rows[key, 0]), stream=self.stream)
-                first = next(packets := dropwhile(lambda p: not p.is_keyframe, self._demuxed()))
+                first = next(packets := dropwhile(lambda p: not p.is_keyframe, self._demux()))
                 found = self._keys[(times == first.pts) & (pages == _page_of(first))]
                 if len(found) == 1 and found[0] <= start:
                     return int(found[0]), chain([first], packets)
         if self._has_read:
             self._container.close()
             self._open()
-        return 0, self._demuxed()
+        return 0, self._demux()
 
 
 def _page_of(packet: Any) -> int:
@@ -369,7 +370,7 @@ def _page_of(packet: Any) -> int:
 
 
 def _orientation(frame: Any) -> int:
-    """How the display matrix turns and mirrors a frame. PyAV leaves that to its caller."""
+    """Return the EXIF orientation for a frame's display matrix, which PyAV does not apply."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return 1

@@ -27,7 +27,7 @@ class Config(NamedTuple):
 
 
 def read(storage: Storage) -> dict[str, Config]:
-    """The configurations by name. There are none without a card, or if it declares none."""
+    """Read the configurations by name. There are none without a card, or if it declares none."""
     data = (storage.read_if_present(NAME) or b"")[:_LARGEST_BYTES]
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
@@ -37,7 +37,7 @@ def read(storage: Storage) -> dict[str, Config]:
         # This loader leaves every value text, so that a configuration may be named `no` or `2024`.
         listed = yaml.load(front[1], yaml.BaseLoader)["configs"] or []
         # Old cards list only the names.
-        return {str(c["config_name"]): _config(c) for c in listed if not isinstance(c, str)}
+        return {str(c["config_name"]): _parse_config(c) for c in listed if not isinstance(c, str)}
     except (yaml.YAMLError, LookupError, TypeError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
         raise SourceError(
@@ -47,9 +47,9 @@ def read(storage: Storage) -> dict[str, Config]:
 
 
 def choose(configs: Mapping[str, Config], name: str | None, url: str) -> Config:
-    """The configuration with a name, or else the default one."""
+    """Return the configuration with a name, or else the default one."""
     if name is None:
-        defaults = [own for own in configs.values() if own.is_default or len(configs) == 1]
+        defaults = [config for config in configs.values() if config.is_default or len(configs) == 1]
         if len(defaults) == 1:
             return defaults[0]
         shown = ", ".join(list(configs)[:20]) + ", ..." * (len(configs) > 20)
@@ -59,7 +59,7 @@ def choose(configs: Mapping[str, Config], name: str | None, url: str) -> Config:
     return configs[name]
 
 
-def _config(declared: Mapping[str, Any]) -> Config:
+def _parse_config(declared: Mapping[str, Any]) -> Config:
     folder, files = declared.get("data_dir", ""), declared.get("data_files")
     if not files:
         splits = {"": [""]}
@@ -70,15 +70,20 @@ def _config(declared: Mapping[str, Any]) -> Config:
     else:
         splits = {"train": files}
     patterns = {
-        split: [_inside(folder, path) for path in ([own] if isinstance(own, str) else own)]
-        for split, own in splits.items()
+        split: [
+            _join_inside(folder, path) for path in ([paths] if isinstance(paths, str) else paths)
+        ]
+        for split, paths in splits.items()
     }
     is_marked = str(declared.get("default")).lower() in ("true", "yes")
     return Config(is_marked or declared["config_name"] == "default", patterns)
 
 
-def _inside(folder: str, pattern: str) -> str:
-    """A card must not make us read, or send credentials, anywhere but in its own folder."""
+def _join_inside(folder: str, pattern: str) -> str:
+    """Join a pattern to its folder, and refuse one that leaves the dataset.
+
+    A card must not make us read, or send credentials, anywhere but in its own folder.
+    """
     path = posixpath.normpath(posixpath.join(folder, pattern))
     if "://" in folder + pattern or path.startswith("/") or ".." in re.split(r"[/{},]", path):
         raise ValueError(f"{pattern!r} lies outside the dataset")

@@ -28,7 +28,7 @@ _DATA_PAGES, _DICTIONARY_ENCODINGS = (0, 3), (2, 8)
 
 
 def read(reader: thrift.Reader, leaves: int) -> np.ndarray:
-    """The list of row groups that starts at the reader's place, as [groups, leaves] of CHUNK."""
+    """Read the list of row groups at the reader's place, as [groups, leaves] of CHUNK."""
     groups, _ = reader.list_head()
     rest = memoryview(reader.data)[reader.at :]
     if groups * leaves * _LEAST_CHUNK_BYTES > len(rest):
@@ -37,22 +37,23 @@ def read(reader: thrift.Reader, leaves: int) -> np.ndarray:
     if native.core and (size := native.core.scan_row_groups(rest, groups, leaves, found)):
         reader.at += size
         return found
-    for own in found:
+    for of_group in found:
         group = reader.struct()
         if len(group[1]) != leaves:
             raise ValueError("a row group does not fit its schema")
-        own[:] = [_numbers(chunk, group.get(3, 0)) for chunk in group[1]]
+        of_group[:] = [_chunk_record(chunk, group.get(3, 0)) for chunk in group[1]]
     return found
 
 
-def _numbers(chunk: dict[int, Any], rows: int) -> tuple[int, ...]:
+def _chunk_record(chunk: dict[int, Any], rows: int) -> tuple[int, ...]:
+    """Return a ColumnChunk's numbers in the order of CHUNK. Its keys are Thrift's field numbers."""
     if chunk.get(1) or 8 in chunk:
         raise ValueError("a column lies in another file, or is encrypted")
-    about = chunk.get(3, {})
+    metadata = chunk.get(3, {})
     pages = sum(
         stats.get(3, 0)
-        for stats in about.get(13, ())
+        for stats in metadata.get(13, ())
         if stats.get(1, 0) in _DATA_PAGES and stats.get(2) in _DICTIONARY_ENCODINGS
     )
-    own = (about.get(field, 0) for field in (4, 5, 6, 7, 9, 11))
-    return (rows, *own, chunk.get(4, 0), chunk.get(5, 0), pages)
+    numbers = (metadata.get(field, 0) for field in (4, 5, 6, 7, 9, 11))
+    return (rows, *numbers, chunk.get(4, 0), chunk.get(5, 0), pages)

@@ -24,13 +24,17 @@ def batches(
     rows: range,
     batch_rows: int,
 ) -> Iterator[pa.RecordBatch]:
-    """Some `rows`, counted from the first group's start, of the leaves that the extents are of.
+    """Decode some `rows`, counted from the first group's start, of the extents' leaves.
 
-    `groups` has the extents of each row group, and `source` their bytes, one after another.
-    Pages that do not hold the rows that they should are a ValueError.
+    `groups` has the extents of each row group, and `source` their bytes, one after another. Pages
+    that do not hold the rows that they should are a ValueError.
+
+    1. Join each leaf's extents in each row group into a chunk, and note which rows it holds.
+    2. Read the leaves that hold the same rows together, under a footer made for just their chunks.
+    3. Put the batches of those readers side by side.
     """
     chunks: dict[int, list[Chunk]] = {}
-    held: dict[int, list[_Rows]] = {}
+    rows_by_leaf: dict[int, list[_Rows]] = {}
     at = 0
     for extents in groups:
         last = None
@@ -42,24 +46,26 @@ def batches(
                 first = chunks[leaf][-1].offset
                 chunks[leaf][-1] = Chunk(first, at + size - first, codec, values)
             if not is_dictionary:
-                own = held.setdefault(leaf, [])
-                own.append((own.pop()[0] if has_rows else start, stop))
+                leaf_rows = rows_by_leaf.setdefault(leaf, [])
+                leaf_rows.append((leaf_rows.pop()[0] if has_rows else start, stop))
                 has_rows = True
             at += size
-    together: dict[tuple[_Rows, ...], list[int]] = {}  # Leaves whose pages hold the same rows.
-    for leaf, own in held.items():
-        together.setdefault(tuple(own), []).append(leaf)
+    leaves_by_rows: dict[
+        tuple[_Rows, ...], list[int]
+    ] = {}  # Leaves whose pages hold the same rows.
+    for leaf, leaf_rows in rows_by_leaf.items():
+        leaves_by_rows.setdefault(tuple(leaf_rows), []).append(leaf)
     readers = []
-    for spans, leaves in together.items():
+    for spans, leaves in leaves_by_rows.items():
         counts = [stop - start for start, stop in spans]
         described = [(n, {leaf: chunks[leaf][g] for leaf in leaves}) for g, n in enumerate(counts)]
         skipped = rows.start - spans[0][0]
         wanted = range(skipped, skipped + len(rows))
-        readers.append(_read(source, schema, described, wanted, batch_rows))
+        readers.append(_read_leaves(source, schema, described, wanted, batch_rows))
     return readers[0] if len(readers) == 1 else _side_by_side(readers)
 
 
-def _read(
+def _read_leaves(
     source: pa.NativeFile,
     schema: FileSchema,
     groups: list[tuple[int, dict[int, Chunk]]],
@@ -97,34 +103,34 @@ def _read(
 
 
 def _side_by_side(readers: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """The same rows of several readers' leaves, whose batches may end at different rows."""
+    """Join the batches of several readers' leaves, which may end at different rows."""
     waiting = [next(reader) for reader in readers]
     while all(batch is not None for batch in waiting):
         count = min(map(len, waiting))
         parts = [batch[:count].to_struct_array() for batch in waiting]
-        yield pa.RecordBatch.from_struct_array(reduce(_joined, parts))
+        yield pa.RecordBatch.from_struct_array(reduce(_merge_members, parts))
         waiting = [
             batch[count:] if len(batch) > count else next(reader, None)
             for batch, reader in zip(waiting, readers, strict=True)
         ]
 
 
-def _joined(first: pa.Array, second: pa.Array) -> pa.Array:
-    """Structs, or lists of them, with the members of both."""
+def _merge_members(first: pa.Array, second: pa.Array) -> pa.Array:
+    """Merge two arrays of structs, or of lists of them, into one with the members of both."""
     nulls = first.is_null() if first.null_count else None
     if not pa.types.is_struct(first.type):
         lengths = first.value_lengths().fill_null(0)
         if not lengths.equals(second.value_lengths().fill_null(0)):
             raise ValueError("the members of a list have different lengths")
         offsets = list(accumulate(lengths.to_pylist(), initial=0))
-        values = _joined(first.flatten(), second.flatten())
+        values = _merge_members(first.flatten(), second.flatten())
         kind = pa.large_list(first.type.value_field.with_type(values.type))
         return pa.LargeListArray.from_arrays(offsets, values, kind, mask=nulls)
     members = {field.name: (field, first.field(n)) for n, field in enumerate(first.type)}
     for n, field in enumerate(second.type):
         array = second.field(n)
         if field.name in members:
-            array = _joined(members[field.name][1], array)
+            array = _merge_members(members[field.name][1], array)
         members[field.name] = field.with_type(array.type), array
     fields, arrays = zip(*members.values(), strict=True)
     return pa.StructArray.from_arrays(arrays, fields=fields, mask=nulls)

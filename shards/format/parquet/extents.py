@@ -44,17 +44,17 @@ class PageIndex(NamedTuple):
 
 
 def block_bytes(dataset_bytes: int) -> int:
-    """The size that blocks of pages aim at. It grows once a dataset would have too many."""
+    """Return the size that blocks of pages aim at. It grows once a dataset would have too many."""
     return max(_LEAST_BLOCK_BYTES, dataset_bytes // _MOST_BLOCKS)
 
 
 def least_bytes(block_bytes: int, leaves: int) -> int:
-    """The same for a file with so many leaves."""
+    """Return the least size of a block of pages, in a file with so many leaves."""
     return max(block_bytes, _LEAST_LEAF_BYTES * leaves)
 
 
-def of_pages(chunk: np.ndarray, pages: PageIndex | None) -> np.ndarray:
-    """An extent for each page of a chunk, which is one extent. Pages that do not fit leave it."""
+def split_into_pages(chunk: np.ndarray, pages: PageIndex | None) -> np.ndarray:
+    """Split a chunk's extent into one for each page, unless its page index is absent or wrong."""
     if pages is None:
         return chunk
     try:
@@ -75,10 +75,17 @@ def of_pages(chunk: np.ndarray, pages: PageIndex | None) -> np.ndarray:
 
 
 def cut(leaves: Sequence[np.ndarray], least: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each block and then the end, and the extents, given each leaf's pages."""
+    """Cut a row group into blocks, given each leaf's pages.
+
+    Returns the first row of each block and then the end, and the extents.
+
+    1. A block may start wherever the largest leaf starts a page that needs no large dictionary.
+    2. Choose starts about `least` bytes apart, and double that until few bytes are fetched twice.
+    3. Join each leaf's consecutive pages that the same blocks need into one extent.
+    """
     pages, largest = (
         np.concatenate(leaves, dtype=EXTENT),
-        max(leaves, key=lambda own: own["size"].sum()),
+        max(leaves, key=lambda leaf: leaf["size"].sum()),
     )
     total, rows = int(pages["size"].sum()), int(pages["stop"].max())
     places = largest["start"][largest["start"] > 0]
@@ -102,10 +109,9 @@ def cut(leaves: Sequence[np.ndarray], least: int) -> tuple[np.ndarray, np.ndarra
 
 
 def blocks_of(extents: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last of a row group's blocks that need each extent."""
-    return edges.searchsorted(extents["start"], "right") - 1, edges.searchsorted(
-        extents["stop"]
-    ) - 1
+    """Return the first and the last of a row group's blocks that need each extent."""
+    firsts = edges.searchsorted(extents["start"], "right") - 1
+    return firsts, edges.searchsorted(extents["stop"]) - 1
 
 
 def bytes_before(extents: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -115,8 +121,8 @@ def bytes_before(extents: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return sums[extents["start"][order].searchsorted(rows)]
 
 
-def limited(extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same bytes with each extent that is too large in several, and where each now starts."""
+def split_large(extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split extents that are over LARGEST_BYTES. Also return where each old one now starts."""
     counts = -(-extents["size"] // LARGEST_BYTES)
     found, firsts = extents.repeat(counts), counts.cumsum() - counts
     skipped = (np.arange(len(found)) - firsts.repeat(counts)) * LARGEST_BYTES

@@ -54,7 +54,7 @@ class Budget:
 
 
 def ranges(shard: int, table: np.ndarray, numbers: np.ndarray) -> list[Range]:
-    """The requests for some rows of the table of extents. The smallest gaps are bridged."""
+    """Plan the requests for some rows of the table of extents. The smallest gaps are bridged."""
     if not len(numbers):
         return []
     offsets, sizes = table["offset"][numbers], table["size"][numbers]
@@ -73,16 +73,18 @@ def ranges(shard: int, table: np.ndarray, numbers: np.ndarray) -> list[Range]:
 
 
 def pieces(table: np.ndarray, request: Range, data: bytes) -> Iterator[memoryview]:
-    """The bytes of each extent in a request's answer."""
-    view, own = memoryview(data), table[request.extents]
+    """Yield the bytes of each extent in a request's answer."""
+    view, extents = memoryview(data), table[request.extents]
     for start, size in zip(
-        (own["offset"] - request.offset).tolist(), own["size"].tolist(), strict=True
+        (extents["offset"] - request.offset).tolist(), extents["size"].tolist(), strict=True
     ):
         yield view[start : start + size]
 
 
-def fetched(table: np.ndarray, requests: list[Range], fetch: Fetch, threads: int) -> pa.NativeFile:
-    """The bytes of the requests' extents, one after another.
+def fetch_to_file(
+    table: np.ndarray, requests: list[Range], fetch: Fetch, threads: int
+) -> pa.NativeFile:
+    """Fetch the requests' extents into a file, one after another.
 
     pyarrow gets a file of its own. With one of Python's it would call back while it decodes, and
     abort a program that exits meanwhile.
@@ -90,11 +92,11 @@ def fetched(table: np.ndarray, requests: list[Range], fetch: Fetch, threads: int
     total = sum(request.size for request in requests)
     if total <= _MEMORY_BYTES:
         buffer = pa.allocate_buffer(total)
-        _copy(table, requests, fetch, threads, pa.FixedSizeBufferWriter(buffer).write)
+        _fetch_and_write(table, requests, fetch, threads, pa.FixedSizeBufferWriter(buffer).write)
         return pa.BufferReader(buffer)
     try:
         with tempfile.TemporaryFile() as file:
-            _copy(table, requests, fetch, threads, file.write)
+            _fetch_and_write(table, requests, fetch, threads, file.write)
             file.flush()
             return pa.OSFile(os.dup(file.fileno()))
     except OSError as error:
@@ -104,7 +106,7 @@ def fetched(table: np.ndarray, requests: list[Range], fetch: Fetch, threads: int
         ) from None
 
 
-def _copy(
+def _fetch_and_write(
     table: np.ndarray,
     requests: list[Range],
     fetch: Fetch,
@@ -113,7 +115,7 @@ def _copy(
 ) -> None:
     before = np.cumsum([0, *(request.size for request in requests)]) // _AT_ONCE_BYTES
     for _, numbers in groupby(range(len(requests)), before.item):
-        own = [requests[number] for number in numbers]
-        for request, data in zip(own, in_threads(fetch, own, threads), strict=True):
+        together = [requests[number] for number in numbers]
+        for request, data in zip(together, in_threads(fetch, together, threads), strict=True):
             for piece in pieces(table, request, data):
                 write(piece)

@@ -24,10 +24,10 @@ Projection = Mapping[str, str | None]
 
 
 def assign(schema: pa.Schema, given: Mapping[str, str] | None) -> dict[str, str]:
-    """The column for each field but `json`: those that are given, and then those that are found."""
+    """Choose the column for each field but `json`: as `given`, or else by its type and name."""
     if not isinstance(given, Mapping | None):
         raise OptionError(f'field takes a dict such as {{"image": "photo"}}; got {given!r:.80}.')
-    found, about = dict(given or {}), features.features_of(schema)
+    found, described = dict(given or {}), features.features_of(schema)
     for field, column in found.items():
         _check(field, column, schema)
 
@@ -38,15 +38,15 @@ def assign(schema: pa.Schema, given: Mapping[str, str] | None) -> dict[str, str]
             found[field] = next(usual, free[0])
 
     for medium in media.MEDIA:
-        own = [f for f in schema if _medium_of(f, about.get(f.name, {})) is medium]
+        of_medium = [f for f in schema if _medium_of(f, described.get(f.name, {})) is medium]
         if not medium.main_field(name for name in found if "." not in name):
-            assume(medium.name, [f.name for f in own if not rows.is_list(f.type)])
-        assume(medium.plural, [f.name for f in own if rows.is_list(f.type)])
+            assume(medium.name, [f.name for f in of_medium if not rows.is_list(f.type)])
+        assume(medium.plural, [f.name for f in of_medium if rows.is_list(f.type)])
     if found.keys() & {media.AUDIO.name, media.VIDEO.name}:
-        said = features.text_column([f.name for f in schema if rows.is_text(f.type)])
-        assume("txt", [said] if said else [])
+        transcript = features.text_column([f.name for f in schema if rows.is_text(f.type)])
+        assume("txt", [transcript] if transcript else [])
     numbers = (f.name for f in schema if types.is_integer(rows.plain_type(f.type)))
-    assume("cls", [name for name in numbers if about.get(name, {}).get("names")])
+    assume("cls", [name for name in numbers if described.get(name, {}).get("names")])
     return dict(sorted(found.items()))
 
 
@@ -102,62 +102,68 @@ class SampleMaker:
     def of(
         cls, layout: Layout, columns: Mapping[str, str], wanted: Collection[str]
     ) -> "SampleMaker":
-        own = tuple(field for field in sorted([*columns, "json"]) if field in wanted)
-        return cls(layout, tuple(columns.items()), own)
+        fields = tuple(field for field in sorted([*columns, "json"]) if field in wanted)
+        return cls(layout, tuple(columns.items()), fields)
 
     @property
     def projection(self) -> Projection:
         """What must be read for these samples."""
         found: dict[str, str | None] = {self.layout.stored.key: None}
-        for column in self._in_json() if "json" in self.wanted else ():
-            found[column] = "path" if column in self._files() else None
+        for column in self._json_columns() if "json" in self.wanted else ():
+            found[column] = "path" if column in self._file_columns() else None
         for field, column in self.columns:
             if field in self.wanted:
-                alone = column in self._files() and found.get(column, "bytes") == "bytes"
+                alone = column in self._file_columns() and found.get(column, "bytes") == "bytes"
                 found[column] = "bytes" if alone else None
         return found
 
     @property
     def has_files(self) -> bool:
         """Whether the samples have values that are large, and so worth freeing one by one."""
-        binary = self._files() | self._bytes()
+        binary = self._file_columns() | self._binary_columns()
         return any(field in self.wanted and column in binary for field, column in self.columns)
 
     def samples(self, table: pa.Table) -> list[Sample]:
-        """The samples of some rows that have the projection's columns."""
+        """Make the samples of some rows that have the projection's columns."""
         found: list[Sample] = [{"__key__": key} for key in self.layout.keys(table).to_pylist()]
         columns = dict(self.columns)
         for field in self.wanted:
-            values = self._json(table) if field == "json" else _values(table, columns[field])
+            values = (
+                self._encode_json(table)
+                if field == "json"
+                else _field_values(table, columns[field])
+            )
             for sample, value in zip(found, values, strict=True):
                 if value is not None:
                     sample[field] = value
         return found
 
-    def _files(self) -> set[str]:
+    def _file_columns(self) -> set[str]:
         kinds = self.layout.block_schema
         return {column for _, column in self.columns if is_file(_element(kinds.field(column).type))}
 
-    def _bytes(self) -> set[str]:
+    def _binary_columns(self) -> set[str]:
         kinds = self.layout.block_schema
         return {column for _, column in self.columns if rows.is_bytes(kinds.field(column).type)}
 
-    def _in_json(self) -> list[str]:
-        left_out = self._bytes()
+    def _json_columns(self) -> list[str]:
+        left_out = self._binary_columns()
         return [name for name in self.layout.schema.names if name not in left_out]
 
-    def _json(self, table: pa.Table) -> list[bytes]:
-        """Each row without the bytes that fill other fields."""
-        if not (names := self._in_json()):
+    def _encode_json(self, table: pa.Table) -> list[bytes]:
+        """Encode each row without the bytes that fill other fields."""
+        if not (names := self._json_columns()):
             return [b"{}"] * len(table)
-        own, files = table.select(names), self._files()
-        own = own.cast(pa.schema(_without_bytes(f) if f.name in files else f for f in own.schema))
-        batches = own.combine_chunks().to_batches()
+        selected, files = table.select(names), self._file_columns()
+        selected = selected.cast(
+            pa.schema(_without_bytes(f) if f.name in files else f for f in selected.schema)
+        )
+        batches = selected.combine_chunks().to_batches()
         return [msgspec.json.encode(row) for batch in batches for row in rows.spell(batch)]
 
 
 def with_numbered_files(sample: Sample) -> Sample:
-    """A sample with a field for each file of its lists, as a converted one has."""
+    """Give a sample a field for each file of its lists, as a converted one has."""
     found = {field: value for field, value in sample.items() if not isinstance(value, list)}
     for plural in sorted(sample.keys() - found.keys()):
         name = media.BY_PLURAL[plural].name
@@ -170,7 +176,7 @@ def _without_bytes(column: pa.Field) -> pa.Field:
     return column.with_type(pa.large_list(paths) if rows.is_list(column.type) else paths)
 
 
-def _values(table: pa.Table, column: str) -> list[Any]:
+def _field_values(table: pa.Table, column: str) -> list[Any]:
     kind, cells = table[column].type, table[column].to_pylist()
     if rows.is_list(kind):
         return [[_bytes_of(file, column) for file in files or ()] for files in cells]

@@ -60,7 +60,7 @@ class FileSchema:
         ]
         self.int96 = {leaf for leaf, kind in enumerate(kinds) if _PHYSICAL_TYPES[kind] == "INT96"}
         self._kinds = list(map(number, kinds))
-        self._absent = [self._chunk(leaf, Chunk(0, 0, 0, 0)) for leaf in range(len(kinds))]
+        self._absent = [self._encode_chunk(leaf, Chunk(0, 0, 0, 0)) for leaf in range(len(kinds))]
         self.leaves: dict[str, list[int]] = {}  # Of each column.
         for leaf, path in enumerate(self.paths):
             self.leaves.setdefault(path[0], []).append(leaf)
@@ -71,21 +71,21 @@ class FileSchema:
         return len(self.leaves[column]) == 1 or _is_separable(self.arrow.field(column).type)
 
     def footer(self, groups: Sequence[tuple[int, Mapping[int, Chunk]]]) -> bytes:
-        """A Parquet file without data, from each row group's rows and the chunks of some leaves."""
+        """Make a Parquet file without data, from each row group's rows and some leaves' chunks."""
         encoded = []
         for rows, chunks in groups:
             columns = self._absent.copy()
             for leaf, chunk in chunks.items():
-                columns[leaf] = self._chunk(leaf, chunk)
+                columns[leaf] = self._encode_chunk(leaf, chunk)
             listed = thrift.list_of(STRUCT, columns)
             encoded.append(
                 thrift.struct_of((1, LIST, listed), (2, I64, number(0)), (3, I64, number(rows)))
             )
         total = sum(rows for rows, _ in groups)
-        return _file(self._elements, total, encoded, self._arrow, self._created_by)
+        return _file_without_data(self._elements, total, encoded, self._arrow, self._created_by)
 
-    def _chunk(self, leaf: int, chunk: Chunk) -> bytes:
-        """A ColumnChunk. Its encodings and its path are empty lists, since pyarrow uses neither."""
+    def _encode_chunk(self, leaf: int, chunk: Chunk) -> bytes:
+        """Encode a ColumnChunk, with empty encodings and path, since pyarrow uses neither."""
         offset, size, codec, values = map(number, chunk)
         numbers = self._kinds[leaf], codec, values, size, size, offset
         # Written out, since small row groups of wide tables need hundreds of thousands a second.
@@ -98,11 +98,13 @@ def parsed(stored: manifest.ParquetSchema) -> FileSchema:
 
 
 @lru_cache(maxsize=256)
-def declared(
+def from_footer(
     elements: bytes, metadata: bytes, created_by: bytes
 ) -> tuple[manifest.ParquetSchema, bytes | None]:
-    """What to keep of these fields of a footer, and what Hugging Face says in them."""
-    file = pq.ParquetFile(pa.BufferReader(_file(elements, 0, [], metadata, created_by)))
+    """Return the schema to keep of a footer's encoded fields, and Hugging Face's features."""
+    file = pq.ParquetFile(
+        pa.BufferReader(_file_without_data(elements, 0, [], metadata, created_by))
+    )
     arrow = file.schema_arrow
     if len(set(arrow.names)) < len(arrow):
         raise ValueError("two of its columns have one name")
@@ -111,16 +113,16 @@ def declared(
         arrow=base64.b64encode(arrow.remove_metadata().serialize()).decode(),
         created_by=created_by.decode(errors="replace"),
     )
-    return _shared(stored), (arrow.metadata or {}).get(HUGGING_FACE)
+    return _intern(stored), (arrow.metadata or {}).get(HUGGING_FACE)
 
 
 @lru_cache(maxsize=256)
-def _shared(stored: manifest.ParquetSchema) -> manifest.ParquetSchema:
-    """One object for all the files that have this schema, whatever other metadata they have."""
+def _intern(stored: manifest.ParquetSchema) -> manifest.ParquetSchema:
+    """Return one object for all the files with this schema, whatever their other metadata."""
     return stored
 
 
-def _file(
+def _file_without_data(
     elements: bytes, rows: int, groups: list[bytes], metadata: bytes, created_by: bytes
 ) -> bytes:
     footer = thrift.struct_of(

@@ -30,7 +30,7 @@ _WASTE_DIVISOR = 14  # Blocks of pages may add this part to the wanted columns' 
 
 @dataclass(frozen=True, eq=False)
 class ParquetFiles:
-    """The files in `storage`. They are pinned by their stamps, or by the index in `home`."""
+    """The files in `storage`. A change shows in their listed entries, or in the index in `home`."""
 
     storage: Storage
     manifest: Manifest
@@ -74,25 +74,25 @@ class ParquetFiles:
         return np.append(0, self.blocks["samples"].cumsum(dtype=np.int64))
 
     @cached_property
-    def _groups(self) -> np.ndarray:
+    def _first_blocks(self) -> np.ndarray:
         """The first block of each row group, and then the number of blocks."""
         return np.flatnonzero(np.diff(self.blocks["offset"], prepend=-1, append=-1))
 
     @cached_property
     def _first_extents(self) -> np.ndarray:
         """The first extent of each row group, and then their number."""
-        return np.append(self.blocks["offset"][self._groups[:-1]], len(self.extents))
+        return np.append(self.blocks["offset"][self._first_blocks[:-1]], len(self.extents))
 
     @property
     def has_cuts(self) -> bool:
         """Whether any block is only a part of its row group."""
-        return len(self._groups) <= len(self.blocks)
+        return len(self._first_blocks) <= len(self.blocks)
 
     def edges(self, whole_groups: bool) -> np.ndarray:
         """The first block of each run that is read at once, and then the number of blocks."""
         if not len(self.blocks):
             return np.zeros(1, np.int64)
-        firsts = self._groups[:-1]
+        firsts = self._first_blocks[:-1]
         sizes = np.add.reduceat(self.blocks["raw_size"], firsts)
         joined = max(min(_JOINED_BYTES, sizes.sum() // _LEAST_JOINED_BLOCKS), 1)
         starts = np.diff((sizes.cumsum() - sizes) // joined, prepend=-1) > 0
@@ -106,30 +106,30 @@ class ParquetFiles:
         if not self.has_cuts:
             return True
         extents, counts = self.extents, np.diff(self._first_extents)
-        kinds = np.array(self.stored.schema_of_files)[self.blocks["shard"][self._groups[:-1]]]
+        kinds = np.array(self.stored.schema_of_files)[self.blocks["shard"][self._first_blocks[:-1]]]
         kinds, wanted = kinds.repeat(counts), np.zeros(len(extents), bool)
         for kind, stored in enumerate(self.stored.schemas):
             leaves = _leaves(file_schemas.parsed(stored), projection)
             wanted |= (kinds == kind) & np.isin(extents["leaf"], leaves)
-        bases = self.first_rows[self._groups[:-1]].repeat(counts)[wanted]
+        bases = self.first_rows[self._first_blocks[:-1]].repeat(counts)[wanted]
         firsts = self.first_rows.searchsorted(bases + extents["start"][wanted], "right")
         again = self.first_rows.searchsorted(bases + extents["stop"][wanted]) - firsts
         sizes = extents["size"][wanted]
         return bool(sizes @ again <= sizes.sum() // _WASTE_DIVISOR)
 
     def fetch(self, request: Range) -> bytes:
-        """The bytes of a range, checked as far as they can be."""
+        """Fetch a range, and check it as far as that is possible."""
         shard = self.manifest.shards[request.shard]
         if self.surveyed:
             entry = self.surveyed.entries[request.shard]
             data = self.storage.read_unchanged(entry, request.offset, request.size)
         else:
             data = self.storage.read(shard.path, request.offset, request.size)
-        is_sound = len(data) == request.size
-        if is_sound and not self.surveyed:
+        is_intact = len(data) == request.size
+        if is_intact and not self.surveyed:
             found = map(blocks.checksum, fetching.pieces(self.extents, request, data))
-            is_sound = list(found) == self.extents["checksum"][request.extents].tolist()
-        if not is_sound:
+            is_intact = list(found) == self.extents["checksum"][request.extents].tolist()
+        if not is_intact:
             fault = "fail their checksum" if len(data) == request.size else "are cut short"
             raise CorruptError(
                 f"{self.storage.url(shard.path)}: the pages from byte {request.offset} on {fault}, "
@@ -138,7 +138,7 @@ class ParquetFiles:
         return data
 
     def tables(self, run: slice, projection: Projection, fetch: Fetch) -> Iterator[pa.Table]:
-        """The rows of a run of blocks, a few megabytes at a time.
+        """Yield the rows of a run of blocks, a few megabytes at a time.
 
         The projection may name the layout's columns for the key and the label. Members that it
         leaves out are null. Close the iterator after an error, since it holds some of the budget.
@@ -175,34 +175,40 @@ class ParquetFiles:
         in_file: pa.Schema,
         fetch: Fetch,
     ) -> Generator[tuple[int, pa.RecordBatch], None, None]:
-        low, high = self._groups.searchsorted([run.start, run.stop - 1], "right").tolist()
-        base = self.first_rows.item(self._groups[low - 1])
+        """Fetch and decode the extents that a run needs of some leaves.
+
+        Yield batches with their rows.
+        """
+        low, high = self._first_blocks.searchsorted([run.start, run.stop - 1], "right").tolist()
+        base = self.first_rows.item(self._first_blocks[low - 1])
         rows = range(self.first_rows[run.start] - base, self.first_rows[run.stop] - base)
         if not leaves:
             yield len(rows), None
             return
         edges = self._first_extents[low - 1 : high + 1]
-        own, is_wanted = self.extents[edges[0] : edges[-1]], np.zeros(len(schema.paths), bool)
+        extents, is_wanted = self.extents[edges[0] : edges[-1]], np.zeros(len(schema.paths), bool)
         is_wanted[leaves] = True
         with self.naming(run):
             # Only a single row group is ever read in part, so these rows hold for each.
             needed = (
-                is_wanted[own["leaf"]] & (own["start"] < rows.stop) & (own["stop"] > rows.start)
+                is_wanted[extents["leaf"]]
+                & (extents["start"] < rows.stop)
+                & (extents["stop"] > rows.start)
             )
         numbers = np.flatnonzero(needed) + edges[0]
         groups = [self.extents[numbers[a:b]] for a, b in pairwise(numbers.searchsorted(edges))]
         requests = fetching.ranges(int(self.blocks["shard"][run.start]), self.extents, numbers)
         batch_rows = max(_BATCH_BYTES * len(rows) // int(self.blocks["raw_size"][run].sum()), 1)
-        batch_rows = min(batch_rows, max(int(own["stop"].max()), len(rows)) + 1)
+        batch_rows = min(batch_rows, max(int(extents["stop"].max()), len(rows)) + 1)
         with self.budget().holding(requests):
-            source = fetching.fetched(self.extents, requests, fetch, self.storage.concurrency)
+            source = fetching.fetch_to_file(self.extents, requests, fetch, self.storage.concurrency)
             with self.naming(run):
                 for batch in decoding.batches(source, schema, groups, rows, batch_rows):
                     yield len(batch), schemas.conformed(batch, in_file)
 
     @contextmanager
     def naming(self, run: slice) -> Iterator[None]:
-        """Say which file and rows a fault lies in."""
+        """Add the file and the rows to any error that is raised within the `with` block."""
         try:
             yield
         except (SourceError, pa.ArrowException, OSError, ValueError, LookupError) as error:
@@ -210,22 +216,22 @@ class ParquetFiles:
             base = self.first_rows[self.blocks["shard"].searchsorted(number)]
             start, stop = self.first_rows[run.start] - base, self.first_rows[run.stop] - base
             url = self.storage.url(self.manifest.shards[number].path)
-            where, said = f"{url}, rows {start + 1:,} to {stop:,}", str(error).strip().rstrip(".")
+            where, reason = f"{url}, rows {start + 1:,} to {stop:,}", str(error).strip().rstrip(".")
             if isinstance(error, SourceError):
-                raise SourceError(f"{where}: {said}.") from None
+                raise SourceError(f"{where}: {reason}.") from None
             raise CorruptError(
-                f"{where} cannot be read ({said:.300}). If it is damaged, copy it again."
+                f"{where} cannot be read ({reason:.300}). If it is damaged, copy it again."
             ) from None
 
 
 def _leaves(schema: file_schemas.FileSchema, projection: Projection) -> list[int]:
-    """The leaves to read. A member is left out only if null can take its place."""
+    """Return the leaves to read. A member is left out only if null can take its place."""
     found = []
     for column, member in projection.items():
-        own = schema.leaves.get(column, [])
-        if member is not None and own and schema.is_separable(own[0]):
+        leaves = schema.leaves.get(column, [])
+        if member is not None and leaves and schema.is_separable(leaves[0]):
             kind = schema.arrow.field(column).type
             if all(field.nullable for field in getattr(kind, "value_type", kind)):
-                own = [leaf for leaf in own if schema.paths[leaf][-1] == member] or own
-        found += own
+                leaves = [leaf for leaf in leaves if schema.paths[leaf][-1] == member] or leaves
+        found += leaves
     return sorted(found)

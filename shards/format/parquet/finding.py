@@ -34,10 +34,13 @@ def find(
     config: str | None,
     split: str | None,
 ) -> tuple[Storage, list[Entry]]:
-    """A folder, and one split's files in it, with part-2 before part-10. Else NotFoundError."""
+    """Return a folder, and one split's files in it, with part-2 before part-10.
+
+    Raises NotFoundError if there are none.
+    """
     given: list[Any] = list(url) if isinstance(url, list | tuple) else [url]
     shown = " and ".join(open_storage(each, options).url() for each in given[:2])
-    urls, declared = _pinned(given, options), {"": [""]}
+    urls, declared = _pin_revisions(given, options), {"": [""]}
     if not names_files(url) and not Place.of(url).on_web:
         if configs := cards.read(open_storage(urls[0], options)):
             declared = cards.choose(configs, config, shown).patterns
@@ -46,7 +49,9 @@ def find(
     elif config is not None:
         raise OptionError(f"config chooses within a dataset's folder, but {shown} names files.")
     if "" not in declared:
-        declared = {"": [p for name in _chosen(declared, split, shown) for p in declared[name]]}
+        declared = {
+            "": [p for name in _choose_splits(declared, split, shown) for p in declared[name]]
+        }
         split = ALL_SPLITS
     urls = [within(each, pattern) if pattern else each for each in urls for pattern in declared[""]]
     try:
@@ -63,7 +68,7 @@ def find(
         ) from None
     if list(groups) == [""] and split == "train":  # As Hugging Face calls files without a split.
         split = None
-    names = [name for own in _chosen(groups, split, shown) for name in groups[own]]
+    names = [name for chosen in _choose_splits(groups, split, shown) for name in groups[chosen]]
     if not listed.is_choice and (missing := splits.missing_parts(names)):
         raise SourceError(
             f"{shown} lacks {len(missing):,} of its numbered files, such as {missing[0]}. Download "
@@ -72,15 +77,15 @@ def find(
     return storage, [found[name] for name in sorted(names, key=listing.natural)]
 
 
-def _pinned(urls: list[Any], options: StorageOptions) -> list[Any]:
-    """URLs on the Hub with the commit of their revision, so that all requests see the same."""
+def _pin_revisions(urls: list[Any], options: StorageOptions) -> list[Any]:
+    """Pin URLs on the Hub to their revision's commit, so that all requests see the same files."""
     places = {url: Place.of(url) for url in urls if isinstance(url, str) and is_on_hub(url)}
     origins = {place.origin for place in places.values()}
     commits = {origin: open_storage(origin, options).pinned_url() for origin in origins}
     return [commits[places[u].origin] + places[u].path if u in places else u for u in urls]
 
 
-def _chosen(groups: Mapping[str, Collection[str]], split: str | None, url: str) -> list[str]:
+def _choose_splits(groups: Mapping[str, Collection[str]], split: str | None, url: str) -> list[str]:
     if split == ALL_SPLITS or (split is None and len(groups) == 1):
         return list(groups)
     shown = ", ".join(name or "none" for name in list(groups)[:20])
@@ -96,7 +101,7 @@ def _chosen(groups: Mapping[str, Collection[str]], split: str | None, url: str) 
 
 
 def _parquet_among(storage: Storage, entries: list[Entry]) -> dict[str, Entry]:
-    """The Parquet files by name, without those that are the index of a dataset of ours."""
+    """Return the Parquet files by name, without those that are the index of a dataset of ours."""
     parts = (entry.name.rpartition("/") for entry in entries)
     datasets = {folder for folder, _, name in parts if _OF_A_DATASET.fullmatch(name)}
     found = {

@@ -47,7 +47,7 @@ def read(storage: Storage, entry: Entry, block_bytes: int) -> Footer:
         raise SourceError(f"{url} has a footer of over {limits.FOOTER_BYTES >> 20} MiB.")
     footer = tail.last(size)
     try:
-        schema, features, described = _parsed(footer)
+        schema, features, described = _parse(footer)
         described = described[described["rows"][:, :1].any(axis=1)]
         parsed, whole = file_schemas.parsed(schema), _extents_of(described, entry.size - size)
     except (pa.ArrowException, OSError, *thrift.FAULTS) as error:
@@ -67,9 +67,9 @@ def read(storage: Storage, entry: Entry, block_bytes: int) -> Footer:
 
 
 def bytes_of_groups(footer: bytes) -> list[range]:
-    """Where each row group lies. Asking pyarrow would end the process at some damaged footers."""
-    described = _parsed(footer)[2]
-    starts = _starts(described)
+    """Find where each row group lies. pyarrow would end the process at some damaged footers."""
+    described = _parse(footer)[2]
+    starts = _chunk_offsets(described)
     ends = starts.min(axis=1, initial=2**62), (starts + described["size"]).max(axis=1, initial=0)
     return list(map(range, *(each.tolist() for each in ends)))
 
@@ -94,8 +94,8 @@ class _Tail:
         return self._storage.read_unchanged(self.entry, start, size)
 
 
-def _parsed(footer: bytes) -> tuple[manifest.ParquetSchema, bytes | None, np.ndarray]:
-    """The schema, Hugging Face's features, and the chunks of each row group."""
+def _parse(footer: bytes) -> tuple[manifest.ParquetSchema, bytes | None, np.ndarray]:
+    """Return the schema, Hugging Face's features, and the chunks of each row group."""
     reader, encoded = thrift.Reader(footer), {_METADATA: thrift.list_of(thrift.STRUCT, [])}
     values: dict[int, Any] = {}
     for field, kind in reader.fields():
@@ -107,18 +107,18 @@ def _parsed(footer: bytes) -> tuple[manifest.ParquetSchema, bytes | None, np.nda
         else:
             values[field], encoded[field] = reader.field(kind), footer[start : reader.at]
     described, created_by = values[_ROW_GROUPS], values.get(_CREATED_BY, b"")
-    schema, features = file_schemas.declared(encoded[_SCHEMA], encoded[_METADATA], created_by)
+    schema, features = file_schemas.from_footer(encoded[_SCHEMA], encoded[_METADATA], created_by)
     return schema, features, described
 
 
-def _starts(described: np.ndarray) -> np.ndarray:
+def _chunk_offsets(described: np.ndarray) -> np.ndarray:
     offsets, dictionaries = described["data_offset"], described["dictionary_offset"]
     return np.where((dictionaries > 0) & (dictionaries < offsets), dictionaries, offsets)
 
 
 def _extents_of(described: np.ndarray, end: int) -> np.ndarray:
     """An extent for each chunk. The footer starts at `end`."""
-    offsets, rows, sizes = _starts(described), described["rows"], described["size"]
+    offsets, rows, sizes = _chunk_offsets(described), described["rows"], described["size"]
     if ((offsets < len(MAGIC)) | (sizes <= 0) | (sizes > end - offsets)).any():
         raise ValueError("a column does not lie within the file")
     if sizes.sum() > end:
@@ -135,11 +135,11 @@ def _extents_of(described: np.ndarray, end: int) -> np.ndarray:
 def _page_indexes(
     groups: dict[int, np.ndarray], schema: FileSchema, tail: _Tail
 ) -> dict[int, list[PageIndex | None]]:
-    """Those of some row groups, fetched together. Implausible ones are left out."""
+    """Fetch the page indexes of some row groups with one request. Implausible ones are left out."""
     places = {
         (group, leaf): (offset, offset + size, pages)
-        for group, own in groups.items()
-        for leaf, (*_, offset, size, pages) in enumerate(own.tolist())
+        for group, by_leaf in groups.items()
+        for leaf, (*_, offset, size, pages) in enumerate(by_leaf.tolist())
         if 0 < offset < offset + size <= tail.entry.size and schema.is_separable(leaf)
     }
     start = min((start for start, _, _ in places.values()), default=0)
@@ -148,6 +148,6 @@ def _page_indexes(
         return {}
     data, found = tail.between(start, stop - start), dict[int, list[PageIndex | None]]()
     for (group, leaf), (first, last, pages) in places.items():
-        own = found.setdefault(group, [None] * len(schema.paths))
-        own[leaf] = PageIndex(data[first - start : last - start], pages)
+        by_leaf = found.setdefault(group, [None] * len(schema.paths))
+        by_leaf[leaf] = PageIndex(data[first - start : last - start], pages)
     return found

@@ -23,7 +23,10 @@ _LOCAL_THREADS = 8
 def survey(
     storage: Storage, entries: Sequence[Entry], field: Mapping[str, str] | None
 ) -> ParquetFiles:
-    """The files as one dataset, whose keys number the rows. `field` gives columns for fields."""
+    """Describe the files as one dataset, whose keys number the rows.
+
+    `field` gives the column for each of some fields.
+    """
     largest = max(entries, key=lambda entry: entry.size)
     if largest.size > _RANGELESS_BYTES and not storage.reads_ranges(largest.name):
         raise StorageError(
@@ -38,8 +41,10 @@ def survey(
     found = {entry: footer for entry, footer in every.items() if len(footer.extents)}
     schema = _shared_schema(storage, found or {entries[0]: read[0]})
     columns = fields.assign(schema, field)
-    classes = _classes(storage, found, columns.get("cls"))
-    kinds = {kind: n for n, kind in enumerate(dict.fromkeys(f.schema for f in found.values()))}
+    classes = _class_names(storage, found, columns.get("cls"))
+    schema_numbers = {
+        kind: n for n, kind in enumerate(dict.fromkeys(f.schema for f in found.values()))
+    }
     shards = [_shard(entry, footer) for entry, footer in found.items()]
     samples = sum(shard.samples for shard in shards)
     layout = columnar.describe(schema, columnar.NUMBER_DIGITS, "cls" in columns, None)
@@ -51,7 +56,7 @@ def survey(
         content_id=manifest.content_id(shards, []),
         samples=samples,
         fields=dict.fromkeys(sorted([*columns, "json"]), samples),
-        columns=_columns(schema, "cls" in columns),
+        columns=_index_columns(schema, "cls" in columns),
         metadata=metadata | ({"classes": classes} if classes else {}),
         next_shard=0,
         parts=[],
@@ -59,8 +64,8 @@ def survey(
         columnar=layout.stored,
         parquet=manifest.Parquet(
             location=storage.url(),
-            schemas=list(kinds),
-            schema_of_files=[kinds[footer.schema] for footer in found.values()],
+            schemas=list(schema_numbers),
+            schema_of_files=[schema_numbers[footer.schema] for footer in found.values()],
             fields=columns,
         ),
         revision=1,
@@ -77,15 +82,15 @@ def _shard(entry: Entry, footer: Footer) -> manifest.Shard:
 
 
 def _shared_schema(storage: Storage, found: Mapping[Entry, Footer]) -> pa.Schema:
-    """Types are widened as `convert` does, and other columns are refused as it does."""
+    """Return one schema for all files. As in `convert`, types are widened but names must agree."""
     examples: dict[manifest.ParquetSchema, str] = {}
     for entry, footer in found.items():
         examples.setdefault(footer.schema, storage.url(entry.name))
     (schema, first), *others = ((file_schemas.parsed(k).arrow, url) for k, url in examples.items())
     for other, url in others:
-        if odd := sorted(set(schema.names) ^ set(other.names)):
+        if unshared := sorted(set(schema.names) ^ set(other.names)):
             raise SourceError(
-                f"{first} and {url} are different tables: only one has the column {odd[0]!r}. "
+                f"{first} and {url} are different tables: only one has the column {unshared[0]!r}. "
                 "Open each kind by itself, with a pattern, and join them with shards.concat."
             )
         schema = schema if other.equals(schema) else schemas.joined(schema, other, url)
@@ -95,18 +100,18 @@ def _shared_schema(storage: Storage, found: Mapping[Entry, Footer]) -> pa.Schema
         entry.name: {c: v for c, v in schemas.partition_values(entry.name) if c not in stored}
         for entry in found
     }
-    said = next((footer.features for footer in found.values() if footer.features), None)
-    metadata = {features.HUGGING_FACE: said} if said else None
+    described = next((footer.features for footer in found.values() if footer.features), None)
+    metadata = {features.HUGGING_FACE: described} if described else None
     return pa.schema([*schema, *schemas.partition_fields(in_paths)], metadata)
 
 
-def _classes(storage: Storage, found: Mapping[Entry, Footer], column: str | None) -> Any:
+def _class_names(storage: Storage, found: Mapping[Entry, Footer], column: str | None) -> Any:
     """The names of the labels, on which the files must agree."""
     urls = {footer.features: storage.url(e.name) for e, footer in found.items() if footer.features}
     classes, first = None, ""
-    for said, url in urls.items() if column else ():
-        about = features.features_of(pa.schema([], {features.HUGGING_FACE: said}))
-        names = about.get(str(column), {}).get("names")
+    for described, url in urls.items() if column else ():
+        by_column = features.features_of(pa.schema([], {features.HUGGING_FACE: described}))
+        names = by_column.get(str(column), {}).get("names")
         if classes and names and names != classes:
             raise SourceError(
                 f"{first} and {url} number the classes in {column!r} differently. Open each by "
@@ -116,7 +121,7 @@ def _classes(storage: Storage, found: Mapping[Entry, Footer], column: str | None
     return classes
 
 
-def _columns(schema: pa.Schema, labelled: bool) -> dict[str, str]:
+def _index_columns(schema: pa.Schema, labelled: bool) -> dict[str, str]:
     """The columns that `convert` would put in the index, as far as they need no sample's bytes."""
     found = {"key": "string"} | ({"cls": "int64"} if labelled else {})
     for field in schema:

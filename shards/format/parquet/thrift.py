@@ -77,7 +77,7 @@ class Reader:
 
 
 def page_locations(offset_index: bytes) -> np.ndarray:
-    """The offset, the size and the first row of each page in an OffsetIndex."""
+    """Return the offset, the size and the first row of each page in an OffsetIndex."""
     reader = Reader(offset_index)
     if next(reader.fields(), None) != (1, LIST):
         raise ValueError("it is no page index")
@@ -94,7 +94,7 @@ def page_locations(offset_index: bytes) -> np.ndarray:
 
 
 def number(value: int) -> bytes:
-    """A whole number that is not negative."""
+    """Encode a whole number that is not negative."""
     return _varint(value << 1)
 
 
@@ -109,7 +109,7 @@ def list_of(kind: int, elements: Sequence[bytes]) -> bytes:
 
 
 def struct_of(*fields: tuple[int, int, bytes]) -> bytes:
-    """A struct from the number, the kind and the encoded value of each field, in their order."""
+    """Encode a struct from the number, the kind and the encoded value of each field, in order."""
     encoded, last = bytearray(), 0
     for field, kind, value in fields:
         encoded.append((field - last) << 4 | kind)

@@ -1,4 +1,4 @@
-"""An excerpt as a file of its own, for whoever wants its bytes. Nothing is lost in cutting."""
+"""Cutting an excerpt out as a file of its own, without loss, for code that needs its bytes."""
 
 import io
 from collections.abc import Iterable
@@ -18,7 +18,10 @@ _TRACK_STEP = 1 << 16
 
 
 def bytes_of(value: Any) -> Any:
-    """A long recording's bytes, or a segment as a WAV, FLAC or MP4 file. Other values stay."""
+    """Return a long recording's bytes, or a segment as a WAV, FLAC or MP4 file.
+
+    Other values stay.
+    """
     if isinstance(value, list) and any(isinstance(each, Excerpt) for each in value):
         return list(map(bytes_of, value))
     if not isinstance(value, Excerpt):
@@ -27,14 +30,14 @@ def bytes_of(value: Any) -> Any:
 
 
 def with_bytes(sample: Any) -> Any:
-    """A sample in which no value is an excerpt. Only a plain dict or tuple can hold one."""
+    """Replace a sample's excerpts by their bytes. Only a plain dict or tuple can hold any."""
     if type(sample) is dict:
         return {name: bytes_of(value) for name, value in sample.items()}
     return tuple(map(bytes_of, sample)) if type(sample) is tuple else sample
 
 
 def as_pieces(field: str, value: "bytes | Excerpt") -> tuple[str, Iterable[bytes]]:
-    """A value's bytes a piece at a time, and the field's name with the extension that they have."""
+    """Return a field's name with its value's real extension, and the bytes a piece at a time."""
     if not isinstance(value, Excerpt):
         return field, [value]
     if value.span is None:
@@ -46,10 +49,10 @@ def as_pieces(field: str, value: "bytes | Excerpt") -> tuple[str, Iterable[bytes
 
 
 def cut(segment: Excerpt) -> tuple[str, bytes]:
-    """A segment's extension and bytes."""
+    """Encode a segment as a file, and return its extension and bytes."""
     if segment.medium is media.VIDEO:
         with segment.video() as video:
-            return "mp4", _Movie(video).made()
+            return "mp4", _VideoCutter(video).to_mp4()
     with segment.sound() as sound:
         values = sounds.samples_of(sound, None, False, None).T
         extension = "flac" if sound.extension == "flac" else "wav"
@@ -65,35 +68,35 @@ def cut(segment: Excerpt) -> tuple[str, bytes]:
         return extension, file.getvalue()
 
 
-class _Movie:
-    """A segment's frames as lossless H.264 at their own times, and its sound as FLAC."""
+class _VideoCutter:
+    """Encodes a segment's frames as lossless H.264 at their own times, and its sound as FLAC."""
 
     def __init__(self, video: OpenVideo) -> None:
         self._video, self._av = video, from_extra("av", "video")
 
-    def made(self) -> bytes:
-        self._video.decode(self._choose, self._take)
+    def to_mp4(self) -> bytes:
+        self._video.decode(self._choose_all_frames, self._encode_frame)
         with containers.reading("video"), self._container:
             self._mux(self._pictures.encode(None))
             if self._sound is not None:
                 self._add_sound(self._sound.read(0, self._sound.length))
         return self._file.getvalue()
 
-    def _choose(self, timeline: videos.Timeline) -> range:
+    def _choose_all_frames(self, timeline: videos.Timeline) -> range:
         start = float(timeline.times[0])
         self._sound = self._video.track(start, timeline.end - start)
         ticks = np.rint((np.append(timeline.times, timeline.end) - start) / float(_TICK))
         self._ticks = ticks.astype(int).tolist()
         return range(len(timeline.times))
 
-    def _take(self, place: int, frame: videos.Frame) -> None:
+    def _encode_frame(self, place: int, frame: videos.Frame) -> None:
         if not place:
-            self._begin(frame)
+            self._open_output(frame)
         frame.decoded.pts, frame.decoded.time_base = self._ticks[place], _TICK
         frame.decoded.pict_type = 0
         self._mux(self._pictures.encode(frame.decoded))
 
-    def _begin(self, frame: videos.Frame) -> None:
+    def _open_output(self, frame: videos.Frame) -> None:
         first, self._file, self._muxed = frame.decoded, io.BytesIO(), 0
         self._container = self._av.open(self._file, "w", "mp4")
         options = {"qp": "0", "preset": "veryfast", "bf": "0", "threads": "1"}
@@ -123,8 +126,8 @@ class _Movie:
 
     def _add_sound(self, values: np.ndarray) -> None:
         for start in range(0, len(values), _TRACK_STEP):
-            own = values[start : start + _TRACK_STEP].reshape(1, -1)
-            frame = self._av.AudioFrame.from_ndarray(own, "flt", self._track.layout.name)
+            piece = values[start : start + _TRACK_STEP].reshape(1, -1)
+            frame = self._av.AudioFrame.from_ndarray(piece, "flt", self._track.layout.name)
             frame.rate, frame.pts = self._track.rate, start
             self._container.mux(self._track.encode(frame))
         self._container.mux(self._track.encode(None))

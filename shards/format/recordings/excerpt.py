@@ -36,7 +36,7 @@ class Span(NamedTuple):
     channels: tuple[int, ...] | None = None  # Of a sound. None stands for all.
 
     def fault(self, duration: float = math.inf) -> str | None:
-        """Why it is no part of a recording that lasts so long, if it is none."""
+        """Say why it is not within a recording of this duration, or return None if it is."""
         start, end, _ = self
         if not (math.isfinite(start) and math.isfinite(end)):
             return f"its times, {start} and {end}, are no numbers of seconds"
@@ -64,15 +64,15 @@ class Recording:
 
     @cached_property
     def outline(self) -> Outline:
-        """SampleError if it is unreadable."""
+        """The header and the seek points. Raises SampleError if the file is unreadable."""
         return outline.make(self.medium, self.lazy_bytes())
 
     def data(self, meter: Any = None) -> AnyBytes:
-        """Its bytes. `meter` counts what is fetched of them."""
+        """Return its bytes. `meter` counts what is fetched of them."""
         return self._data
 
     def fetch_outline(self, meter: Any) -> None:
-        """Have the outline at hand, if it is stored."""
+        """Fetch the outline ahead of its use, if it is stored."""
 
     def lazy_bytes(self) -> LazyBytes:
         data = self.data()
@@ -110,13 +110,16 @@ class Excerpt:
         return self.span.start if self.span else 0.0
 
     def part(self, start: float, end: float) -> "Excerpt":
-        """The part between two times that count from its own start."""
-        own = self.span or Span(0.0, math.inf)
-        span = Span(own.start + start, min(own.start + end, own.end), own.channels)
+        """Return the part between two times that count from its own start."""
+        whole = self.span or Span(0.0, math.inf)
+        span = Span(whole.start + start, min(whole.start + end, whole.end), whole.channels)
         return replace(self, span=span, fetched=None)
 
     def header(self) -> Any:
-        """As if it were a file of its own. SampleError if it is no part of its recording."""
+        """Return the header that it would have as a file of its own.
+
+        Raises SampleError if it does not lie within its recording.
+        """
         whole: Any = self.recording.outline.header
         if self.span is None:
             return whole
@@ -135,7 +138,7 @@ class Excerpt:
         )
 
     def fetch_outline(self) -> None:
-        """Fetch what says where its bytes lie. The process keeps that for a while."""
+        """Fetch the recording's outline, which the process then keeps for a while."""
         self.recording.fetch_outline(self.meter)
 
     def check_all(self) -> None:
@@ -149,12 +152,12 @@ class Excerpt:
 
     @contextmanager
     def sound(self) -> Iterator[SoundFile]:
-        """The sound, open. Whatever goes wrong in decoding it becomes a SampleError."""
-        with self._opened() as data, containers.reading("sound"):
+        """Open the sound. Whatever goes wrong in decoding it becomes a SampleError."""
+        with self._open_bytes() as data, containers.reading("sound"):
             if isinstance(data, LazyBytes):
-                known: Any = None if self.fetched else self.recording.outline
+                outlined: Any = None if self.fetched else self.recording.outline
                 file = sound_index.opened(
-                    data, self.fetched.points if self.fetched else known.index()
+                    data, self.fetched.points if self.fetched else outlined.index()
                 )
             else:
                 file = sound_files.opened(data)
@@ -163,13 +166,13 @@ class Excerpt:
 
     @contextmanager
     def video(self) -> Iterator["OpenVideo"]:
-        """The video, open."""
-        with self._opened() as data:
-            known: Any = self.recording.outline if isinstance(data, LazyBytes) else None
-            yield OpenVideo(data, known and known.packets(), self.span)
+        """Open the video."""
+        with self._open_bytes() as data:
+            outlined: Any = self.recording.outline if isinstance(data, LazyBytes) else None
+            yield OpenVideo(data, outlined and outlined.packets(), self.span)
 
     @contextmanager
-    def _opened(self) -> Iterator[AnyBytes]:
+    def _open_bytes(self) -> Iterator[AnyBytes]:
         if not isinstance(data := self.recording.data(self.meter), LazyBytes):
             yield data
             return
@@ -190,20 +193,20 @@ class OpenVideo(NamedTuple):
     span: Span | None = None
 
     def decode(self, choose: videos.Choice, take: videos.Take) -> None:
-        """As `videos.decode`, where the frames are only those of the part."""
+        """Decode as `videos.decode` does, among the frames of the part only."""
 
         def within(whole: videos.Timeline) -> Sequence[int]:
             if self.span is None:
                 return choose(whole)
             if self.span.start >= whole.end:
-                raise _too_late(self.span)
+                raise _starts_after_end(self.span)
             first, part = whole.between(self.span.start, self.span.end)
             return [first + number for number in choose(part)]
 
         videos.decode(self.data, within, take, self.packets)
 
     def track(self, start: float, seconds: float) -> SoundFile | None:
-        """Some seconds of its sound, or as many as it has. None if it has no sound track."""
+        """Decode some seconds of its sound, or as many as it has. None without a sound track."""
         with containers.reading("sound track"):
             end = min(start + seconds, self.span.end if self.span else math.inf)
             return tracks.between(self.data, start, end)
@@ -212,12 +215,12 @@ class OpenVideo(NamedTuple):
 def fetch_together(excerpts: Iterable[Excerpt], meter: Any) -> None:
     """Fetch the short segments of sounds among some excerpts, with one request for neighbours."""
     stored = (e for e in excerpts if e.span and e.medium is media.AUDIO and e.needs_fetching)
-    for _, own in groupby(stored, lambda each: each.recording.identity):
-        recording = (segments := list(own))[0].recording
+    for _, of_recording in groupby(stored, lambda each: each.recording.identity):
+        recording = (segments := list(of_recording))[0].recording
         recording.fetch_outline(meter)
         index, wanted = cast(outline.Sound, recording.outline).index(), []
         for segment in segments:
-            samples = _samples_of(
+            samples = _sample_range(
                 cast(Span, segment.span), index.scan.sample_rate, index.scan.length
             )
             if 0 < len(pages := index.pages_of(*samples)) <= _MOST_FETCHED_PAGES:
@@ -231,12 +234,12 @@ def fetch_together(excerpts: Iterable[Excerpt], meter: Any) -> None:
 
 
 def excerpt_of(medium: media.Medium, value: "bytes | Excerpt") -> Excerpt:
-    """A field's value, whichever way it is stored."""
+    """Return a field's value as an Excerpt, whichever way it is stored."""
     return value if isinstance(value, Excerpt) else Excerpt(Recording(medium, value))
 
 
 def among(values: Iterable[Any]) -> Iterator[Excerpt]:
-    """The excerpts among some values, and in their lists."""
+    """Yield the excerpts among some values, and in their lists."""
     for value in values:
         if isinstance(value, Excerpt):
             yield value
@@ -244,12 +247,15 @@ def among(values: Iterable[Any]) -> Iterator[Excerpt]:
             yield from (each for each in value if isinstance(each, Excerpt))
 
 
-def _too_late(span: Span) -> SampleError:
+def _starts_after_end(span: Span) -> SampleError:
     return SampleError(f"it starts at {span.start:.10g} s, where its recording has ended")
 
 
-def _samples_of(span: Span, rate: int, length: int) -> tuple[int, int]:
-    """The start and the length are each rounded, so that equal durations have equal lengths."""
+def _sample_range(span: Span, rate: int, length: int) -> tuple[int, int]:
+    """Return the first sample of a span, and the one after its last.
+
+    The start and the length are each rounded, so that equal durations have equal lengths.
+    """
     first = int(span.start * rate + 0.5 + 1e-8)
     return first, min(first + max(int((span.end - span.start) * rate + 0.5 + 1e-8), 1), length)
 
@@ -261,10 +267,10 @@ class _Part:
         self._whole, self._channels = whole, span.channels
         self.extension, self.sample_rate = whole.extension, whole.sample_rate
         self.channels = len(span.channels or ()) or whole.channels
-        self._first, stop = _samples_of(span, whole.sample_rate, whole.length)
+        self._first, stop = _sample_range(span, whole.sample_rate, whole.length)
         self.length = stop - self._first
         if self.length < 1:
-            raise _too_late(span)
+            raise _starts_after_end(span)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         values = self._whole.read(self._first + start, self._first + stop)

@@ -20,10 +20,10 @@ class _Header(NamedTuple):
 
 
 def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, int]]] | None:
-    """A head for `joined`, and the first sample and the offset of a frame every so many seconds.
+    """Return a head for `joined`, and the first sample and offset of a frame every `seconds`.
 
-    The last point is the file's end. None if it is no FLAC file, or its frames are not numbered
-    straight through to the length that it states.
+    The last point is the file's end. The result is None if it is no FLAC file, or if its frames are
+    not numbered straight through to the length that it states.
     """
     at = mp3.after_tags(data)
     head = data[at : at + _INFO_BYTES]
@@ -33,9 +33,13 @@ def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, 
     while not is_last and at < len(data):
         at, is_last = at + 4 + int.from_bytes(data[at + 1 : at + 4]), data[at] >= 0x80
     end = len(data) - 128 * data.startswith(b"TAG", len(data) - 128)
-    sync, figures = data[at : at + 2], int.from_bytes(head[18:26])
-    rate, channels, stated = figures >> 44, (figures >> 41 & 7) + 1, figures & (1 << 36) - 1
-    if sync not in (b"\xff\xf8", b"\xff\xf9") or not (header := _header(data, at)):
+    sync, stream_info = data[at : at + 2], int.from_bytes(head[18:26])
+    rate, channels, stated = (
+        stream_info >> 44,
+        (stream_info >> 41 & 7) + 1,
+        stream_info & (1 << 36) - 1,
+    )
+    if sync not in (b"\xff\xf8", b"\xff\xf9") or not (header := _parse_header(data, at)):
         return None
     points, length = [(0, at)], 0
     while header is not None:
@@ -44,31 +48,34 @@ def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, 
         length += header.samples
         # No frame is longer than its samples as they are, with a few bytes for each channel.
         limit = min(at + channels * (5 * header.samples + 64), end)
-        at, header = _following(data, at, limit, sync, header)
+        at, header = _next_frame(data, at, limit, sync, header)
     if limit < end or stated not in (0, length):
         return None
     return head[:4] + b"\x80" + head[5:26] + bytes(16), [*points, (length, end)]
 
 
 def joined(head: bytes, frames: bytes, length: int) -> bytes:
-    """A file of some frames, which hold so many samples."""
-    figures = int.from_bytes(head[18:26]) >> 36 << 36 | length
-    return b"".join([head[:18], figures.to_bytes(8), head[26:], frames])
+    """Make a file of a head and some frames, which hold `length` samples."""
+    stream_info = int.from_bytes(head[18:26]) >> 36 << 36 | length
+    return b"".join([head[:18], stream_info.to_bytes(8), head[26:], frames])
 
 
-def _following(
+def _next_frame(
     data: AnyBytes, at: int, limit: int, sync: bytes, header: _Header
 ) -> tuple[int, _Header | None]:
-    """The frame after one, and its offset. Other bytes hardly imitate its number and checksum."""
+    """Find the next frame and its offset. Other bytes hardly imitate its number and checksum."""
     number = header.number + (header.samples if sync[1] & 1 else 1)
     while (at := data.find(sync, at + 2, limit)) >= 0:
-        if (found := _header(data, at)) and (found.number, found.kind) == (number, header.kind):
+        if (found := _parse_header(data, at)) and (found.number, found.kind) == (
+            number,
+            header.kind,
+        ):
             return at, found
     return at, None
 
 
-def _header(data: AnyBytes, start: int) -> _Header | None:
-    """The header of a frame, if the bytes here are one."""
+def _parse_header(data: AnyBytes, start: int) -> _Header | None:
+    """Parse the header of a frame. None if the bytes at `start` are no such thing."""
     found = data[start : start + _LONGEST_HEADER].ljust(_LONGEST_HEADER + 1, b"\0")
     size_code, rate_code = divmod(found[2], 16)
     ones = 8 - (found[4] ^ 0xFF).bit_length()  # The number is spelled as in UTF-8.

@@ -25,14 +25,15 @@ from .excerpt import Excerpt, Recording, Span, among
 from .outline import Outline
 
 T = TypeVar("T")
-# Gives a run of the rows of a block table as they are stored, checked. The last is a usage meter.
+# Takes a shard, a block table, a run of its rows and a usage meter. Gives those rows' stored bytes,
+# checked.
 Fetch = Callable[[Shard, np.ndarray, slice, Any], bytes]
 
 MARK = "__"  # Before a field's name, it names the member with that field's reference.
 
 _FOLDER = "__recordings__"  # Readers of WebDataset pass over such a name.
-_KEPT_BYTES = 32 << 20
-_kept: dict[Extent, Any] = {}  # The latest directories and outlines, the oldest first.
+_RECENT_BYTES = 32 << 20
+_recent_members: dict[Extent, Any] = {}  # The latest directories and outlines, the oldest first.
 
 
 class Reference(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -79,8 +80,8 @@ class RecordingWriter:
         self.raw_size = 0
 
     def reference(self, key: str, field: str, excerpt: Excerpt) -> bytes:
-        """What a sample's block holds for a field. The recording is written, unless it is there."""
-        id = self._written(_member_name(key, field, excerpt), excerpt.recording)
+        """Write a field's recording unless it is there, and return the block's reference to it."""
+        id = self._write_once(_member_name(key, field, excerpt), excerpt.recording)
         self._has_segments |= excerpt.span is not None
         return msgspec.json.encode(Reference(id, *excerpt.span or ()))
 
@@ -88,18 +89,18 @@ class RecordingWriter:
         """Write the recordings of another shard to which some of a block's samples refer."""
         for sample in map(shelf.resolved, samples):
             for value in among(sample.values()):
-                self._written(cast(StoredRecording, value.recording).name, value.recording)
+                self._write_once(cast(StoredRecording, value.recording).name, value.recording)
                 self._has_segments |= value.span is not None
 
     def has(self, key: str, field: str, excerpt: Excerpt) -> bool:
         """Whether the recording of a sample's field has been written."""
         return (_member_name(key, field, excerpt), excerpt.recording.identity) in self._ids
 
-    def _written(self, name: str, recording: Recording) -> str:
+    def _write_once(self, name: str, recording: Recording) -> str:
         """Write a recording as a member of this name, unless it is there, and give its id."""
         if (known := self._ids.get((name, recording.identity))) is not None:
             return known
-        outline, hashed = recording.outline, _hash_for(name)
+        outline, hashed = recording.outline, _id_hasher(name)
         header = self._add(tar.header(name.encode(), recording.size))
         sizes, checksums = [], []
         for page in recording.lazy_bytes().pages():
@@ -153,7 +154,7 @@ class Shelf(NamedTuple):
     fetch: Fetch
 
     def resolved(self, sample: Sample, meter: Any = None) -> Sample:
-        """A block's sample with an Excerpt for each reference, and its fields in order."""
+        """Replace each reference in a block's sample by an Excerpt, and sort its fields."""
         found = {"__key__": sample["__key__"]}
         for member in sorted(sample.keys() - found.keys(), key=field_of):
             value, field = sample[member], field_of(member)
@@ -161,7 +162,7 @@ class Shelf(NamedTuple):
         return found
 
     def excerpt(self, field: str, data: bytes, meter: Any = None) -> Excerpt:
-        """What the reference for a field stands for."""
+        """Return the Excerpt that a field's reference stands for."""
         try:
             id, start, end, channels = msgspec.structs.astuple(_REFERENCE.decode(data))
             entry, medium = self.directory(meter)[id], media.of_field(field)
@@ -176,7 +177,7 @@ class Shelf(NamedTuple):
         return Excerpt(recording, Span(start, end, channels), name)
 
     def directory(self, meter: Any = None) -> dict[str, _Entry]:
-        return self.member(self._extent, dict[str, _Entry], meter)
+        return self.cached_member(self._extent, dict[str, _Entry], meter)
 
     def check_directory(self) -> None:
         """Read it anew, and raise CorruptError if it is damaged."""
@@ -187,15 +188,15 @@ class Shelf(NamedTuple):
         assert self.shard.recordings is not None
         return self.shard.recordings.directory
 
-    def member(self, extent: Extent, kind: type[T], meter: Any) -> T:
-        """A directory or an outline, which the process keeps for a while."""
-        if (value := _kept.pop(extent, None)) is None:
+    def cached_member(self, extent: Extent, kind: type[T], meter: Any) -> T:
+        """Read a directory or an outline, unless the process still has it."""
+        if (value := _recent_members.pop(extent, None)) is None:
             value = self.read_member(extent, kind, meter)
-            room = _KEPT_BYTES - extent.raw_size
-            for earlier in reversed(list(_kept)):
+            room = _RECENT_BYTES - extent.raw_size
+            for earlier in reversed(list(_recent_members)):
                 if (room := room - earlier.raw_size) < 0:
-                    _kept.pop(earlier, None)
-        _kept[extent] = value
+                    _recent_members.pop(earlier, None)
+        _recent_members[extent] = value
         return value
 
     def read_member(self, extent: Extent, kind: type[T], meter: Any = None) -> T:
@@ -209,7 +210,7 @@ class Shelf(NamedTuple):
             raise self.damaged(f"byte {offset:,} starts no list of recordings ({error})") from None
 
     def read(self, table: np.ndarray, run: slice, meter: Any) -> bytes:
-        """The tar bytes of a run of frames."""
+        """Read the tar bytes of a run of frames."""
         stored, size = self.fetch(self.shard, table, run, meter), int(table["raw_size"][run].sum())
         try:
             return bytes(blocks.decompress_briefly(stored, size, self.shard.compression))
@@ -252,18 +253,21 @@ class StoredRecording(Recording):
     def check(self) -> None:
         """Read all of it anew, and raise CorruptError unless it is what its id says."""
         frames = partial(self._shelf.read_member, self._entry.outline, _Frames)
-        hashed = _hash_for(self.name)
+        hashed = _id_hasher(self.name)
         for page in _FramedBytes(self._shelf, frames, self.size, None).pages():
             hashed.update(page)
         if hashed.hexdigest() != self.identity:
             raise self._shelf.damaged(f"the recording {self.name!r} is not what its id says")
 
     def _frames(self, meter: Any) -> _Frames:
-        return self._shelf.member(self._entry.outline, _Frames, meter)
+        return self._shelf.cached_member(self._entry.outline, _Frames, meter)
 
 
 class _FramedBytes(LazyBytes):
-    """A page is a frame. Their list is asked for only when one has to be fetched."""
+    """A stored recording's bytes, with a page for each frame.
+
+    The list of frames is read only when one of them has to be fetched.
+    """
 
     def __init__(self, shelf: Shelf, frames: Callable[[], _Frames], size: int, meter: Any) -> None:
         super().__init__(size)
@@ -288,11 +292,11 @@ class _FramedBytes(LazyBytes):
         return [raw[at : min(at + PAGE_BYTES, size)] for at in range(0, size, PAGE_BYTES)]
 
 
-def _hash_for(name: str) -> Any:
-    """It gives a recording's id, once it has been fed its bytes."""
+def _id_hasher(name: str) -> Any:
+    """Start the hash that gives a recording's id, once it has been fed the recording's bytes."""
     return xxhash.xxh3_128(name.encode() + b"\0")
 
 
 def plain_shelf(storage: Storage, shard: Shard) -> Shelf:
-    """A shard's recordings, for whoever reads each byte once."""
+    """Return a shard's recordings without a cache, for code that reads each byte once."""
     return Shelf(shard, storage.url(shard.path), PlainFetch(storage))

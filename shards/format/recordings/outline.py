@@ -1,4 +1,4 @@
-"""What going through a long recording once has shown, so that no reader has to do it again."""
+"""A long recording's header and seek points, found once so that no reader has to scan it."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Sound(msgspec.Struct, frozen=True, tag="audio"):
     points: bytes
 
     def index(self) -> SoundIndex:
-        samples, places = _unpacked(self.points, 2)
+        samples, places = _unpack_deltas(self.points, 2)
         extension, _, rate, channels = self.header
         scan = Scan(extension, rate, channels, self.length, samples, places)
         return SoundIndex(self.method, self.head, scan)
@@ -43,7 +43,7 @@ class Video(msgspec.Struct, frozen=True, tag="video"):
     decoded_count: int
 
     def packets(self) -> videos.Packets:
-        rows = _unpacked(self.rows, 4).T
+        rows = _unpack_deltas(self.rows, 4).T
         return videos.Packets(rows, self.last_duration, self.one_each, self.decoded_count)
 
 
@@ -51,33 +51,33 @@ Outline = Sound | Video
 
 
 def make(medium: media.Medium, data: LazyBytes) -> Outline:
-    """Go through a file. SampleError if it is unreadable."""
+    """Scan a file for its outline. Raises SampleError if it is unreadable."""
     with data.guarded():
         if medium is media.VIDEO:
             header, packets = videos.scan(data)
-            return Video(header, _opening(data), _packed(packets.rows.T), *packets[1:])
+            return Video(header, _pages_to_open(data), _pack_deltas(packets.rows.T), *packets[1:])
         with containers.reading("sound"):
             method, head, scan = index = sound_index.make(data)
             with sound_index.opened(data, index) as file:
                 found = sounds.header_of(file)
-            opening = _opening(data) if method == "ffmpeg" else []
-            return Sound(found, opening, scan.length, method, head, _packed(scan[-2:]))
+            opening = _pages_to_open(data) if method == "ffmpeg" else []
+            return Sound(found, opening, scan.length, method, head, _pack_deltas(scan[-2:]))
 
 
-def _opening(data: LazyBytes) -> list[int]:
-    """The pages that FFmpeg reads to open a file and to seek in it, such as those of its index."""
-    with data.watched() as pages, containers.opened(data) as container:
+def _pages_to_open(data: LazyBytes) -> list[int]:
+    """Find the pages that FFmpeg reads to open a file and to seek in it, such as its index's."""
+    with data.recording_reads() as pages, containers.opened(data) as container:
         if containers.demuxer_of(container) == "matroska":  # It reads its cues only then.
             container.seek(0)
     return sorted(pages)
 
 
-def _packed(rows: Any) -> bytes:
-    """Some rows of whole numbers, as the steps within each, compressed."""
+def _pack_deltas(rows: Any) -> bytes:
+    """Compress some rows of whole numbers, as the differences within each."""
     return zstandard.compress(np.diff(np.asarray(rows, "<i8"), prepend=0).tobytes())
 
 
-def _unpacked(data: bytes, count: int) -> np.ndarray:
+def _unpack_deltas(data: bytes, count: int) -> np.ndarray:
     steps = zstandard.ZstdDecompressor().stream_reader(data)
     size = min(zstandard.frame_content_size(data), 8 * count * VIDEO_FRAMES)
     return np.frombuffer(steps.read(size), "<i8").reshape(count, -1).cumsum(axis=1)

@@ -45,13 +45,13 @@ class SoundIndex(NamedTuple):
         return pages_between(offsets[first], offsets[last])
 
     def around(self, start: int, stop: int) -> "SoundIndex":
-        """The index with only the points that some samples need."""
+        """Return the index with only the points that some samples need."""
         first, last = self.points_around(start, stop)
         samples, places = (list(map(int, each[first : last + 1])) for each in self.scan[-2:])
         return self._replace(scan=self.scan._replace(samples=samples, places=places))
 
     def points_around(self, start: int, stop: int) -> tuple[int, int]:
-        """The points between which to decode. A lossy file needs more, to both sides."""
+        """Return the points between which to decode. A lossy file needs a margin on both sides."""
         samples = np.asarray(self.scan.samples)
         margin = 0 if self.method == "flac" else int(SETTLING_SECONDS * self.scan.sample_rate)
         first = min(_last_up_to(samples, start - margin), len(samples) - 2)
@@ -63,32 +63,34 @@ class SoundIndex(NamedTuple):
 
 
 def make(data: LazyBytes) -> SoundIndex:
-    """Go through a file, and refuse what `sounds.read_header` would. Use `containers.reading`."""
+    """Scan a file, and refuse what `sounds.read_header` would. Use it in `containers.reading`."""
     containers.check_whole(data)
     containers.check_ogg_pages(data)
     if found := flac.seek_points(data, SETTLING_SECONDS):
         head, points = found
-        with _joined("flac", head, data[points[0][1] : points[1][1]], points[1][0]) as file:
-            return _index("flac", head, file, points)
+        with _open_piece("flac", head, data[points[0][1] : points[1][1]], points[1][0]) as file:
+            return _make_index("flac", head, file, points)
     if found := mp3.seek_points(data, SETTLING_SECONDS):
         head, points = found
         if len(points) > 2:  # The decoder leaves out some samples at either end.
             sample, offset = points[-2]
-            with _joined("mp3", head, mp3.with_silent_start(data[offset:]), 0) as file:
-                return _index("mp3", head, file, [*points[:-1], (sample + file.length, len(data))])
+            with _open_piece("mp3", head, mp3.with_silent_start(data[offset:]), 0) as file:
+                return _make_index(
+                    "mp3", head, file, [*points[:-1], (sample + file.length, len(data))]
+                )
     with sound_files.opened(data) as file:
         ends = [(0, 0), (file.length, len(data))]
         if isinstance(file, Ffmpeg):
             return SoundIndex("ffmpeg", b"", file.scan)
         if file.extension in ("flac", "mp3"):
-            return _index("whole", b"", file, ends)
+            return _make_index("whole", b"", file, ends)
         if file.extension in ("ogg", "opus"):
-            return _of_ogg(data, file)
-        return _index("plain", data[:_PLAIN_HEAD_BYTES], file, ends)
+            return _index_ogg(data, file)
+        return _make_index("plain", data[:_PLAIN_HEAD_BYTES], file, ends)
 
 
 def opened(data: LazyBytes, index: SoundIndex) -> AbstractContextManager[SoundFile]:
-    """Open a file that has been gone through. Use it within `containers.reading`."""
+    """Open a file by its index. Use it within `containers.reading`."""
     if index.method == "whole":
         return sound_files.opened(bytes(data))
     if index.method == "ffmpeg":
@@ -97,6 +99,8 @@ def opened(data: LazyBytes, index: SoundIndex) -> AbstractContextManager[SoundFi
 
 
 class _Indexed:
+    """A SoundFile that decodes each stretch from the bytes between two points."""
+
     def __init__(self, data: LazyBytes, index: SoundIndex) -> None:
         self._data, self._index = data, index
         self.extension, self.sample_rate, self.channels, self.length, _, _ = index.scan
@@ -112,7 +116,7 @@ class _Indexed:
         piece = data[scan.places[first] : scan.places[last]]
         if method == "mp3" and origin:
             piece = mp3.with_silent_start(piece)
-        with _joined(method, head, piece, end - origin) as file:
+        with _open_piece(method, head, piece, end - origin) as file:
             if method == "ogg":  # A page says where it ends, and not where it starts.
                 origin = end - file.length
             if origin > start:
@@ -127,16 +131,16 @@ def _last_up_to(values: np.ndarray, value: int) -> int:
     return max(int(values.searchsorted(value, "right")) - 1, 0)
 
 
-def _joined(
+def _open_piece(
     method: Method, head: bytes, piece: bytes, length: int
 ) -> AbstractContextManager[SoundFile]:
-    """The short file that some bytes between two points make."""
+    """Open the short file that a head and the bytes between two points make."""
     if method == "flac":
         return closing(Sndfile("flac", flac.joined(head, piece, length)))
     return sound_files.opened(head + piece)
 
 
-def _of_ogg(data: LazyBytes, file: SoundFile) -> SoundIndex:
+def _index_ogg(data: LazyBytes, file: SoundFile) -> SoundIndex:
     pages = list(containers.ogg_pages(data))
     start = max(end for granule, end in pages[:256] if granule == 0)
     # A point lies before a page that does not go on with a packet of the page before.
@@ -144,29 +148,32 @@ def _of_ogg(data: LazyBytes, file: SoundFile) -> SoundIndex:
     points = [(0, start)]
     if len(ends) > 2:
         (known, end), head = ends[1], data[:start]
-        with _joined("ogg", head, data[start:end], 0) as first:
+        with _open_piece("ogg", head, data[start:end], 0) as first:
             unit = _OPUS_GRANULES // file.sample_rate if file.extension == "opus" else 1
             for granule, end in ends[1:]:
                 sample, rest = divmod(granule - known, unit)
                 sample += first.length
                 if not rest and sample >= points[-1][0] + SETTLING_SECONDS * file.sample_rate:
                     points.append((sample, end))
-    head = _without_skip(data[: pages[0][1]]) + data[pages[0][1] : start]
-    return _index("ogg", head, file, [*points, (file.length, pages[-1][1])])
+    head = _clear_pre_skip(data[: pages[0][1]]) + data[pages[0][1] : start]
+    return _make_index("ogg", head, file, [*points, (file.length, pages[-1][1])])
 
 
-def _without_skip(page: bytes) -> bytes:
-    """Opus skips its first samples. From a later page on, libsndfile would drop the last ones."""
+def _clear_pre_skip(page: bytes) -> bytes:
+    """Set an Opus header's pre-skip to 0.
+
+    In a file that starts at a later page, libsndfile would drop that many samples from the end.
+    """
     if (at := page.find(b"OpusHead")) < 0:
         return page
     page = page[: at + 10] + bytes(2) + page[at + 12 :]
     return page[:22] + containers.ogg_checksum(page) + page[26:]
 
 
-def _index(
+def _make_index(
     method: Method, head: bytes, file: SoundFile, points: Sequence[tuple[int, int]]
 ) -> SoundIndex:
-    """The last of the points is the file's end."""
+    """Make an index from a file's points, the last of which is its end."""
     samples, offsets = zip(*points, strict=True)
     scan = Scan(file.extension, file.sample_rate, file.channels, samples[-1], samples, offsets)
     return SoundIndex(method, head, scan)

@@ -37,9 +37,10 @@ class Decoded:
 
 
 def between(data: AnyBytes, start: float, end: float) -> Decoded | None:
-    """The first track between two times, which count from the first picture. None if it has none.
+    """Decode the first sound track between two times, which count from the first picture.
 
-    It is silent before the track starts and in its gaps, and ends early where the track does.
+    It is silent before the track starts and in its gaps, and ends early where the track does. The
+    result is None if the video has no track.
     """
     for lead in _LEADS_SECONDS:
         with containers.opened(data) as container:
@@ -51,13 +52,13 @@ def between(data: AnyBytes, start: float, end: float) -> Decoded | None:
                 # Matroska's cues are only for pictures.
                 by = sound if containers.demuxer_of(container) == "mov" else picture
                 container.seek(int((origin + start - lead) / by.time_base), stream=by)
-            frames = _frames(container, sound, origin + start)
+            frames = _decode_from(container, sound, origin + start)
             first = next(frames, None)
-            known = max(origin + start, _start_of(sound)) + _JITTER_SECONDS
+            latest = max(origin + start, _start_of(sound)) + _JITTER_SECONDS
             if first is None:
                 return Decoded(np.zeros((0, sound.channels), np.float32), sound.rate)
-            if not seeks or (first.time is not None and first.time <= known):
-                return _placed(first, frames, origin + start, end - start)
+            if not seeks or (first.time is not None and first.time <= latest):
+                return _place_by_time(first, frames, origin + start, end - start)
     raise AssertionError("The last lead does not seek.")
 
 
@@ -65,8 +66,8 @@ def _start_of(stream: Any) -> float:
     return float((stream.start_time or 0) * stream.time_base)
 
 
-def _frames(container: Any, stream: Any, start: float) -> Iterator[Any]:
-    """The frames from a little before a time on."""
+def _decode_from(container: Any, stream: Any, start: float) -> Iterator[Any]:
+    """Yield the frames from a little before a time on."""
     for packet in container.demux(stream):
         end = (
             math.inf
@@ -80,7 +81,8 @@ def _frames(container: Any, stream: Any, start: float) -> Iterator[Any]:
                 raise
 
 
-def _placed(first: Any, later: Iterator[Any], start: float, seconds: float) -> Decoded:
+def _place_by_time(first: Any, later: Iterator[Any], start: float, seconds: float) -> Decoded:
+    """Put each frame's samples where its time says, with silence in any gaps."""
     rate, channels = first.rate, first.layout.nb_channels
     if (size := max(round(seconds * rate), 1)) * channels > SOUND_VALUES:
         raise ValueError(f"its {seconds:,.0f} s are over the limit of {SOUND_VALUES:,} values")
@@ -93,8 +95,8 @@ def _placed(first: Any, later: Iterator[Any], start: float, seconds: float) -> D
         if (at := stated if abs(stated - at) > _JITTER_SECONDS * rate else at) >= size:
             break
         if at + frame.samples > 0:
-            own = as_floats.resample(frame)[0].to_ndarray().reshape(-1, channels)
-            own = own[max(-at, 0) : size - at]
-            values[max(at, 0) :][: len(own)] = own
+            piece = as_floats.resample(frame)[0].to_ndarray().reshape(-1, channels)
+            piece = piece[max(-at, 0) : size - at]
+            values[max(at, 0) :][: len(piece)] = piece
         at += frame.samples
     return Decoded(values[: max(at, 0)], rate)

@@ -200,13 +200,7 @@ def chain(views: Sequence[View]) -> View:
         rows = np.concatenate([view.rows_at(np.arange(len(view))) + start for view, start in pairs])
     joined = {}
     for name in dict.fromkeys(name for view in views for name in view.joined):
-        pieces = [
-            view.columns([name])
-            if name in view.column_names
-            else pa.table({name: pa.nulls(len(view))})
-            for view in views
-        ]
-        joined[name] = index.stack(pieces)[name]
+        joined[name] = index.stack([_column_or_nulls(view, name) for view in views])[name]
     stores = [store for view in views for store in view.stores]
     unlabelled = [store for store in dict.fromkeys(stores) if "cls" not in store.manifest.fields]
     if len(unlabelled) < len(set(stores)):
@@ -218,6 +212,13 @@ def chain(views: Sequence[View]) -> View:
     if any(view.segments is not None for view in views):
         segments = pa.concat_tables([view.segments_or_wholes() for view in views])
     return View(tuple(stores), rows, joined, _deleted_among(views), unsettled, splits, segments)
+
+
+def _column_or_nulls(view: View, name: str) -> pa.Table:
+    """Read a column from the index or from a table's blocks. It is null if neither has it."""
+    if name in view.column_names or any(name in store.names.tabled for store in view.stores):
+        return view.columns([name])
+    return pa.table({name: pa.nulls(len(view))})
 
 
 def _deleted_among(views: Sequence[View]) -> np.ndarray | None:

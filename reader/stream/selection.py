@@ -83,6 +83,7 @@ def of_samples(
             "the samples of several datasets, stream shards.concat of them."
         )
     fields = [fields] if isinstance(fields, str) else fields
+    _refuse_hidden_columns(views, fields or ())
     views = [view.reading(*_names_to_read(fields, columns)) for view in views]
     if weights is not None:
         views = [sample_weights.attach(views[0], weights)]
@@ -126,6 +127,19 @@ def of_sequences(views: Sequence[View], pack: Pack, *, mixed: bool, seed: int | 
         order_digests=[""] * len(views),
         sequences=sequences,
     )
+
+
+def _refuse_hidden_columns(views: Sequence[View], fields: Sequence[str]) -> None:
+    """Refuse a name that is a field of one dataset, and would hide a column joined to another."""
+    for view in views:
+        for name in (name for name in view.joined if name in fields):
+            having = [s for each in views for s in each.stores if name in s.manifest.fields]
+            lacking = [store for store in view.stores if name not in store.manifest.fields]
+            if having and lacking:
+                raise OptionError(
+                    f"{name!r} is a field of {having[0].storage.url()}, but a joined column of "
+                    f"{lacking[0].storage.url()}. Rename that column, or stream them apart."
+                )
 
 
 def _make_gatherer(

@@ -96,6 +96,26 @@ def test_no_name_is_a_field_of_some_samples_and_a_column_of_others(tmp_path):
         Stream(shards.concat([tmp_path / "a", tmp_path / "b"]), fields=["n"])
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_column_joined_to_one_dataset_hides_nothing_of_another(tmp_path, in_place):
+    pq.write_table(pa.table({"lang": ["en", "de"]}), table := tmp_path / "table.parquet")
+    if not in_place:
+        shards.convert(table, table := tmp_path / "columnar", columnar=True)
+    write(tmp_path / "plain", {"__key__": "p", "bin": b""})
+    write(tmp_path / "texts", {"__key__": "t", "txt": "stored"})
+    joined = Dataset(tmp_path / "plain").join({"key": ["p"], "lang": ["en"], "txt": ["joined"]})
+
+    both = shards.concat([table, joined])
+    assert both.index("lang")["lang"].to_pylist() == ["en", "de", "en"]
+    assert len(both.filter(pc.field("lang") == "en")) == 2
+    for together in (shards.concat, shards.mix):
+        samples = Stream(together([table, joined]), fields="lang")
+        assert sorted(sample["lang"] for sample in samples) == ["de", "en", "en"]
+        with pytest.raises(ShardsError, match=r"'txt' is a field of .*/texts, but a joined column"):
+            Stream(together([joined, tmp_path / "texts"]), fields="txt")
+        assert len(Stream(together([joined, tmp_path / "texts"]), fields="lang")) == 2
+
+
 @pytest.mark.parametrize("columnar", [False, True])
 def test_a_tables_row_its_fields_and_its_copies_stay_in_line(tmp_path, columnar):
     table = {"id": ["a", "b"], "x": [1, 2], "pet": ["cat", "dog"], "text": ["one", "two"]}

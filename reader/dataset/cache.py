@@ -38,9 +38,9 @@ class Cache:
 
     @classmethod
     def temporary(cls) -> "Cache":
-        """Make a cache that is removed when this process drops it.
+        """Make a cache that lasts as long as this process needs it.
 
-        Remove those of dead processes.
+        This also removes those that dead processes have left.
         """
         for other in Path(tempfile.gettempdir()).glob("shards-cache-*"):
             if (owner := _TEMPORARY.fullmatch(other.name)) and not processes.exists(int(owner[1])):

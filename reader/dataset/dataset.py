@@ -187,13 +187,9 @@ class Dataset:
             view, datasets = self._view, [store.names for store in self._view.stores]
             rows = meeting(condition, view.readable_columns, view.columns, len(self), datasets)
             edited = [n for store in view.stores for n in origins.of(store.manifest).changed]
-            edited_and_used = columns_in(
-                condition, [name for name in edited if name not in view.joined]
-            )
+            used = columns_in(condition, [name for name in edited if name not in view.joined])
             chosen = view.take(rows)
-            return Dataset._of(
-                replace(chosen, unsettled=edited_and_used[0]) if edited_and_used else chosen
-            )
+            return Dataset._of(replace(chosen, unsettled=used[0]) if used else chosen)
         mask = np.asarray(condition)
         if mask.shape != (len(self),) or (mask.size and mask.dtype != bool):
             raise OptionError(

@@ -71,9 +71,8 @@ class Opening:
         store = Store.open(home, data, self.cache, self.version)
         if (parquet := store.manifest.parquet) is None:
             return store
-        files = ParquetFiles(
-            data or self._open_indexed_files(home, parquet.location), store.manifest, home
-        )
+        storage = data or self._open_indexed_files(home, parquet.location)
+        files = ParquetFiles(storage, store.manifest, home)
         return ParquetStore.of(files, self.cache)
 
     def _open_indexed_files(self, home: Storage, location: str) -> Storage:
@@ -83,12 +82,11 @@ class Opening:
         are contacted. The Hub is allowed, but gets no options that were meant for another server.
         """
         index_origin, files_origin = (Place.of(url).origin for url in (home.url(), location))
-        if index_origin == files_origin or (
-            not index_origin and location.startswith(_TRUSTED_SCHEMES)
-        ):
+        is_local = not index_origin
+        if index_origin == files_origin or (is_local and location.startswith(_TRUSTED_SCHEMES)):
             return open_storage(location, self.storage_options)
         if is_on_hub(location):
-            return open_storage(location, None if index_origin else self.storage_options)
+            return open_storage(location, self.storage_options if is_local else None)
         raise OptionError(
             f"{home.url()} is an index of the files in {location}. If you mean those, or have "
             "a copy, say where they are with data= or --data."

@@ -32,9 +32,8 @@ class Past:
     def keys(self) -> np.ndarray:
         """The hash of each key."""
         deleted_keys = np.concatenate([store.deleted_keys for store in self._view.stores])
-        return np.append(
-            origins.hashes(self._view.columns(["key"])["key"]), deleted_keys[self.deleted]
-        )
+        present_keys = origins.hashes(self._view.columns(["key"])["key"])
+        return np.append(present_keys, deleted_keys[self.deleted])
 
     @cached_property
     def is_original(self) -> np.ndarray:

@@ -33,8 +33,5 @@ class UsageMeter:
         return counts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            UsageMeter,
-            (),
-            {name: value for name, value in vars(self).items() if name != "_lock"},
-        )
+        counts = {name: value for name, value in vars(self).items() if name != "_lock"}
+        return UsageMeter, (), counts

@@ -65,19 +65,19 @@ class Migration:
     def position(self) -> Position:
         """Return the converted position, for a planner that has inherited `backlogs`."""
         earlier, origin, leftovers = self._earlier, self._planner.origin(), self._leftovers
-        given = self._pad_to_sources(
+        given = self._pad_counts(
             [left.resumes - _total_length(chain(*left[:3])) for left in leftovers], 0
         )
         due, dropped = (
-            self._pad_to_sources([_total_length(left[n]) for left in leftovers], 0) for n in (0, 1)
+            self._pad_counts([_total_length(left[n]) for left in leftovers], 0) for n in (0, 1)
         )
-        shares = self._pad_to_sources(earlier.weights, 0.0)
+        shares = self._pad_counts(earlier.weights, 0.0)
         position = replace(origin, epoch=earlier.epoch, step=earlier.step, given=given)
         if any(left.resumes > count for left, count in zip(leftovers, given, strict=False)):
             # Store the last leg explicitly, so that the replay is the same if the mix changes.
             kept = replace(earlier, leg=self._leg, weights=shares[: len(self._leg.starts)])
             position = replace(position, earlier=msgspec.json.encode(kept).decode())
-        stops = self._pad_to_sources(self._leg.stops, 0)
+        stops = self._pad_counts(self._leg.stops, 0)
         if isinstance(self._planner, BucketPlanner):
             entries = (Entry(0, shares),) * (shares != self._planner.schedule[0].shares)
             position = replace(position, round=earlier.round, entries=entries)
@@ -93,7 +93,7 @@ class Migration:
             start += sum(counts)
         return replace(position, stop=start, entries=(*added, Entry(start, shares)))
 
-    def _pad_to_sources(self, values: Sequence[Any], zero: float) -> tuple[Any, ...]:
+    def _pad_counts(self, values: Sequence[Any], zero: float) -> tuple[Any, ...]:
         """Append `zero` for each source that has joined since."""
         return (*values, *[zero] * (len(self._sizes) - len(values)))
 
@@ -102,7 +102,7 @@ class Migration:
         earlier = self._earlier
         if earlier.leg is not None:
             return earlier.leg
-        shares = self._pad_to_sources(earlier.weights, 0.0)[: len(earlier.starts)]
+        shares = self._pad_counts(earlier.weights, 0.0)[: len(earlier.starts)]
         size = sum(self._planner.catalog.size(source) for source in range(len(shares)))
         before, after = (divide_by_shares((earlier.round + n) * size, shares) for n in (0, 1))
         stops = tuple(np.add(earlier.starts, np.subtract(after, before)).tolist())

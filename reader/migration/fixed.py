@@ -51,13 +51,11 @@ class FixedPlan:
                     yield from ((source, ids) for stretch in draw for ids in stretch.chunks())
                 elif low < count:
                     edges = edges_of(self._dealer.count_by_lane(source, low, high)).tolist()
-                    for lane, used in enumerate(
-                        self._dealer.count_by_lane(source, low, count).tolist()
-                    ):
+                    used_by_lane = self._dealer.count_by_lane(source, low, count).tolist()
+                    for lane, used in enumerate(used_by_lane):
                         stretches = slice_draw(draw, edges[lane], edges[lane + 1]) if used else []
-                        yield from (
-                            (source, ids) for ids in self._first_samples(stretches, source, used)
-                        )
+                        for ids in self._first_samples(stretches, source, used):
+                            yield source, ids
                 low = high
 
     def _split_by_pass(self, source: int) -> list[Draw]:
@@ -98,9 +96,8 @@ class FixedPlan:
             block = int(self._catalog.blocks_of(ids[-1:])[0]) if self._catalog.last else -1
             keeps_last = block in self._catalog.last
             coordinates = (window.of.source, window.of.number, window.low)
-            generator(self._seed, Purpose.WINDOW, *coordinates).shuffle(
-                ids[:-1] if keeps_last else ids
-            )
+            rng = generator(self._seed, Purpose.WINDOW, *coordinates)
+            rng.shuffle(ids[:-1] if keeps_last else ids)
         return ids
 
 

@@ -224,8 +224,8 @@ class Backlog:
         if number not in self._left:
             due = self._weighted_rows(number)
             marks = np.ones(len(self._span), bool) if due is None else due.copy()
-            gone = max(self._prefix - number * self._size, 0)
-            for ids in Stretch(self._pass(number), 0, gone).chunks():
+            delivered = max(self._prefix - number * self._size, 0)
+            for ids in Stretch(self._pass(number), 0, delivered).chunks():
                 marks[ids % self._catalog.rows - self._span.start] = False
             self._left[number] = marks
         return self._left[number]

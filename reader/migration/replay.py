@@ -71,7 +71,7 @@ class Replay:
 
     def _backlogs(self, starts: Sequence[int]) -> list[Backlog]:
         backlogs, blocks = [], 0
-        for source, start in enumerate(self._pad_to_sources(starts)):
+        for source, start in enumerate(self._pad_counts(starts)):
             if self.catalog.sources[source]:
                 backlogs.append(Backlog(self.catalog, source, self.seed, start, blocks))
             else:
@@ -81,14 +81,13 @@ class Replay:
             blocks += len(self.catalog.sources[source]) * (self.earlier.planner == 1)
         return backlogs
 
-    def _pad_to_sources(self, counts: Sequence[int]) -> list[int]:
+    def _pad_counts(self, counts: Sequence[int]) -> list[int]:
         return [*counts, *[0] * (len(self.earlier.starts) - len(counts))]
 
     def _draws(self, backlogs: list[Backlog], leg: Leg) -> list[Draw]:
         draws = []
-        spans = zip(
-            backlogs, self._pad_to_sources(leg.starts), self._pad_to_sources(leg.stops), strict=True
-        )
+        starts, stops = self._pad_counts(leg.starts), self._padded(leg.stops)
+        spans = zip(backlogs, starts, stops, strict=True)
         for backlog, start, stop in spans:
             backlog.deliver_until(start)
             draws.append(
@@ -111,9 +110,8 @@ class Replay:
             deal = CyclicDealer if cyclic else partial(TreeDealer, seed=seed, turn=turn)
             return FixedPlan(self.catalog, draws, leg.layout, seed, turn, deal)
         settings = leg.layout.without_workers(), seed, leg.arrangement, turn, leg.length
-        plan = WorkersBucketPlan(
-            self.catalog, list(map(_ids_by_stretch, draws)), self.packer, *settings
-        )
+        ids = list(map(_ids_by_stretch, draws))
+        plan = WorkersBucketPlan(self.catalog, ids, self.packer, *settings)
         plan.workers = leg.layout.workers
         return plan
 

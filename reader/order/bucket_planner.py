@@ -56,7 +56,7 @@ class BucketPlanner(Planner):
         if leg is None or (leg.whole and not leg.taken):
             return replace(position, leg=self._plan_round(position, layout))
         position, starts = self._interrupt_leg(position)
-        position = with_rest_of_round(position, layout, starts, self._pad_to_sources(leg.stops))
+        position = with_rest_of_round(position, layout, starts, self._pad_counts(leg.stops))
         length = self._plan(position, _leg_of(position)).length
         return replace(position, leg=replace(_leg_of(position), length=length))
 
@@ -69,11 +69,10 @@ class BucketPlanner(Planner):
         return leg.length - leg.taken
 
     def filled(self, position: Position, layout: Layout, rank: int) -> int:
+        remaining = self.remaining(position, layout)
         return sum(
             min(max(self._plan(start, leg, leg.length).filled(rank) - leg.taken, 0), count)
-            for start, leg, count in self._legs_ahead(
-                position, layout, self.remaining(position, layout)
-            )
+            for start, leg, count in self._legs_ahead(position, layout, remaining)
         )
 
     def advanced(self, position: Position, layout: Layout, steps: int) -> Position:
@@ -84,10 +83,8 @@ class BucketPlanner(Planner):
 
     def portions(self, position: Position, layout: Layout, seat: Seat) -> Iterator[Portion]:
         turn, padding = seat.worker, self._padding_row(self._shares(position))
-        for start, leg, count in self._legs_ahead(
-            position, layout, self.remaining(position, layout)
-        ):
-            # A plain DataLoader's workers each take a run of the batches, and so of the blocks.
+        remaining = self.remaining(position, layout)
+        for start, leg, count in self._legs_ahead(position, layout, remaining):
             counts = [len(range(worker, count, seat.workers)) for worker in range(seat.workers)]
             first = leg.taken + sum(counts[:turn])
             batches = self._plan(start, leg, leg.length).batches(seat.rank)
@@ -138,7 +135,7 @@ class BucketPlanner(Planner):
         return position
 
     def _next_round(self, position: Position, starts: Sequence[int], rounds: int = 1) -> Position:
-        given = self._pad_to_sources(starts)
+        given = self._pad_counts(starts)
         position = replace(position, round=position.round + rounds, given=given, leg=None)
         # Once every source has moved beyond what the unfinished legs drew, they no longer matter.
         if any(min(map(sub, given, leg.stops)) < 0 for leg in position.past):
@@ -148,7 +145,7 @@ class BucketPlanner(Planner):
     def _shares(self, position: Position) -> Shares:
         return (*self.schedule, *position.entries)[-1].shares
 
-    def _pad_to_sources(self, counts: Sequence[int]) -> tuple[int, ...]:
+    def _pad_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
         """Return a leg's counts, with 0 for the sources that have joined since."""
         return (*counts, *[0] * (len(self.catalog.sources) - len(counts)))
 
@@ -236,9 +233,9 @@ class BucketPlanner(Planner):
         """Move the position's leg to its past, and count what each source has given by now."""
         leg = _leg_of(position)
         if not leg.taken:
-            return position, self._pad_to_sources(leg.starts)
+            return position, self._pad_counts(leg.starts)
         position = replace(position, past=(*position.past, leg))
-        starts = list(self._pad_to_sources(leg.starts))
+        starts = list(self._pad_counts(leg.starts))
         for source, (start, stop) in enumerate(zip(leg.starts, leg.stops, strict=True)):
             if start < stop:
                 starts[source] = self._replay_past_legs(position)[source].given

@@ -144,9 +144,8 @@ class Dealer:
         key = key_of(self._seed, Purpose.DEALING, start)
         cached, edges, tables = self._last
         if cached != (number, period):
-            if self._is_ramp(
-                number
-            ):  # With so many stairs, no run strays from the line by a sample.
+            if self._is_ramp(number):
+                # With so many stairs, no run strays from the line by a sample.
                 length = end[0] - start
                 count = min(math.isqrt(length), max(_MOST_RAMP_VALUES // self._count, 1))
                 edges = start + scaled(np.arange(count + 1), length, count)

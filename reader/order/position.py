@@ -74,9 +74,7 @@ class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     round: Count = 0
     past: tuple[Leg, ...] = ()  # Legs that were left unfinished. Replaying them gives the rest.
     leg: Leg | None = None  # None until the round is planned.
-    spreads: tuple[
-        Annotated[float, Meta(gt=0, le=1)], ...
-    ] = ()  # As in `Packer`, at the run's start.
+    spreads: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()  # A mix's first `Packer.spreads`.
 
     @property
     def offset(self) -> int:

@@ -88,10 +88,8 @@ class PackChange:
 
     def position(self, planner: Planner) -> Position:
         """Return the position in the new run, for a planner that has inherited `backlogs`."""
-        old, scale = (
-            self._old_position,
-            planner.catalog.samples / max(self._old_planner.catalog.samples, 1),
-        )
+        old = self._old_position
+        scale = planner.catalog.samples / max(self._old_planner.catalog.samples, 1)
         given = tuple(
             round(old.given[source] * scale)
             if mix_number is None
@@ -120,9 +118,8 @@ class PackChange:
         The list is empty unless the old round was to end just where every source's pass did.
         """
         due = []
-        for source, count in enumerate(
-            self._old_planner.rest_of_round(self._old_position).tolist()
-        ):
+        old_counts = self._old_planner.rest_of_round(self._old_position).tolist()
+        for source, count in enumerate(old_counts):
             backlog, rest = planner.inherited[source], len(self._remaining_ids[source])
             if count == rest:
                 due.append(backlog.resumes - backlog.given)
@@ -140,18 +137,15 @@ class PackChange:
                 sequences = self._old_sequences.packed[mix_number].sequences
                 weights[mix_number] = share * sequences.tokens / max(sequences.edges.item(-1), 1)
         converted = self._new_schedule.shares(weights)
-        return tuple(
-            0.0 if mix_number is None else converted[mix_number] for mix_number in self._mix_numbers
-        )
+        return tuple(0.0 if number is None else converted[number] for number in self._mix_numbers)
 
     def _repack(self, mix_number: int, old_ids: Ints) -> tuple[Ints, ...]:
         """Pack the tokens of some old sequences anew. Return their ids, in an array by pass."""
         if not len(old_ids):
             return ()
         catalog, seed = self._new_sequences.catalog, self._new_schedule.planner.seed
-        ids = self._new_sequences.admit(
-            mix_number, self._pack_remainder(mix_number, old_ids), self._digest
-        )
+        remainder = self._pack_remainder(mix_number, old_ids)
+        ids = self._new_sequences.admit(mix_number, remainder, self._digest)
         passes = ids // catalog.rows
         if self._new_sequences.packed[mix_number].split:
             passes[-1] += 1  # So that the one short sequence comes last, as in any pass.

@@ -79,15 +79,12 @@ class States:
         if position.sources:
             shares = [entry.shares for entry in (*planner.schedule, *position.entries)]
             metadata.mix = _digest_of_schedule(planner)
-            metadata.active = "".join(
-                "01"[any(of_source)] for of_source in zip(*shares, strict=True)
-            )
+            metadata.active = "".join("01"[any(each)] for each in zip(*shares, strict=True))
         members = msgspec.to_builtins(replace(position, epoch=0, step=0))
         text = msgspec.json.encode(members | msgspec.to_builtins(metadata)).decode()
         top_level = {"planner": PLANNER_VERSION, "epoch": position.epoch, "step": position.step}
-        return (
-            self._identity(PLANNER_VERSION, bool(position.sources)) | top_level | {"position": text}
-        )
+        identity = self._identity(PLANNER_VERSION, bool(position.sources))
+        return identity | top_level | {"position": text}
 
     def read(self, state: Mapping[str, Any]) -> Run:
         """Return the run that a state describes. Raise StateError if it is another stream's."""
@@ -118,10 +115,7 @@ class States:
     def reorder_shares(
         self, sources: Sequence[Source], shares: Sequence[float]
     ) -> tuple[float, ...]:
-        """Reorder shares from the mix's present list of sources to that of a run.
-
-        Absent ones get 0.
-        """
+        """Put the mix's shares in the order of a run's `sources`, with 0 for any that has left."""
         by_source = dict(zip(self._schedule.planner.sources, shares, strict=True))
         return tuple(by_source.get(source, 0.0) for source in sources)
 
@@ -175,9 +169,8 @@ class States:
             if repacking.is_history(position.earlier):
                 planner = self._inherit_from_other_pack(planner, position.earlier)
             else:
-                planner, _ = self._inherit_from_earlier_planner(
-                    planner, msgspec.json.decode(position.earlier)
-                )
+                members = msgspec.json.decode(position.earlier)
+                planner, _ = self._inherit_from_earlier_planner(planner, members)
             pairs = zip(position.given, planner.inherited, strict=False)
             if any(given < backlog.given for given, backlog in pairs):
                 raise msgspec.ValidationError("its counts disagree")

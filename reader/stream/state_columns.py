@@ -48,10 +48,8 @@ class ColumnDigests:
 
         Joined columns are left out, since the user may change them.
         """
-        in_memory, digests = (
-            self._selection.entries.from_index,
-            dict[str, dict[Source | None, str]](),
-        )
+        in_memory = self._selection.entries.from_index
+        digests: dict[str, dict[Source | None, str]] = {}
         for source, view in zip(self._sources or _NO_MIX, self._selection.views, strict=False):
             if source and any(labels.joined([store.metadata]) for store in view.stores):
                 numbers = repr([tuple(store.renumbering) for store in view.stores])
@@ -60,10 +58,7 @@ class ColumnDigests:
             names = [*in_memory, *["cls"] * (labelled and any(s.fills_labels for s in view.stores))]
             for name in set(names).intersection(view.column_names).difference(view.joined):
                 # In a mix, other sources may have widened the type of the column in memory.
-                column = (
-                    in_memory[name]
-                    if source is None and name in in_memory
-                    else view.columns([name])[name]
-                )
+                is_at_hand = source is None and name in in_memory
+                column = in_memory[name] if is_at_hand else view.columns([name])[name]
                 digests.setdefault(name, {})[source] = digest_of(column)[:_DIGITS]
         return dict(sorted(digests.items()))

@@ -432,11 +432,8 @@ class Stream(IterableDataset[Any]):
     def _rank(self) -> tuple[int, int]:
         """Return this process's rank and the number of ranks."""
         is_spawned_worker = get_worker_info() is not None and self._unpickling_pid == os.getpid()
-        return (
-            self._given_rank
-            or (self._rank_of_parent if is_spawned_worker else None)
-            or ranks.look_up()
-        )
+        inherited = self._rank_of_parent if is_spawned_worker else None
+        return self._given_rank or inherited or ranks.look_up()
 
     def _place(self) -> tuple[Layout, int]:
         """Return the job's layout, and this rank's number."""

@@ -78,15 +78,8 @@ def verify(store: Store, *, decode: bool) -> Verdict:
                 numbers = np.flatnonzero(reader.table["samples"][span]) + span.start
                 shards = [numbers[run] for run in slices(run_edges(reader.table["shard"][numbers]))]
                 layout = store.layout if field is None else None
-                check = _Check(
-                    reader,
-                    layout,
-                    rows,
-                    starts - part_rows.start,
-                    present,
-                    intact[part_rows],
-                    decode,
-                )
+                first_rows = starts - part_rows.start
+                check = _Check(reader, layout, rows, first_rows, present, intact[part_rows], decode)
                 for each, faults in zip(shards, pool.map(check.shard, shards), strict=True):
                     damage += faults
                     bar.update(row, advance=len(each), refresh=True)
@@ -163,23 +156,16 @@ class _Check(NamedTuple):
                 self.intact[block_rows] = False
                 continue
             digests.append(manifest.digest(raw))
+            span = slice(block_rows[0], block_rows[-1] + 1)
             if self.layout is not None:
-                keys = (
-                    None
-                    if self.rows is None
-                    else self.rows["key"][block_rows[0] : block_rows[-1] + 1]
-                )
+                keys = None if self.rows is None else self.rows["key"][span]
                 if keys is not None and not keys.equals(self.layout.keys(samples)):
                     damage.append(f"{url}: the index has other keys than block {number:,} has.")
                     self.intact[block_rows] = False
                 continue
             indexed: list[dict[str, object]] = [{}] * len(block_rows)
             if self.rows is not None:
-                indexed = (
-                    self.rows[block_rows[0] : block_rows[-1] + 1]
-                    .take(block_rows - block_rows[0])
-                    .to_pylist()
-                )
+                indexed = self.rows[span].take(block_rows - span.start).to_pylist()
             for row, sample, values in zip(block_rows, samples, indexed, strict=True):
                 if faults := _faults_of_recordings(sample, recording_faults, self.decode):
                     damage += faults

@@ -112,9 +112,8 @@ def ogg_checksum(page: bytes) -> bytes:
     """Compute the checksum that a page of an Ogg file should have in its bytes 22 to 25."""
     # Ogg's CRC is zlib's with the bits in the other order, and with nothing inverted.
     reversed_page = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
-    return (
-        (zlib.crc32(reversed_page, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
-    )
+    checksum = zlib.crc32(reversed_page, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4).translate(_REVERSED_BITS)
 
 
 def ogg_pages(data: AnyBytes) -> Iterator[tuple[int, int]]:

@@ -288,9 +288,8 @@ def _page_as_array(page: Image.Image, data: bytes, mode: str, floats: bool) -> n
             raise ValueError(f"8 bits cannot hold its {bands.dtype} bands. {deep_images.AS_FLOATS}")
         return deep_images.as_floats(bands) if floats else np.ascontiguousarray(bands)
     if floats and (values := deep_values(page, data)) is not None:
-        return upright_values(
-            deep_images.convert_channels(deep_images.as_floats(values), mode), orientation
-        )
+        converted = deep_images.convert_channels(deep_images.as_floats(values), mode)
+        return upright_values(converted, orientation)
     pixels = np.atleast_3d(np.array(upright(_load_in_mode(page, data, mode), orientation)))
     return deep_images.as_floats(pixels) if floats else pixels
 

@@ -142,10 +142,8 @@ def _new_categories(
     known: list[dict[str, Any]], others: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """Return those of `others` that have new names. Each keeps its id if that is free."""
-    names, taken = (
-        {_comparable_name(each["name"]) for each in known},
-        {each["id"] for each in known},
-    )
+    names = {_comparable_name(each["name"]) for each in known}
+    taken = {each["id"] for each in known}
     new = [each for each in others if _comparable_name(each["name"]) not in names]
     free = iter(range(max([0, *taken, *(each["id"] for each in new)]) + 1, 2**63))
     return [each | {"id": next(free)} if each["id"] in taken else each for each in new]

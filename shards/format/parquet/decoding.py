@@ -50,9 +50,7 @@ def batches(
                 leaf_rows.append((leaf_rows.pop()[0] if has_rows else start, stop))
                 has_rows = True
             at += size
-    leaves_by_rows: dict[
-        tuple[_Rows, ...], list[int]
-    ] = {}  # Leaves whose pages hold the same rows.
+    leaves_by_rows: dict[tuple[_Rows, ...], list[int]] = {}
     for leaf, leaf_rows in rows_by_leaf.items():
         leaves_by_rows.setdefault(tuple(leaf_rows), []).append(leaf)
     readers = []

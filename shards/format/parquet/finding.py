@@ -49,9 +49,8 @@ def find(
     elif config is not None:
         raise OptionError(f"config chooses within a dataset's folder, but {shown} names files.")
     if "" not in declared:
-        declared = {
-            "": [p for name in _choose_splits(declared, split, shown) for p in declared[name]]
-        }
+        chosen = _choose_splits(declared, split, shown)
+        declared = {"": [pattern for name in chosen for pattern in declared[name]]}
         split = ALL_SPLITS
     urls = [within(each, pattern) if pattern else each for each in urls for pattern in declared[""]]
     try:
@@ -68,7 +67,7 @@ def find(
         ) from None
     if list(groups) == [""] and split == "train":  # As Hugging Face calls files without a split.
         split = None
-    names = [name for chosen in _choose_splits(groups, split, shown) for name in groups[chosen]]
+    names = [name for each in _choose_splits(groups, split, shown) for name in groups[each]]
     if not listed.is_choice and (missing := splits.missing_parts(names)):
         raise SourceError(
             f"{shown} lacks {len(missing):,} of its numbered files, such as {missing[0]}. Download "

@@ -45,9 +45,8 @@ def _tables_of(footer: Footer, block_bytes: int) -> tuple[np.ndarray, np.ndarray
     # extents: their row groups, and the extents themselves.
     parts = [(uncut, footer.rows[uncut], sizes[uncut], uncut.repeat(leaves), whole[uncut].ravel())]
     for group, indexes in footer.page_indexes.items():
-        edges, joined = extents.cut(
-            list(map(extents.split_into_pages, whole[group, :, None], indexes)), least
-        )
+        pages = list(map(extents.split_into_pages, whole[group, :, None], indexes))
+        edges, joined = extents.cut(pages, least)
         rows, shares = np.diff(edges), np.diff(extents.bytes_before(joined, edges))
         parts.append((np.full(len(rows), group), rows, shares, np.full(len(joined), group), joined))
     groups, rows, shares, owners, found = map(np.concatenate, zip(*parts, strict=True))

@@ -34,11 +34,8 @@ def seek_points(data: AnyBytes, seconds: float) -> tuple[bytes, list[tuple[int, 
         at, is_last = at + 4 + int.from_bytes(data[at + 1 : at + 4]), data[at] >= 0x80
     end = len(data) - 128 * data.startswith(b"TAG", len(data) - 128)
     sync, stream_info = data[at : at + 2], int.from_bytes(head[18:26])
-    rate, channels, stated = (
-        stream_info >> 44,
-        (stream_info >> 41 & 7) + 1,
-        stream_info & (1 << 36) - 1,
-    )
+    rate, channels = stream_info >> 44, (stream_info >> 41 & 7) + 1
+    stated = stream_info & (1 << 36) - 1
     if sync not in (b"\xff\xf8", b"\xff\xf9") or not (header := _parse_header(data, at)):
         return None
     points, length = [(0, at)], 0
@@ -66,10 +63,8 @@ def _next_frame(
     """Find the next frame and its offset. Other bytes hardly imitate its number and checksum."""
     number = header.number + (header.samples if sync[1] & 1 else 1)
     while (at := data.find(sync, at + 2, limit)) >= 0:
-        if (found := _parse_header(data, at)) and (found.number, found.kind) == (
-            number,
-            header.kind,
-        ):
+        found = _parse_header(data, at)
+        if found and (found.number, found.kind) == (number, header.kind):
             return at, found
     return at, None
 

@@ -75,9 +75,8 @@ def make(data: LazyBytes) -> SoundIndex:
         if len(points) > 2:  # The decoder leaves out some samples at either end.
             sample, offset = points[-2]
             with _open_piece("mp3", head, mp3.with_silent_start(data[offset:]), 0) as file:
-                return _make_index(
-                    "mp3", head, file, [*points[:-1], (sample + file.length, len(data))]
-                )
+                end = sample + file.length, len(data)
+                return _make_index("mp3", head, file, [*points[:-1], end])
     with sound_files.opened(data) as file:
         ends = [(0, 0), (file.length, len(data))]
         if isinstance(file, Ffmpeg):

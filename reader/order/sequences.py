@@ -70,7 +70,7 @@ class Sequences(Protocol):
     def remainder(self, documents: Ints, starts: Ints, sizes: Ints) -> Remainder:
         """Pack some pieces of documents in the same way.
 
-        Those of one block should come together.
+        Consecutive pieces should lie close together in the data, so that few blocks are read.
         """
 
 

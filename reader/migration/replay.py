@@ -86,7 +86,7 @@ class Replay:
 
     def _draws(self, backlogs: list[Backlog], leg: Leg) -> list[Draw]:
         draws = []
-        starts, stops = self._pad_counts(leg.starts), self._padded(leg.stops)
+        starts, stops = self._pad_counts(leg.starts), self._pad_counts(leg.stops)
         spans = zip(backlogs, starts, stops, strict=True)
         for backlog, start, stop in spans:
             backlog.deliver_until(start)

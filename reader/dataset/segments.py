@@ -42,7 +42,7 @@ def windows(view: View, seconds: float, hop: float | None, drop_last: bool) -> V
         )
     positions = np.repeat(np.arange(len(view)), counts := counts.astype(np.int64))
     starts = np.round(counting(counts) * hop, _DIGITS)
-    return _view_of_parts(view, positions, starts, starts + seconds, durations)
+    return _parts(view, positions, starts, starts + seconds, durations)
 
 
 def segments(view: View, table: Any) -> View:
@@ -68,7 +68,7 @@ def segments(view: View, table: Any) -> View:
         if name in (*view.field_names, *media.aliases(tuple(view.field_names))) or name[:2] == "__":
             raise OptionError(f"The dataset already uses the name {name!r}. Rename that column.")
         extra_columns[f"table_{name}" if name in ("duration", "recording") else name] = table[name]
-    return _view_of_parts(view, positions, starts, ends, durations).with_columns(extra_columns)
+    return _parts(view, positions, starts, ends, durations).with_columns(extra_columns)
 
 
 def _row_error(table: pa.Table, row: int, fault: str) -> OptionError:
@@ -118,7 +118,7 @@ def _read_durations(view: View, method: str) -> np.ndarray:
     return _as_floats(column)
 
 
-def _view_of_parts(
+def _parts(
     view: View, positions: Ints, starts: np.ndarray, ends: np.ndarray, durations: np.ndarray
 ) -> View:
     """Return a view of a part of the sample at each position.

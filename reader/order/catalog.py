@@ -84,8 +84,8 @@ class Catalog:
         return ids - ids % self.rows + self.starts[self.blocks_of(ids)]
 
     def block_edges(self, ids: Ints) -> Ints:
-        """Return where each block begins among some ascending ids, and then where the last ends."""
-        # Looking up every 64th id finds most blocks. Only the ids between those need a look too.
+        """Where each block begins among some ascending ids, and then where the last ends."""
+        # Most blocks have many of them, and show up in a probe. The others are among the rest.
         probed = np.unique(self.first_ids(ids[::_PROBE_STEP]))
         blocks = self.blocks_of(probed)
         stops = probed + self.starts[blocks + 1] - self.starts[blocks]

@@ -84,7 +84,7 @@ def of_samples(
         )
     fields = [fields] if isinstance(fields, str) else fields
     _refuse_hidden_columns(views, fields or ())
-    views = [view.reading(*_names_to_read(fields, columns)) for view in views]
+    views = [view.reading(*_needed(fields, columns)) for view in views]
     if weights is not None:
         views = [sample_weights.attach(views[0], weights)]
     views = in_threads(partial(bucket_columns.attach_sizes, buckets=buckets), views)
@@ -190,7 +190,7 @@ def _column_sources(
     return sources, {name: index_values.in_column(index[name]) for name in names}, entries
 
 
-def _names_to_read(
+def _needed(
     fields: Sequence[str] | None, columns: Wanted | None
 ) -> tuple[Sequence[str] | None, list[str]]:
     """Return the fields and the columns that a stream reads."""

@@ -37,7 +37,7 @@ def reading(what: str) -> Iterator[None]:
 
 
 def opened(data: AnyBytes | IO[bytes]) -> Any:
-    """Open these bytes with PyAV, so that it can reach no other file and no URL."""
+    """A PyAV container over these bytes, which can reach no other file and no URL."""
     av = from_extra("av", "video")
     file = as_file(data) if isinstance(data, bytes | bytearray | memoryview | LazyBytes) else data
     return av.open(file, "r", options=dict(_OPTIONS), metadata_errors="replace")

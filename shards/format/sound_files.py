@@ -185,7 +185,7 @@ class Ffmpeg:
         values, done = np.empty((stop - start, self.channels), np.float32), start
         # The rate and the channels stay, so it only changes the type, and holds nothing back.
         as_floats = from_extra("av", "video").AudioResampler("flt")
-        with closing(self._frames_from(start)) as frames:
+        with closing(self._frames(start)) as frames:
             for at, frame in frames:
                 if (frame.rate, frame.layout.nb_channels) != (self.sample_rate, self.channels):
                     raise ValueError("its sample rate or its channels change on the way")
@@ -235,7 +235,7 @@ class Ffmpeg:
             samples, places = [], []
         return Scan(extension, rate, channels, length, samples, places)
 
-    def _frames_from(self, start: int) -> Any:
+    def _frames(self, start: int) -> Any:
         """Yield frames with their first sample, from the last point before the sample `start`."""
         if (point := bisect_right(self.scan.samples, start) - 1) > 1:
             at, time = int(self.scan.samples[point]), self.scan.places[point]

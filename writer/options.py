@@ -47,6 +47,7 @@ class Options:
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
+    totals: str | None = None
     encoding: str | None = None
     max_side: int | None = None
     quality: int | None = None

@@ -92,6 +92,9 @@ def convert(
     header: Annotated[
         int | None, option("The line of a CSV file's header; 0 if it has none.", metavar="LINE")
     ] = None,
+    totals: Annotated[
+        str | None, option("drop or keep a CSV file's last row, if it looks like totals.")
+    ] = None,
     encoding: Annotated[str | None, option("The encoding of text files, if not UTF-8.")] = None,
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,

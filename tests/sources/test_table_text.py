@@ -206,8 +206,35 @@ def test_records_under_a_further_key_are_not_lost(tmp_path, rest):
         read(tmp_path, '{"train": [{"a": 1}]' + rest, "t.json")
 
 
+@pytest.mark.parametrize("row", ["Total,,1235.75,1203,,", ',Grand total:,"$1,235.75",3 items,-,'])
+def test_a_last_row_of_totals_stops_the_conversion_until_it_is_dropped(tmp_path, row):
+    for ending in ("\n,,,,,\n", "\nPrices of March\n"):
+        with pytest.raises(SourceError, match=r"line 6 looks like a row of totals.*--totals drop"):
+            read(tmp_path, CLEAN + row + ending, on_error="skip")
+    clean = read(tmp_path, CLEAN)[0]
+    for content in (CLEAN + row, CLEAN):
+        dropped, done = read(tmp_path, content, totals="drop")
+        assert (samples(dropped), dropped.metadata) == (samples(clean), clean.metadata)
+        assert done.notes == []
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("name,n\nShell,1\nTotal,2\n", {"totals": "keep"}),
+        ("name,n\nTotal,2\nShell,1\n", {}),
+        ("name,seat,n\nShell,London,1\nTotal,Paris,2\n", {}),
+        ("name\nShell\nTotal\n", {}),
+    ],
+)
+def test_a_sample_may_be_named_total(tmp_path, content, options):
+    dataset, _ = read(tmp_path, content, **options)
+    assert sorted(row["name"] for row in stored(dataset)) == ["Shell", "Total"]
+    assert len(list(rows_of(open_storage(tmp_path), "t.csv", Options()))) == 2
+
+
 def test_labels_that_look_alike_and_totals_get_a_note(tmp_path):
-    content = "y,n\ncaf\u00e9,?\n cafe\u0301 ,1\nCaf\u00e9.,2\nTotal,3\n"
+    content = "y,n,m\ncaf\u00e9,?,a\n cafe\u0301 ,1,b\nCaf\u00e9.,2,c\nTotal,3,all\n"
     dataset, done = read(tmp_path, content, label_column="y")
     assert dataset.metadata["classes"] == ["Caf\u00e9.", "Total", "caf\u00e9"]
     assert [sample["cls"] for sample in samples(dataset)] == [b"2", b"2", b"0", b"1"]

@@ -23,7 +23,7 @@ from ..tables import (
 from ..tables.base import Table, listed
 from . import Format
 
-_CSV_OPTIONS = ("delimiter", "decimal", "header")
+_CSV_OPTIONS = ("delimiter", "decimal", "header", "totals")
 _TOKEN_OPTIONS = ("tokenizer", "processor", "chat", "chat_template", "end_token")
 
 

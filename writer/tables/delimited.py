@@ -17,13 +17,12 @@ from ..files.division import Division, Span
 from ..jobs.tasks import Problem
 from ..options import Options
 from ..transforms.tokens import chats
-from . import guessing, long_csv, text
+from . import guessing, long_csv, text, totals
 from .base import Batch, Counted, Table, listed, named
 from .layout import Layout, filled, find
 from .readings import READINGS, tidy
 
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
-_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class _Look(NamedTuple):
@@ -41,6 +40,8 @@ def survey(
     """Find each file's layout, and the types that fit all the files, but for columns of text."""
     if options.decimal is not None:
         choice("--decimal", options.decimal, (".", ","))
+    if options.totals is not None:
+        choice("--totals", options.totals, ("drop", "keep"))
     division.cut()
     storage = division.storage
     looks = division.findings("cells", partial(_look, storage, options), _Look)
@@ -66,7 +67,7 @@ def survey(
 
     def read(span: Span, columns: Sequence[str]) -> Iterator[Batch | Problem]:
         name, wanted = span.name, pa.schema(map(schema.field, columns))
-        for group in text.grouped(_records(storage, name, layouts[name], options)):
+        for group in _groups(storage, name, layouts[name], options, []):
             if isinstance(group, Problem):
                 yield group
                 continue
@@ -93,19 +94,15 @@ def survey(
 def _look(storage: Storage, options: Options, span: Span) -> _Look:
     layout, url = find(storage, span.name, options), storage.url(span.name)
     guesses = {column: guessing.Guess.new(options.decimal) for column in layout.names}
-    good, bad, last, remarks = 0, 0, None, []
-    for group in text.grouped(_records(storage, span.name, layout, options)):
+    good = bad = 0
+    remarks: list[str] = []
+    for group in _groups(storage, span.name, layout, options, remarks):
         if isinstance(group, Problem):
             bad += 1
             continue
-        good, last = good + len(group), group[-1]
+        good += len(group)
         for column, cells in _columns(group, layout).items():
             guesses[column].see(pa.array(cells, pa.string()), partial(_where, url, group))
-    if last and _TOTAL.fullmatch(last.values[0].strip()):
-        remarks.append(
-            f"{url}, line {last.line} looks like a row of totals, but is read like any other. "
-            "Delete it if it is no sample."
-        )
     return _Look(layout, guesses, Counted(good, bad), remarks)
 
 
@@ -154,6 +151,14 @@ def _where(url: str, group: list[text.Record], at: int) -> str:
 
 def _columns(group: list[text.Record], layout: Layout) -> dict[str, tuple[str, ...]]:
     return dict(zip(layout.names, zip(*(r.values for r in group), strict=True), strict=True))
+
+
+def _groups(
+    storage: Storage, name: str, layout: Layout, options: Options, notes: list[str]
+) -> Iterator[list[text.Record] | Problem]:
+    """Read a file's rows in batches."""
+    groups = text.grouped(_records(storage, name, layout, options))
+    return totals.check_last_row(groups, storage.url(name), options.totals, notes)
 
 
 def _records(

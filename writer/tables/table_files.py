@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -89,7 +90,8 @@ def _surveyed(
     survey = _matching([name], _SURVEYS | _LAST_RESORTS).get(name, delimited.survey)
     if survey is delimited.survey:
         survey = partial(delimited.survey, is_text=is_text)
-    return survey(Division.alone(storage, name), options)
+    # Each row here names a file, a sample or a class, and a class may well be called "total".
+    return survey(Division.alone(storage, name), replace(options, totals="keep"))
 
 
 def _matching(paths: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _Survey]:

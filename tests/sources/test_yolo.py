@@ -192,6 +192,7 @@ def test_a_bad_yaml_is_named(convert, yaml, words):
         ("class_name\n1: dog\n0: cat\n", ["cat", "dog"]),
         ("name\n2 euro, coin\n", ["name", "2 euro, coin"]),
         ("0\n1\n10", ["0", "1", "10"]),
+        ("class_name\n", []),
         ("0s\n1s", ["0s", "1s"]),
     ],
 )

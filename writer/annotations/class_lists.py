@@ -13,7 +13,7 @@ def lines(text: str) -> list[str]:
     bracketed = _BRACKETED.fullmatch(text)
     found = [" ".join(bracketed[1].split())] if bracketed else text.strip().splitlines()
     found = [line.strip().rstrip(",;|\t ") for line in found]
-    if len(found) > 1 and _HEADER.fullmatch(_unquoted(found[0])):
+    if found and _HEADER.fullmatch(_unquoted(found[0])):
         del found[0]
     if len(found) == 1 and (mark := next((m for m in "\t|;," if m in found[0]), None)):
         cells = next(csv.reader(found, delimiter=mark, skipinitialspace=True))

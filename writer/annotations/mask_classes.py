@@ -85,9 +85,12 @@ def read(files: Files, mask_url: str) -> Classes:
 
 def _parsed(files: Files, name: str) -> Classes:
     text = text_of(files.storage, name, files.options.encoding)
-    tabular = (
-        _HEADER.search(text) and re.search(r"[,;\t|]", text) and re.search(r"[\r\n]", text.strip())
-    )
+    tabular = _HEADER.search(text) and re.search(r"[,;\t|]", text)
+    if _HEADER.search(text) and _has_one_row(text):
+        raise SourceError(
+            f"{files.storage.url(name)} seems to have only a header, {text.strip()!r:.80}, and no "
+            "classes. Write a line for each class, or remove the file."
+        )
     entries = _rows(files, name) if tabular else _lines(text)
     named: dict[int, str] = {}
     colours: dict[int, int] = {}
@@ -106,6 +109,10 @@ def _parsed(files: Files, name: str) -> Classes:
             ) from None
         named[label] = str(title).strip()
     return Classes([named.get(n, str(n)) for n in range(max(named, default=-1) + 1)], colours)
+
+
+def _has_one_row(text: str) -> bool:
+    return sum(bool(line.strip(",;|\t ")) for line in text.splitlines()) == 1
 
 
 def _rows(files: Files, name: str) -> Iterator[tuple[Any, list[Any]]]:

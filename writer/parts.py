@@ -20,7 +20,7 @@ from shards.storage import Storage, open_storage
 from . import run as jobs
 from .execution import Cut, Execution
 from .jobs import fingerprints, receipts, tasks
-from .jobs.team import ReadAgainError, Team
+from .jobs.team import ReadAgainError, Scope, Team
 from .reports import FINISH, PART, Assumed, Done, Report, Share
 from .source import Source
 from .transforms import staging
@@ -63,9 +63,9 @@ def _understood(opening: Opening, team: Team) -> Iterator[tuple[Source, list[job
             except ReadAgainError:
                 continue
             except (OptionError, SourceError):
-                if not team.lacks_findings or team.samples_each_split:
+                # A column that this part's files lack may be in another split.
+                if not (team.lacks_findings and team.widen(Scope.SPLIT_STARTS)):
                     raise
-                team.samples_each_split = True  # A column that its files lack may be in another.
         yield found
 
 
@@ -168,7 +168,7 @@ def _finish(
     reports: list[Report],
 ) -> Source:
     """Complete what the parts have done, and report on the whole job."""
-    team.learns_all = True
+    team.widen(Scope.ALL_FINDINGS)
     while True:
         with _understood(opening, team) as (source, targets):
             pairs = [
@@ -176,9 +176,8 @@ def _finish(
                 for split, target in zip(source.splits, targets, strict=True)
             ]
             kept = [_standing(execution, target, reports) for execution, target in pairs]
-            if not team.samples_all and any(None in each for each in kept):
-                team.samples_all = True  # This part's own files may be the ones that mislead.
-                continue
+            if any(None in each for each in kept) and team.widen(Scope.ALL_SAMPLED):
+                continue  # This part's own files may be the ones that mislead.
             part = int((settings.part or [0])[0])
             shares = [
                 _share_of(execution, target, _completed(execution, own, part))

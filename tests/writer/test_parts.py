@@ -13,6 +13,7 @@ import pytest
 
 import shards
 from shards import Dataset, ShardsError
+from shards.writer.jobs.team import ReadAgainError, Scope, Team
 from tests.sources.test_tfrecord import PHOTO, example, framed
 from tests.support.common import files_of, image_bytes
 from tests.support.recordings import noise
@@ -163,6 +164,16 @@ def test_what_only_other_parts_see_still_counts(tmp_path, files, options, order)
     whole = shards.convert(src, tmp_path / "whole", workers=1, **options)
     assert in_parts(src, tmp_path / "parts", order, **options).skipped == whole.skipped
     assert_same(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_part_never_narrows_its_scope_and_reads_again_only_once():
+    team = Team(part=(0, 2))
+    assert team.widen(Scope.ALL_FINDINGS) and not team.widen(Scope.SPLIT_STARTS)
+    assert team.scope is Scope.ALL_FINDINGS and not team.shares_tasks
+    with pytest.raises(ReadAgainError):
+        team.share_tasks()
+    team.share_tasks()
+    assert team.shares_tasks and not team.widen(Scope.ALL_SAMPLED)
 
 
 def test_keys_that_repeat_in_the_tars_of_other_parts(tmp_path):

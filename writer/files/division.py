@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from shards.storage import Storage
 
 from ..jobs import fingerprints
-from ..jobs.team import Team
+from ..jobs.team import Scope, Team
 from . import names
 from .local_copies import LocalCopies
 from .source_files import Files
@@ -113,10 +113,10 @@ class Division:
         mine = {span for each in own for span in each.spans}
         if not mine:  # There are more parts than sections, but these may name other files.
             mine = {min(self.spans, key=self.weight)}
-        if team.samples_each_split:
+        if team.scope is Scope.SPLIT_STARTS:
             mine |= {*{each.split: each.spans[0] for each in reversed(self.stretches)}.values()}
         self._own = [number for number, span in enumerate(self.spans) if span in mine]
-        if not team.samples_all:
+        if team.scope < Scope.ALL_SAMPLED:
             self.sampled = [self.spans[number] for number in self._own]
         if team.copies is None and not team.on_ray:
             alone = [span for each in own if len(each.readers) == 1 for span in each.spans]

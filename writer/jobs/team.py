@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, TypeVar
 
 from shards.format import manifest
@@ -28,6 +29,16 @@ class ReadAgainError(Exception):
     """A part has learnt that it must look at more of the source than its own sections."""
 
 
+class Scope(IntEnum):
+    """How much of a source a part looks at. It only ever moves down this list."""
+
+    OWN_SECTIONS = 0
+    SPLIT_STARTS = 1  # While it lacks findings, it also samples the start of every split.
+    ALL_FINDINGS = 2  # It computes the findings that other parts have not posted.
+    ALL_SAMPLED = 3  # It infers what the columns hold from all files.
+    ALL_SECTIONS = 4  # It reads every section, and runs its share of the tasks of each.
+
+
 @dataclass(kw_only=True)
 class Team:
     """The processes that convert a source. By default there is one, which reads all of it."""
@@ -37,10 +48,7 @@ class Team:
     part: tuple[int, int] | None = None
     destination: Storage | None = None
     options: str = ""  # Those that the parts must share.
-    learns_all: bool = False  # Whether a part looks at the source for findings that have not come.
-    samples_all: bool = False  # Whether it tells what columns hold by all files, and not its own.
-    samples_each_split: bool = False  # Whether it also reads the start of every split.
-    shares_tasks: bool = False  # Whether each reader goes through all sections, for some tasks.
+    scope: Scope = Scope.OWN_SECTIONS
     lacks_findings: bool = False
     name: str = ""  # Of the job, if its source has been divided into sections.
     copies: Storage | None = None  # The source, with local copies of this part's share.
@@ -50,10 +58,18 @@ class Team:
     def is_one_process(self) -> bool:
         return self.part is None and not self.on_ray
 
+    @property
+    def shares_tasks(self) -> bool:
+        return self.scope is Scope.ALL_SECTIONS
+
+    def widen(self, scope: Scope) -> bool:
+        """Look at least this far from now on. Return whether that is further than before."""
+        before, self.scope = self.scope, max(self.scope, scope)
+        return self.scope > before
+
     def share_tasks(self) -> None:
         """Divide the work task by task, as where the sections only name the data's files."""
-        is_news, self.shares_tasks = not self.shares_tasks, True
-        if is_news and self.part is not None:
+        if self.widen(Scope.ALL_SECTIONS) and self.part is not None:
             raise ReadAgainError
 
     def readers(self, sizes: Sequence[int], shard_bytes: float) -> list[range]:
@@ -85,7 +101,7 @@ class Team:
             receipts.put(self.destination, f"{prefix}{self.part[0]}", found)
             self._wait(prefix, time.monotonic() - began + _LEAST_WAIT_SECONDS)
             found = self._posted(prefix, kind) | found
-        if self.learns_all:
+        if self.scope >= Scope.ALL_FINDINGS:
             missing = [number for number in range(len(spans)) if number not in found]
             found |= zip(missing, self._each(look, [spans[n] for n in missing]), strict=True)
         self.lacks_findings |= len(found) < len(spans)

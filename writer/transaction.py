@@ -120,7 +120,7 @@ class Transaction:
                 break
             except ConflictError:
                 with suppress(NotFoundError):
-                    if self.storage.read(path, 0, len(data) + 1) == data:  # Of an earlier run.
+                    if self.storage.holds(path, data):  # Of an earlier run.
                         break
         self.unpublished.add(path)
         return manifest.File(path, len(data), manifest.digest(data))

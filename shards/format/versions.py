@@ -83,7 +83,7 @@ def keep(storage: Storage, version: int, data: bytes) -> None:
                 file.write(data)
             return
         with suppress(NotFoundError):
-            if storage.read(name, 0, len(data) + 1) == data:
+            if storage.holds(name, data):
                 return
             storage.delete(name)
     raise storage.conflict(name)
@@ -92,7 +92,7 @@ def keep(storage: Storage, version: int, data: bytes) -> None:
 def is_kept(storage: Storage, version: int, data: bytes) -> bool:
     """Whether a version's file holds this manifest."""
     try:
-        return storage.read(name_of(version), 0, len(data) + 1) == data
+        return storage.holds(name_of(version), data)
     except NotFoundError:
         return False
 

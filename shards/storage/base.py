@@ -116,6 +116,10 @@ class Storage(ABC):
         except NotFoundError:
             return None
 
+    def holds(self, name: str, data: bytes) -> bool:
+        """Compare a file with `data`, without reading more of it. NotFoundError if it is absent."""
+        return self.read(name, 0, len(data) + 1) == data
+
     def _check_unchanged(self, listed: Entry, now: Entry) -> None:
         # A listing and an answer may quote one ETag differently, and some answers have none.
         stamps = {each.stamp.removeprefix("W/").strip('"') for each in (listed, now)} - {""}

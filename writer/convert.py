@@ -82,12 +82,12 @@ def convert(
     for name in options:
         known = [f.name for f in dataclasses.fields(Options) if f.name != "packing"]
         choice("An option of convert", name, known)
-    wanted = Options(storage_options=storage_options, packing=settings.packing, **options)
+    read_options = Options(storage_options=storage_options, packing=settings.packing, **options)
     root = open_storage(dst, storage_options) if dry_run else settings.check_destination()
     if dry_run:
-        with sources.read(src, wanted, root.url()) as source:
-            return _accounted(_outlined(source), source)
-    identity = repr(dataclasses.replace(wanted, storage_options=None))
+        with sources.read(src, read_options, root.url()) as source:
+            return _with_file_account(_dry_run_result(source), source)
+    identity = repr(dataclasses.replace(read_options, storage_options=None))
     team = Team(
         on_ray=engine == "ray",
         workers=workers,
@@ -97,20 +97,20 @@ def convert(
     )
 
     @contextmanager
-    def opening() -> Iterator[tuple[Source, list[jobs.Target]]]:
-        with sources.read(src, wanted, root.url(), team) as source:
+    def open_source() -> Iterator[tuple[Source, list[jobs.Target]]]:
+        with sources.read(src, read_options, root.url(), team) as source:
             source.account.check(source.chosen)
             yield source, jobs.open_targets(source, identity, settings)
 
     cut = partial(tasks.cut, shard_bytes=settings.packing.shard_bytes)
     if part is not None:
-        done, understood = parts.run_part(opening, team, cut, True, settings)
-        return done if understood is None else _accounted(done, understood)
-    with opening() as (source, targets):
-        return _accounted(jobs.run_whole(source, targets, cut, True, settings), source)
+        done, full_source = parts.run_part(open_source, team, cut, True, settings)
+        return done if full_source is None else _with_file_account(done, full_source)
+    with open_source() as (source, targets):
+        return _with_file_account(jobs.run_whole(source, targets, cut, True, settings), source)
 
 
-def _outlined(source: Source) -> jobs.Result:
+def _dry_run_result(source: Source) -> jobs.Result:
     problems: list[tasks.Problem] = []
     outlines = [outline(split, problems) for split in source.splits]
     return jobs.Result(
@@ -118,7 +118,8 @@ def _outlined(source: Source) -> jobs.Result:
     )
 
 
-def _accounted(done: jobs.Result, source: Source) -> jobs.Result:
+def _with_file_account(done: jobs.Result, source: Source) -> jobs.Result:
+    """Add to a result what became of each of the source's files, and log any warnings."""
     groups = source.account.groups(source.chosen, (problem.where for problem in done.skipped))
     notes = done.notes + [str(group) for group in groups if not group.used]
     done = dataclasses.replace(done, why=source.why, files=groups, notes=notes)

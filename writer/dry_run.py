@@ -48,7 +48,9 @@ class Outline:
 def outline(split: Split, problems: list[Problem]) -> Outline:
     """Make a split's first samples. What goes wrong with them is added to `problems`."""
     encoder, items, samples = Encoder(split.schema or index.SAMPLE_SCHEMA), iter(split.items), []
-    for made in islice((m for item in items for m in _made(split, item, encoder)), _MOST_TRIES):
+    for made in islice(
+        (m for item in items for m in _encode_item(split, item, encoder)), _MOST_TRIES
+    ):
         if isinstance(made, Problem):
             problems.append(made)
         else:
@@ -67,13 +69,15 @@ def outline(split: Split, problems: list[Problem]) -> Outline:
         columns={field.name: str(field.type) for field in [*encoder.types.schema, *tabled]},
         samples=[
             {"__key__": s.key}
-            | dict(zip(s.shape.fields, map(_described, s.shape.fields, s.contents), strict=True))
+            | dict(
+                zip(s.shape.fields, map(_describe_value, s.shape.fields, s.contents), strict=True)
+            )
             for s in samples
         ],
     )
 
 
-def _made(split: Split, item: Item, encoder: Encoder) -> Iterator[Encoded | Problem]:
+def _encode_item(split: Split, item: Item, encoder: Encoder) -> Iterator[Encoded | Problem]:
     try:
         for made in split.make(item.value):
             if isinstance(made, RowBlock):
@@ -86,7 +90,7 @@ def _made(split: Split, item: Item, encoder: Encoder) -> Iterator[Encoded | Prob
         yield Problem(item.where, str(error))
 
 
-def _described(field: str, data: Any) -> str:
+def _describe_value(field: str, data: Any) -> str:
     try:
         if images.is_image(field):
             return "{1} x {2} pixels".format(*images.read_header(data))

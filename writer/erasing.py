@@ -20,7 +20,7 @@ _SKIPPABLE_FRAME = (0x184D2A50).to_bytes(4, "little")
 _LEAST_BLOCK_BYTES = 32  # Less than any block takes, and more than end markers differ by.
 
 
-class _Use(NamedTuple):
+class _FileUsage(NamedTuple):
     """What the versions use of one file."""
 
     size: int
@@ -28,41 +28,46 @@ class _Use(NamedTuple):
     ranges: set[tuple[int, int]]  # The start and the stop of each block.
 
 
-def erase(storage: Storage, standing: list[Manifest], end: float) -> None:
+def erase(storage: Storage, kept_versions: list[Manifest], end: float) -> None:
     """Erase what none of these versions uses, in the files with numbers below `end`."""
     try:
-        uses = _uses(storage, standing)
-    except NotFoundError:  # Another cleaner is removing one of them, and knows the later ones.
+        usage = _usage_by_file(storage, kept_versions)
+    except NotFoundError:
+        # Another cleaner is removing one of these versions, and will do the erasing.
         return
-    for path, use in uses.items():
+    for path, use in usage.items():
         if 0 <= file_names.number_of(path) < end:
             with suppress(NotFoundError):
-                _erase(storage, path, use)
+                _erase_gaps(storage, path, use)
 
 
-def _uses(storage: Storage, standing: list[Manifest]) -> dict[str, _Use]:
-    """The files that every version which has them has in a patched shard."""
-    shards = [shard for found in standing for shard in manifest.all_shards(found)]
-    whole = {shard.path for shard in shards if shard.patches is None}
+def _usage_by_file(storage: Storage, kept_versions: list[Manifest]) -> dict[str, _FileUsage]:
+    """Find the used ranges of each file that no version has as an unpatched shard."""
+    shards = [shard for found in kept_versions for shard in manifest.all_shards(found)]
+    unpatched = {shard.path for shard in shards if shard.patches is None}
     uses = {
-        file.path: _Use(file.size, shard.compression, set())
+        file.path: _FileUsage(file.size, shard.compression, set())
         for shard in shards
         for file in shard.files
-        if file.path not in whole
+        if file.path not in unpatched
     }
-    for found in standing:
-        for own, table in _tables(storage, found):
-            patched = [number for number, shard in enumerate(own) if shard.patches is not None]
+    for found in kept_versions:
+        for table_shards, table in _patched_block_tables(storage, found):
+            patched = [
+                number for number, shard in enumerate(table_shards) if shard.patches is not None
+            ]
             rows = table[np.isin(table["shard"], patched)]
             for number, offset, size in rows[["shard", "offset", "size"]].tolist():
-                path, start = blocks.place_of(own[number], offset)
+                path, start = blocks.place_of(table_shards[number], offset)
                 if path in uses:
                     uses[path].ranges.add((start, start + size))
     return uses
 
 
-def _tables(storage: Storage, found: Manifest) -> Iterator[tuple[list[Shard], np.ndarray]]:
-    """The block tables that have a patched shard, each with the shards that it numbers."""
+def _patched_block_tables(
+    storage: Storage, found: Manifest
+) -> Iterator[tuple[list[Shard], np.ndarray]]:
+    """Yield the block tables that have a patched shard, each with the shards that it numbers."""
     if any(shard.patches is not None for shard in found.shards):
         yield found.shards, index.read_blocks(storage, found)
     for field in (field for part in found.parts for field in part.computed.values()):
@@ -71,9 +76,9 @@ def _tables(storage: Storage, found: Manifest) -> Iterator[tuple[list[Shard], np
             yield field.shards, index.read_block_file(storage, field.blocks, *counts)
 
 
-def _erase(storage: Storage, path: str, use: _Use) -> None:
+def _erase_gaps(storage: Storage, path: str, use: _FileUsage) -> None:
     def is_blank(start: int, stop: int) -> bool:
-        head = _blank(start, stop, use)[: tar.RECORD]
+        head = _filler(start, stop, use)[: tar.RECORD]
         return storage.read(path, start, len(head)) == head
 
     least = len(_end_marker(use)) + _LEAST_BLOCK_BYTES
@@ -83,7 +88,7 @@ def _erase(storage: Storage, path: str, use: _Use) -> None:
         if len(old) != use.size:  # It is damaged, which `verify` reports.
             return
         for start, stop in gaps:
-            new[start:stop] = _blank(start, stop, use)
+            new[start:stop] = _filler(start, stop, use)
         with suppress(ConflictError):
             return storage.swap(path, old, bytes(new))
 
@@ -96,12 +101,12 @@ def _gaps(ranges: Iterable[tuple[int, int]], size: int) -> Iterator[tuple[int, i
         at = max(at, stop)
 
 
-def _end_marker(use: _Use) -> bytes:
+def _end_marker(use: _FileUsage) -> bytes:
     return blocks.compress(tar.END_MARKER, use.compression)
 
 
-def _blank(start: int, stop: int, use: _Use) -> bytes:
-    """Bytes for a gap, which zstd and tar pass over. The last gap also holds the end marker."""
+def _filler(start: int, stop: int, use: _FileUsage) -> bytes:
+    """Return bytes for a gap, which zstd and tar skip. The last gap also holds the end marker."""
     if use.compression == "none":  # A comment must be followed by a member.
         return bytes(stop - start) if stop == use.size else tar.comment(stop - start)
     ending = _end_marker(use) if stop == use.size else b""

@@ -20,31 +20,32 @@ _NUMBERED = re.compile(
 
 
 def attempts(plain: bool) -> Iterator[int]:
-    """Numbers to add to a file's name until one is free. The first, 0, adds nothing.
+    """Yield suffixes to try on a file's name until one is free. 0 stands for no suffix.
 
-    Unless `plain`, they are numbers that no rival has: for where a clash would do harm.
+    If `plain`, they count up from 0. Otherwise they are random, so that no rival can pick the same
+    name.
     """
     return count() if plain else iter(lambda: secrets.randbelow(10**15) + 1, None)
 
 
 def number_of(name: str) -> int:
-    """The number in the name of a shard or an index file; -1 for any other name."""
+    """Return the number in the name of a shard or an index file, or -1 for any other name."""
     match = _NUMBERED.fullmatch(name)
     return int(match[1]) if match else -1
 
 
 def numbers_of(names: Iterable[str]) -> list[int]:
-    """The numbers of those among some names that have one."""
+    """Return the numbers of the shards and index files among some names."""
     return [number for number in map(number_of, names) if number >= 0]
 
 
 def next_number(names: Iterable[str]) -> int:
-    """The lowest number that is above those of all these names."""
+    """Return the lowest number that is above those of all these names."""
     return max(map(int, _NUMBERED.findall("\n".join(names))), default=-1) + 1
 
 
 def is_ours(storage: Storage, name: str) -> bool:
-    """Other programs name their tars as we do, so look inside."""
+    """Whether we wrote a file, by its contents, since other programs use the same names."""
     try:
         with storage.open(name) as file:
             if name.endswith(".parquet"):

@@ -1,4 +1,4 @@
-"""Sources that are Python objects. Their libraries are told by name, and never imported here."""
+"""Sources that are Python objects. Their classes are recognised by name, to avoid imports."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,7 +17,7 @@ from .files.source_files import Files
 from .options import Options
 from .source import Source
 from .tables import table_splits, typed
-from .tables.base import BATCH_ROWS, Batch, Counted, Table
+from .tables.base import BATCH_ROWS, Batch, RowCount, Table
 
 _HUGGING_FACE_ROWS = 256  # A row may hold a whole image.
 
@@ -35,10 +35,12 @@ class _Rows(NamedTuple):
 
 
 def kind_of(src: Any) -> Kind | None:
-    """How to read a source, or None if it names files."""
-    if _is(src, "shards.Dataset"):
+    """Return how to read a source that is in memory, or None if it names files."""
+    if _is_instance(src, "shards.Dataset"):
         return Kind("a Dataset", "webdataset", lambda *a: nullcontext(repacking.read_view(*a)))
-    if _is(src, "datasets.IterableDataset", "datasets.IterableDatasetDict", "polars.LazyFrame"):
+    if _is_instance(
+        src, "datasets.IterableDataset", "datasets.IterableDatasetDict", "polars.LazyFrame"
+    ):
         raise OptionError(
             f"{type(src).__name__} is lazy, but converting needs all rows for their types. "
             "Load or collect it first, convert its files, or use shards.Writer."
@@ -51,18 +53,19 @@ def kind_of(src: Any) -> Kind | None:
     return None
 
 
-def _is(value: Any, *classes: str) -> bool:
-    own = (f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in type(value).__mro__)
-    return any(name in classes for name in own)
+def _is_instance(value: Any, *classes: str) -> bool:
+    """Like isinstance, for classes that are given as "package.Name"."""
+    ancestors = (f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in type(value).__mro__)
+    return any(name in classes for name in ancestors)
 
 
 def _is_table(value: Any) -> bool:
     frames = ("datasets.Dataset", "pandas.DataFrame", "polars.DataFrame")
-    return isinstance(value, pa.Table | pa.RecordBatch) or _is(value, *frames)
+    return isinstance(value, pa.Table | pa.RecordBatch) or _is_instance(value, *frames)
 
 
 def _rows_of(value: Any, label: str) -> _Rows:
-    if _is(value, "datasets.Dataset"):
+    if _is_instance(value, "datasets.Dataset"):
         # In Arrow's format nothing is decoded, so images keep their bytes.
         plain = value.with_format("arrow")
         return _Rows(
@@ -71,12 +74,12 @@ def _rows_of(value: Any, label: str) -> _Rows:
             lambda: (b for part in plain.iter(_HUGGING_FACE_ROWS) for b in part.to_batches()),
         )
     try:
-        if _is(value, "pandas.DataFrame"):
+        if _is_instance(value, "pandas.DataFrame"):
             named = any(name is not None for name in value.index.names)
             numbered = value.index.dtype.kind in "iu"
             whole = pa.Table.from_pandas(value, preserve_index=named or not numbered, nthreads=1)
         else:
-            whole = value.to_arrow() if _is(value, "polars.DataFrame") else pa.table(value)
+            whole = value.to_arrow() if _is_instance(value, "polars.DataFrame") else pa.table(value)
     except (pa.ArrowException, ValueError, TypeError) as error:
         raise SourceError(
             f"{label} has a column that Arrow cannot hold ({error}). Give each column one type "
@@ -87,7 +90,7 @@ def _rows_of(value: Any, label: str) -> _Rows:
 
 @contextmanager
 def _read_tables(src: Any, options: Options) -> Iterator[Source]:
-    """One table, or one for each split. Paths in their cells start at the working folder."""
+    """Read one table, or one for each split. Paths in cells are relative to the working folder."""
     given = src if isinstance(src, Mapping) else {"": src}
     found, groups = {}, {}
     for split, value in given.items():
@@ -112,7 +115,7 @@ def _read_tables(src: Any, options: Options) -> Iterator[Source]:
     whole = Table(
         schema=schema,
         division=division,
-        counted={Span(label): Counted(each.length) for label, each in found.items()},
+        row_counts={Span(label): RowCount(each.length) for label, each in found.items()},
         columns={label: each.schema.names for label, each in found.items()},
         read_span=read,
         notes=[],

@@ -25,7 +25,7 @@ from .output import media_fields
 from .output.publish import Publication
 from .output.shard import Written
 from .tables import indexing
-from .tables.base import listed
+from .tables.base import format_names
 
 
 class Indexing(NamedTuple):
@@ -35,11 +35,11 @@ class Indexing(NamedTuple):
     samples: int
     files: int
     notes: list[str]
-    data: None = None  # The index says where the files are, so `Dataset` need not be told.
+    data: None = None  # The index records where the files are, so `Dataset` needs no `data`.
 
 
 def holds_parquet(src: Location, options: Mapping[str, Any] | None) -> bool:
-    """Whether a source is Parquet. Beside tars, it is only their metadata."""
+    """Whether a source is Parquet. Parquet files that lie beside tars are only their metadata."""
     names = [listing.Place.of(src).path]
     if not names[0].lower().endswith((*SUFFIXES, ".tar")):
         names = [entry.name for entry in listing.gather(src, options).entries]
@@ -59,14 +59,18 @@ def index_parquet(
     workers: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Indexing:
-    """Read each file once, and publish an index in `dst`. It has a copy of the `columns`."""
+    """Read each file once, and publish an index in `dst` that has a copy of `columns`."""
     choice("mode", mode, ("create", "overwrite"))
     workers = engines.cores() if workers is None else whole("workers", workers)
     storage, entries = finding.find(src, storage_options, config, split)
     # The Hub's options, such as its token, mean nothing to the place of the index.
     options = None if is_on_hub(storage.url()) else storage_options
-    home = None if dst is None else open_storage(dst, options)
-    if home is None or home.url() == storage.url() or home.url().lower().endswith(SUFFIXES):
+    destination = None if dst is None else open_storage(dst, options)
+    if (
+        destination is None
+        or destination.url() == storage.url()
+        or destination.url().lower().endswith(SUFFIXES)
+    ):
         raise OptionError(
             "An index of Parquet needs a folder of its own, or other programs would take its files "
             "for data: shards index 'PATTERN' DST, with the pattern in quotes."
@@ -78,15 +82,17 @@ def index_parquet(
     for shard in found.shards:
         if "\\" in shard.path or shard.path != shard.path.encode(errors="replace").decode():
             raise SourceError(f"A manifest cannot name {storage.url(shard.path)!r}. Rename it.")
-    copied = _copied(files, columns, notes)
-    publication = Publication(home, mode, columnar=found.columnar)
+    copied = _columns_to_copy(files, columns, notes)
+    publication = Publication(destination, mode, columnar=found.columnar)
     publication.requires = found.requires
-    described = found.metadata[rows.METADATA] | {"index": {n: e.column for n, e in copied.items()}}
-    publication.describe(found.metadata | {rows.METADATA: described})
+    description = found.metadata[rows.METADATA] | {
+        "index": {n: e.column for n, e in copied.items()}
+    }
+    publication.describe(found.metadata | {rows.METADATA: description})
     extents = files.extents.copy()
     with ExitStack() as stack:
         stack.callback(publication.abandon)
-        read = partial(_read, files, files.edges(whole_groups=True), copied)
+        read = partial(_index_file, files, files.edges(whole_groups=True), copied)
         results = engines.in_order(read, range(len(found.shards)), workers)
         for written, checksums in stack.enter_context(closing(results)):
             first = written.blocks["offset"][0]
@@ -99,17 +105,17 @@ def index_parquet(
         publication.publish(
             replace(prepared, parquet=parquet, columns=prepared.columns | in_blocks)
         )
-    return Indexing(home.url(), found.samples, len(found.shards), notes)
+    return Indexing(destination.url(), found.samples, len(found.shards), notes)
 
 
-def _copied(
+def _columns_to_copy(
     files: ParquetFiles, asked: Sequence[str], notes: list[str]
 ) -> dict[str, indexing.Indexed]:
-    """The columns that were asked for, and the lengths of texts. Others are read where they lie."""
+    """Choose the index's columns: those that were asked for, and the lengths of texts."""
     schema = files.layout.schema
     for name in set(asked).difference(schema.names):
         raise OptionError(
-            f"--index: the table has no column {name!r}, only {listed(schema.names)}."
+            f"--index: the table has no column {name!r}, only {format_names(schema.names)}."
         )
     unasked = {field.name for field in schema} - set(asked)
     chosen = indexing.choose(schema, asked, {*files.manifest.fields, *unasked}, [])
@@ -122,10 +128,10 @@ def _copied(
     return kept
 
 
-def _read(
+def _index_file(
     files: ParquetFiles, edges: np.ndarray, copied: Mapping[str, indexing.Indexed], number: int
 ) -> tuple[Written, np.ndarray]:
-    """One file's share of the index, and the checksum of each of its extents."""
+    """Read one file, and return its index rows and the checksum of each of its extents."""
     low, high = files.blocks["shard"].searchsorted([number, number + 1])
     first = files.blocks["offset"][low]
     stop = files.blocks["offset"][high] if high < len(files.blocks) else len(files.extents)
@@ -143,8 +149,8 @@ def _read(
     )
     whole_columns = [*(entry.column for entry in copied.values()), *filter(None, [layout.label])]
     projection, tables = {**maker.projection, **dict.fromkeys(whole_columns)}, []
-    own = edges[slice(*edges.searchsorted([low, high + 1]))].tolist()
-    for run in map(slice, own, own[1:]):
+    file_edges = edges[slice(*edges.searchsorted([low, high + 1]))].tolist()
+    for run in map(slice, file_edges, file_edges[1:]):
         for table in files.tables(run, projection, fetch):
             found = {"key": table[layout.key]}
             found |= {"cls": table[layout.label]} if layout.label else {}
@@ -152,7 +158,7 @@ def _read(
                 values = indexing.values(table[entry.column].combine_chunks(), entry)
                 found[name] = pa.array(values, entry.type)
             with files.naming(run):
-                tables.append(pa.table(_measured(maker, table) | found))
+                tables.append(pa.table(_media_columns(maker, table) | found))
     for request in fetching.ranges(number, files.extents, np.flatnonzero(unread) + first):
         fetch(request)
     shard = files.manifest.shards[number]
@@ -160,8 +166,8 @@ def _read(
     return Written(shard, files.blocks[low:high], index.stack(tables), fields), checksums
 
 
-def _measured(maker: SampleMaker, table: pa.Table) -> dict[str, pa.Array]:
-    """The sizes and durations of some rows' files, unless the table has columns of those names."""
+def _media_columns(maker: SampleMaker, table: pa.Table) -> dict[str, pa.Array]:
+    """Measure the sizes and durations of some rows' files, unless the table has such columns."""
     kinds, found = dict[str, pa.DataType](), []
     for medium in media.MEDIA:
         if medium.plural in maker.wanted:

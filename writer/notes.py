@@ -1,7 +1,8 @@
-"""The hidden files by which writers and cleaners that never meet learn of one another.
+"""Notes: the hidden files by which concurrent writers and cleaners learn of one another.
 
-docs/format.md has the protocol. That no version breaks follows from the order in which notes are
-written and read. Whether a job seems to be running only decides whether its work is spared.
+docs/format.md has the protocol. Published versions stay whole because of the order in which notes
+are written and read. Whether a job seems to be running only decides whether its unfinished work is
+spared.
 """
 
 import os
@@ -26,7 +27,7 @@ from shards.storage import Storage
 JOB = ".job-"  # Starts the names of a job's own note, its receipts and its reports.
 INTENT, REMOVAL = ".publishing-", ".removing-"
 DAY_SECONDS = 24 * 3600
-ABANDONED_SECONDS = 7 * DAY_SECONDS  # After which a note from another machine counts as dead.
+ABANDONED_SECONDS = 7 * DAY_SECONDS  # After this, a note from another machine counts as dead.
 _PUBLISHING_SECONDS = 3600
 
 _OF_JOB = re.compile(r"(\.job-[0-9a-f]{16})(?:-[0-9a-z-]+)?")
@@ -38,22 +39,22 @@ State = Literal["running", "in parts", "waiting", "failed"]
 
 @cache
 def _this_machine() -> str:
-    """A digest that processes share only if they see one another's ids, unlike two containers."""
-    marks = [socket.gethostname()]
+    """Digest this machine and its PID namespace. Two containers get different digests."""
+    identifiers = [socket.gethostname()]
     with suppress(OSError):
-        marks += [Path("/proc/sys/kernel/random/boot_id").read_text()]
-        marks += [os.readlink("/proc/self/ns/pid")]
-    return manifest.combine(marks)
+        identifiers += [Path("/proc/sys/kernel/random/boot_id").read_text()]
+        identifiers += [os.readlink("/proc/self/ns/pid")]
+    return manifest.combine(identifiers)
 
 
 class Note(msgspec.Struct, kw_only=True):
-    """What every note says of the process that wrote it."""
+    """The process that wrote a note."""
 
     machine: str = msgspec.field(default_factory=_this_machine)
     pid: int = msgspec.field(default_factory=os.getpid)
 
     def is_alive(self) -> bool | None:
-        """Whether that process exists. Of another machine's, nobody can tell."""
+        """Whether that process still exists, or None if it ran on another machine."""
         if self.machine != _this_machine() or not 0 < self.pid < 2**31:
             return None
         return processes.exists(self.pid)
@@ -63,7 +64,7 @@ class Job(Note):
     """A writer that has not published yet. Its files have numbers from `first`."""
 
     first: int
-    token: str  # Stays through reruns, so it tells whether the job's work was cleaned meanwhile.
+    token: str  # Kept through reruns, so a new token shows that the job's work was cleaned away.
     state: State
 
 
@@ -71,8 +72,8 @@ class Intent(Note):
     """A manifest that is about to replace the one with the digest `base`."""
 
     base: str
-    since: int  # The earliest version that it draws on.
-    files: list[str]  # That it has, and the one that it replaces has not.
+    since: int  # The earliest version whose files it uses.
+    files: list[str]  # The files that it has and that the manifest which it replaces lacks.
 
 
 class Removal(Note):
@@ -89,7 +90,7 @@ def is_draft(name: str) -> bool:
 
 
 def by_job(names: Iterable[str]) -> dict[str, list[str]]:
-    """The names of each job's notes, under that of its own."""
+    """Group the names of job notes and receipts by the name of their job's main note."""
     found: dict[str, list[str]] = {}
     for match in filter(None, map(_OF_JOB.fullmatch, names)):
         found.setdefault(match[1], []).append(match[0])
@@ -107,28 +108,28 @@ def post(storage: Storage, prefix: str, note: Note) -> str:
 
 
 def read(storage: Storage, name: str, kind: type[N]) -> N | None:
-    """A note, unless it is gone or is none of ours."""
-    return _parsed(manifest.stored_if_present(storage, name), kind)
+    """Read a note, or return None if it is gone or cannot be parsed."""
+    return _parse(manifest.stored_if_present(storage, name), kind)
 
 
 def read_all(storage: Storage, names: Iterable[str], prefix: str, kind: type[N]) -> dict[str, N]:
-    """The notes of one kind among some files, by name."""
-    filed = [name for name in names if name.startswith(prefix)]
-    return {name: note for name in filed if (note := read(storage, name, kind))}
+    """Read the notes of one kind among some files, by name."""
+    matching = [name for name in names if name.startswith(prefix)]
+    return {name: note for name in matching if (note := read(storage, name, kind))}
 
 
-def condemned(storage: Storage, names: Iterable[str]) -> frozenset[str]:
-    """The files that the removals among some notes may take."""
+def condemned_files(storage: Storage, names: Iterable[str]) -> frozenset[str]:
+    """Return the files that the removal notes among `names` may yet remove."""
     removals = read_all(storage, names, REMOVAL, Removal).values()
     return frozenset(name for removal in removals for name in removal.files)
 
 
-def mark(storage: Storage, name: str, first: int, state: State, *, exists: bool) -> Job:
-    """Note that a job is in some state. If it has begun before, it keeps its numbers and token."""
+def mark_job(storage: Storage, name: str, first: int, state: State, *, exists: bool) -> Job:
+    """Record a job's state in its note. If it has begun before, it keeps its numbers and token."""
     stored = manifest.stored_if_present(storage, name) if exists else None
     while True:
         note = Job(first=first, token=uuid.uuid4().hex, state=state)
-        if earlier := _parsed(stored, Job):
+        if earlier := _parse(stored, Job):
             note = replace(note, first=earlier.first, token=earlier.token)
             if state == earlier.state == "in parts":
                 return note
@@ -140,12 +141,12 @@ def mark(storage: Storage, name: str, first: int, state: State, *, exists: bool)
                 storage.swap(name, stored, msgspec.json.encode(note))
             return note
         except ConflictError:
-            if twin := _parsed(stored := manifest.stored_if_present(storage, name), Job):
-                return twin
+            if concurrent := _parse(stored := manifest.stored_if_present(storage, name), Job):
+                return concurrent
 
 
 def may_be_running(storage: Storage, note: Job | None, names: Collection[str]) -> bool:
-    """Whether a job with these files may still publish. Its own note may be absent."""
+    """Whether a job with these files may still publish. `note` is None if its note is absent."""
     if note is not None and note.state != "in parts":
         if note.state != "running":
             return False
@@ -160,14 +161,14 @@ def is_publishing(storage: Storage, name: str, intent: Intent) -> bool:
 
 
 def is_recent(storage: Storage, name: str, seconds: float) -> bool:
-    """Whether a file was written within so many seconds, for all that the storage tells."""
+    """Whether a file was written in the last `seconds`. True if the storage keeps no times."""
     try:
         return (modified := storage.modified(name)) is None or time.time() - modified < seconds
     except NotFoundError:
         return False
 
 
-def _parsed(data: bytes | None, kind: type[N]) -> N | None:
+def _parse(data: bytes | None, kind: type[N]) -> N | None:
     try:
         return msgspec.json.decode(data or b"", type=kind)
     except msgspec.MsgspecError:

@@ -35,9 +35,7 @@ class Options:
     field: Mapping[str, str] | Sequence[str] | None = None
     index: Sequence[str] | None = None
     columnar: bool = False
-    segments: bool = (
-        True  # Whether times in a table, or subtitles, cut the files that they are for.
-    )
+    segments: bool = True  # Whether times in a table, or subtitles, cut the files they are for.
     tokenizer: Any = None
     processor: Any = None
     chat: bool = False
@@ -56,7 +54,7 @@ class Options:
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, 0)
-        object.__setattr__(self, "exclude", _patterns(self.exclude))
+        object.__setattr__(self, "exclude", _exclude_patterns(self.exclude))
         if not self.answer.splits and self.split is not None:
             raise OptionError("--split cannot go with --no-splits. Give one of the two.")
         self._check_tokenising()
@@ -101,13 +99,13 @@ class Options:
         return Answer(splits=self.splits, default=self.default_split)
 
     def given(self) -> list[str]:
-        """The names of the options that the user has set."""
+        """Return the names of the options that the user has set."""
         return [
             f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], (), {})
         ]
 
 
-def _patterns(given: Any) -> tuple[str, ...]:
+def _exclude_patterns(given: Any) -> tuple[str, ...]:
     listed = given if isinstance(given, list | tuple | set) else [] if given is None else [given]
     if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in listed):
         raise OptionError(f"exclude takes a pattern or a list of them, got {given!r:.80}.")

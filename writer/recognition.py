@@ -33,15 +33,15 @@ class Recognised(NamedTuple):
 
 
 def recognise(files: Files, options: Options) -> Recognised:
-    """The format of some files. Archives are opened, level by level, where the data is in them."""
+    """Find the format of some files, and open nested archives where the data is inside them."""
     files = _without_submissions(files)
-    found = _fitting(files.sealed, options)
-    while files.has_archives and (not found or _archives_matter(found, files, options)):
+    found = _matching_formats(files.sealed, options)
+    while files.has_archives and (not found or _data_is_in_archives(found, files, options)):
         files = _without_submissions(files.unpacked)
-        found = _fitting(files.sealed, options)
+        found = _matching_formats(files.sealed, options)
     if options.format:
         return Recognised(FORMATS[options.format], files, "--format names it")
-    if _names_columns(options) and found in ([], [_TABLE]):
+    if _column_options_given(options) and found in ([], [_TABLE]):
         return Recognised(_TABLE, files, "an option names a column")
     if not found and table_files.holds_json_records(files):
         return Recognised(_TABLE, files, "a JSON file is a list of records")
@@ -51,7 +51,7 @@ def recognise(files: Files, options: Options) -> Recognised:
             f"recognised among {names.some([entry.name for entry in files.entries])}. "
             f"Check the path, or give --format ({', '.join(sorted(FORMATS))})."
         )
-    if len(found) > 1 and _only_illustrated(files):
+    if len(found) > 1 and _images_are_illustrations(files):
         found = [each for each in found if each.medium is not media.IMAGE]
     if len(found) > 1:
         hint = " If a table names the images, give its --image-column." * (_TABLE in found)
@@ -76,38 +76,39 @@ def check_options(name: str, options: Options) -> None:
 
 
 def _without_submissions(files: Files) -> Files:
-    """The files, less Kaggle's example of a submission, which is named like a table."""
+    """Leave out Kaggle's sample submission, which would be taken for a table."""
     found = {e.name for e in files.entries if "ubmission" in e.name and names.is_paperwork(e.name)}
     return files.without(found) if 0 < len(found) < len(files.entries) else files
 
 
-def _only_illustrated(files: Files) -> bool:
-    """Whether the only images are such as a repository's README shows."""
+def _images_are_illustrations(files: Files) -> bool:
+    """Whether all the images are illustrations, such as a repository's README shows."""
     if len(files.entries) - len(files.non_images) > extras.MOST_ILLUSTRATIONS:
         return False
     pictures = [files.storage.url(name) for name in companions.paths_of(media.IMAGE, files)]
     return extras.illustrations(files, pictures) == pictures
 
 
-def _names_columns(options: Options) -> set[str]:
+def _column_options_given(options: Options) -> set[str]:
     return set(options.given()).intersection(
         [*COLUMN_OPTIONS, "columnar", "tokenizer", "end_token"]
     )
 
 
-def _fitting(files: Files, options: Options) -> list[Format]:
-    """The formats that recognise the files, of those that the options allow."""
+def _matching_formats(files: Files, options: Options) -> list[Format]:
+    """Return the formats that recognise the files, among those that the options allow."""
     if options.format:
         return [each for each in [FORMATS[options.format]] if each.recognise(files, options)]
-    if columns := _names_columns(options):
+    if columns := _column_options_given(options):
         allowed = [each for each in FORMATS.values() if columns.issubset(each.options)] or [_TABLE]
         fitting = [each for each in allowed if each.recognise(files, options)]
-        # A few texts beside a table are its notes, and a table among many texts is their list.
+        # A few text files beside a table are its notes, and a table among many texts lists them.
         mostly = (
             each for each in fitting if 2 * len(each.claimed(files, options)) >= len(files.entries)
         )
         return [next(mostly, fitting[0])] if fitting else []
-    boxes = imagenet.companions(files)  # They describe few of the images, which go by class.
+    # ImageNet's boxes cover few of its images, which are converted by class.
+    boxes = imagenet.companions(files)
     found, rest = [], files.without(boxes) if boxes else files
     for each in FORMATS.values():
         if each not in _RECORDINGS and rest.entries and each.recognise(rest, options):
@@ -117,13 +118,14 @@ def _fitting(files: Files, options: Options) -> list[Format]:
         return found
     if not boxes and media_columns.records_name_media(files):
         return [_TABLE]
-    return _recordings(files, options) or found
+    return _recording_formats(files, options) or found
 
 
-def _recordings(files: Files, options: Options) -> list[Format]:
-    """Sounds or videos, whichever are more, unless the source is rather its images or its tables.
+def _recording_formats(files: Files, options: Options) -> list[Format]:
+    """Return the format of the sounds or videos, whichever are more, if they are the data.
 
-    A folder of photos may have some videos among them, and an album has a cover.
+    They are not if images are nearly as many, as in a folder of photos with a few videos. A table
+    that names them takes their place.
     """
     paths = {each: companions.paths_of(each.medium, files) for each in _RECORDINGS if each.medium}
     most = max(map(len, paths.values()))
@@ -131,15 +133,15 @@ def _recordings(files: Files, options: Options) -> list[Format]:
         return []
     found = [each for each in _RECORDINGS if len(paths[each]) == most]
     unclaimed = files.without(found[0].claimed(files, options))
-    if table_files.named_as_tables(unclaimed) or metadata_rows.names_segments(files, options):
+    if table_files.named_as_tables(unclaimed) or metadata_rows.lists_segments(files, options):
         return [_TABLE]
     return found
 
 
-def _archives_matter(found: list[Format], files: Files, options: Options) -> bool:
+def _data_is_in_archives(found: list[Format], files: Files, options: Options) -> bool:
     """Whether archives hold the media, and the files beside them are only a part or a table."""
     if found == [_TABLE]:
-        if options.format or _names_columns(options):  # The table then finds its own files.
+        if options.format or _column_options_given(options):  # The table then finds its own files.
             return False
     elif not any(each.media_only for each in found):
         return False
@@ -147,7 +149,7 @@ def _archives_matter(found: list[Format], files: Files, options: Options) -> boo
     packed = sum(entry.size for entry in files.entries if archives.SUFFIX.search(entry.name))
     if packed <= sum(entry.size for entry in loose):
         return False
-    with suppress(SourceError):  # The account names an archive that stays shut.
+    with suppress(SourceError):  # The account reports an archive that cannot be opened.
         known = {(posixpath.basename(entry.name), entry.size) for entry in loose}
         inside = [e for e in files.unpacked.entries if names.medium_of(e.name)]
         new = sum((posixpath.basename(entry.name), entry.size) not in known for entry in inside)
@@ -159,7 +161,7 @@ def _archives_matter(found: list[Format], files: Files, options: Options) -> boo
 
 
 def _leave_out_copies(files: Files) -> None:
-    """Account for the members of archives that were opened, and hold what lies beside them."""
+    """Account for the members of opened archives that are only copies of loose files."""
     known = {(posixpath.basename(entry.name), entry.size) for entry in files.entries}
     members = set(files.unpacked.entries).difference(files.entries)
     copies = sorted(e.name for e in members if (posixpath.basename(e.name), e.size) in known)

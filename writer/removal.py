@@ -1,7 +1,8 @@
-"""The one way in which shards, index files and versions are removed, beside any other writer.
+"""Removing shards, index files and versions safely while other writers are at work.
 
-A remover first names its files in a note, and then looks for what is published or about to be. A
-writer first notes its intent, and then looks for removals. So at least one sees the other.
+All removals go through here. A remover first names its files in a note, and then looks for what is
+published or about to be. A writer first notes its intent, and then looks for removals. So at least
+one of them sees the other.
 """
 
 import time
@@ -17,15 +18,18 @@ from shards.storage import Storage
 from . import file_names, notes
 
 
-class Standing(NamedTuple):
-    """What must stay."""
+class InUse(NamedTuple):
+    """The versions and files that must not be removed."""
 
     versions: list[Manifest]
-    files: set[str]  # Theirs, with their own files, and the intents with the files that they name.
+    files: set[str]  # The versions' files and manifests, and live intents with the files they name.
 
 
-def standing(storage: Storage, going: Collection[str], lowest: int = 0) -> Standing:
-    """What stays if the versions among `going` go. Files numbered below `lowest` may be missed."""
+def in_use(storage: Storage, removing: Collection[str], lowest: int = 0) -> InUse:
+    """Find what must stay when the versions among `removing` are removed.
+
+    Files with numbers below `lowest` may be missing from the result.
+    """
     names = storage.names()
     # The intents are read first, since each is removed only after its manifest has landed.
     intents = notes.read_all(storage, names, notes.INTENT, notes.Intent)
@@ -45,42 +49,43 @@ def standing(storage: Storage, going: Collection[str], lowest: int = 0) -> Stand
         # Others may have been published since the listing.
         numbers |= {*range(max(numbers, default=max(latest - 2, 0)) + 1, latest)}
     for number in sorted(numbers - {latest}, reverse=True):
-        if number >= since or versions.name_of(number) not in going:
+        if number >= since or versions.name_of(number) not in removing:
             with suppress(NotFoundError):
                 found.append(versions.read_copy(storage, number))
                 files.add(versions.name_of(number))
-                if found[-1].next_shard <= lowest and not versions.among(going):
+                if found[-1].next_shard <= lowest and not versions.among(removing):
                     break
-    return Standing(found, files.union(*map(manifest.sizes_of_files, found)))
+    return InUse(found, files.union(*map(manifest.sizes_of_files, found)))
 
 
 def remove(
     storage: Storage, names: Collection[str], confirm: Callable[[], set[str]] | None = None
 ) -> set[str]:
-    """Remove those of some files that nothing needs, and that `confirm` then still names."""
+    """Remove those of some files that nothing needs, and return them.
+
+    `confirm` is called after the removal note is posted. Only the files that it names are removed.
+    """
     if not names:
         return set()
-    begun, note = (
-        time.time(),
-        notes.post(storage, notes.REMOVAL, notes.Removal(files=sorted(names))),
-    )
-    going = set(names) if confirm is None else confirm().intersection(names)
-    numbers = file_names.numbers_of(going)
+    begun = time.time()
+    note = notes.post(storage, notes.REMOVAL, notes.Removal(files=sorted(names)))
+    removable = set(names) if confirm is None else confirm().intersection(names)
+    numbers = file_names.numbers_of(removable)
     try:
-        going -= standing(storage, going, min(numbers, default=2**62)).files
+        removable -= in_use(storage, removable, min(numbers, default=2**62)).files
     except ShardsError:
         storage.delete(note)
         raise
-    for name in sorted(going, key=_turn):
+    for name in sorted(removable, key=_removal_order):
         if time.time() - begun > notes.DAY_SECONDS:  # Long before the note counts as abandoned.
             raise StorageError(f"Cleaning {storage.url()} has taken a day. Run it again.")
         storage.delete(name)
     storage.delete(note)
-    return going
+    return removable
 
 
-def _turn(name: str) -> tuple[int, str]:
-    """A file goes before those that it names, so that nothing opens or resumes without them."""
+def _removal_order(name: str) -> tuple[int, str]:
+    """Sort a file before those that it names, so that nothing opens or resumes without them."""
     if name.startswith(notes.REMOVAL):
         return 2, name
     return int(file_names.number_of(name) >= 0), name

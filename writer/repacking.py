@@ -1,4 +1,4 @@
-"""One of our datasets, or a view of some, as a source. The index's columns come along."""
+"""Reading one of our datasets, or a view of some, as a source. Index columns are kept."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,29 +26,29 @@ from .options import Options
 from .output import long_files
 from .output.shard import for_writer
 from .source import Source, Split
-from .tables.items import ITEM_BYTES, packed, unpacked
+from .tables.items import ITEM_BYTES, batch_from_ipc, batch_to_ipc
 
 _PROBES = 32  # A view does not tell its samples' sizes, so a few are read to learn them.
 _ROWS_PER_PROBE = 200
 
 
-class _Place(NamedTuple):
+class _BlockLocation(NamedTuple):
     shard: manifest.Shard
     block: Block
     foreign: bool
-    having: list[int] | None  # For a computed field, the block's samples that have it.
+    having: list[int] | None  # For a computed field, which of the block's samples have it.
 
 
 class _Piece(NamedTuple):
-    place: Any  # What tells a worker which samples to read.
+    place: Any  # Tells a worker which samples to read.
     keys: list[str]
     columns: bytes  # An Arrow stream.
 
 
 def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Split:
-    """The dataset whose manifest lies in `folder`, which is empty or ends with a slash."""
+    """Make a split of the dataset in `folder`, which is empty or ends with a slash."""
     url = storage.url(folder + manifest.NAME)
-    found = _moved(manifest.decode(storage.read(folder + manifest.NAME), url), folder)
+    found = _prefix_paths(manifest.decode(storage.read(folder + manifest.NAME), url), folder)
     manifest.check_not_parquet(found, url)
     if manifest.ELSEWHERE in found.requires:
         raise SourceError(f"{url} is only an index of tars that lie elsewhere. Convert the tars.")
@@ -57,15 +57,15 @@ def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Sp
     layout = layout_of(found.columnar) if found.columnar else None
     if layout is not None:
         notes.append(f"{url} is columnar, but this copy of it has a tar member for each row.")
-    schema = _schema(index.read_part(storage, part, names).schema for part in found.parts)
+    schema = _plain_schema(index.read_part(storage, part, names).schema for part in found.parts)
 
     def items() -> Iterator[Item]:
-        """A shard with segments is one item, so that they stay with their recordings."""
-        for shard, own in groupby(block_items(), _shard_of_segments):
+        """Join the blocks of a shard with segments, so that they stay with their recordings."""
+        for shard, group in groupby(block_items(), _shard_of_segments):
             if shard is None:
-                yield from own
+                yield from group
             else:
-                yield _joined(list(own))
+                yield _join_items(list(group))
 
     def block_items() -> Iterator[Item]:
         unique = UniqueKeys()
@@ -77,17 +77,19 @@ def of_dataset(storage: Storage, folder: str, name: str, notes: list[str]) -> Sp
             for number, row in enumerate(table.tolist()):
                 block = Block(*row)
                 shard = found.shards[block.shard]
-                places = [_Place(shard, block, foreign, None)]
+                places = [_BlockLocation(shard, block, foreign, None)]
                 for layer in layers:
                     if (beside := Block(*layer.blocks[number].item())).samples:
                         having = layer.present[start : start + block.samples].nonzero()[0].tolist()
-                        places.append(_Place(layer.shards[beside.shard], beside, False, having))
-                own = rows.slice(start, block.samples)
+                        places.append(
+                            _BlockLocation(layer.shards[beside.shard], beside, False, having)
+                        )
+                group = rows.slice(start, block.samples)
                 start += block.samples
-                keys = own["key"].to_pylist()
+                keys = group["key"].to_pylist()
                 if foreign:
                     keys = unique.of(keys, archives.SUFFIX.sub("", shard.path[len(folder) :]))
-                piece = _Piece(places, keys, _columns(own, schema))
+                piece = _Piece(places, keys, _pack_columns(group, schema))
                 size = sum(place.block.raw_size for place in places)
                 size += block.samples * (tar.RECORD + 3 * shard.row_bytes) if shard.row_bytes else 0
                 size += (
@@ -114,30 +116,30 @@ def _shard_of_segments(item: Item) -> str | None:
     return shard.path if shard.recordings and shard.recordings.segments else None
 
 
-def _joined(items: list[Item]) -> Item:
+def _join_items(items: list[Item]) -> Item:
     pieces = [piece for item in items for piece in item.value]
     return Item(items[0].where, sum(i.size for i in items), pieces, sum(i.samples for i in items))
 
 
 def read_view(dataset: Any, options: Options) -> Source:
-    """The samples of a `shards.Dataset`, in its order and with all its columns."""
+    """Make a source of a `shards.Dataset`, in its order and with all its columns."""
     if options.index:
         raise OptionError("--index cannot add a column to a dataset of ours. Leave it out.")
     notes: list[str] = []
-    split = _of_view(dataset, notes)
+    split = _split_of_view(dataset, notes)
     stamp = manifest.digest(pickle.dumps(dataset))  # It holds the content ids and the rows.
     return Source(format="webdataset", splits=[split], notes=notes, stamp=stamp)
 
 
-def _of_view(dataset: Any, notes: list[str]) -> Split:
-    """A `shards.Dataset`, in its order. Each worker reads its own rows."""
+def _split_of_view(dataset: Any, notes: list[str]) -> Split:
+    """Make a split of a `shards.Dataset`. Each worker reads its own rows."""
     rows = dataset.index()
-    schema = _schema([rows.schema])
+    schema = _plain_schema([rows.schema])
     size = _mean_tar_bytes(dataset) if len(rows) else 1
     step = max(ITEM_BYTES // size, 1)
     starts: Sequence[int] = range(0, len(rows), step)
     if dataset._view.shows_segments and "recording" in rows.column_names:
-        order, starts = _by_recording(rows["recording"])
+        order, starts = _group_by_recording(rows["recording"])
         if (np.diff(order) < 0).any():
             dataset, rows = dataset.take(order), rows.take(order)
             notes.append("The segments of each recording are stored together, in their order.")
@@ -145,11 +147,13 @@ def _of_view(dataset: Any, notes: list[str]) -> Split:
     def items() -> Iterator[Item]:
         unique = UniqueKeys()
         for start, stop in pairwise([*starts, len(rows)]):
-            own = rows[start:stop]
-            keys = unique.of(own["key"].to_pylist())
-            piece = _Piece(range(start, start + len(own)), keys, _columns(own, schema))
-            where = f"Rows {start:,} to {start + len(own) - 1:,} of {dataset!r}"
-            yield Item(where, size * len(own), [piece], len(own))
+            item_rows = rows[start:stop]
+            keys = unique.of(item_rows["key"].to_pylist())
+            piece = _Piece(
+                range(start, start + len(item_rows)), keys, _pack_columns(item_rows, schema)
+            )
+            where = f"Rows {start:,} to {start + len(item_rows) - 1:,} of {dataset!r}"
+            yield Item(where, size * len(item_rows), [piece], len(item_rows))
         notes.extend(unique.notes())
 
     return Split(
@@ -162,8 +166,11 @@ def _of_view(dataset: Any, notes: list[str]) -> Split:
     )
 
 
-def _by_recording(recordings: pa.ChunkedArray) -> tuple[np.ndarray, list[int]]:
-    """The rows recording by recording, and where each starts. A row without one is by itself."""
+def _group_by_recording(recordings: pa.ChunkedArray) -> tuple[np.ndarray, list[int]]:
+    """Return an order that groups the rows by recording, and where each group starts.
+
+    A row without a recording is a group by itself.
+    """
     firsts = pc.index_in(recordings, recordings, skip_nulls=True).fill_null(-1).to_numpy()
     firsts = np.where(firsts < 0, np.arange(len(firsts)), firsts)
     order = firsts.argsort(kind="stable")
@@ -171,7 +178,7 @@ def _by_recording(recordings: pa.ChunkedArray) -> tuple[np.ndarray, list[int]]:
 
 
 def _read_rows(dataset: Any, rows: range) -> Iterator[Sample]:
-    """A short file of which a view shows several parts is gone through only once."""
+    """Read some rows. Segments of one recording share its object, so that it is parsed once."""
     known: dict[object, excerpt.Recording] = {}
     for sample in map(dataset._rows.sample, rows):
         for part in excerpt.among(sample.values()):
@@ -179,8 +186,8 @@ def _read_rows(dataset: Any, rows: range) -> Iterator[Sample]:
         yield sample
 
 
-def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
-    """The same manifest, with its paths as they are seen from above its folder."""
+def _prefix_paths(found: manifest.Manifest, folder: str) -> manifest.Manifest:
+    """Return the manifest with `folder` put before each of its paths."""
 
     def below(file: Any) -> Any:
         if patches := getattr(file, "patches", None):
@@ -203,20 +210,20 @@ def _moved(found: manifest.Manifest, folder: str) -> manifest.Manifest:
     return replace(found, parts=parts, shards=list(map(below, found.shards)))
 
 
-def _schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    own = [
+def _plain_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    plain_schemas = [
         pa.schema((field.name, plain_type(field.type)) for field in schema) for schema in schemas
     ]
-    return index.unify([index.SAMPLE_SCHEMA, *own])
+    return index.unify([index.SAMPLE_SCHEMA, *plain_schemas])
 
 
-def _columns(rows: pa.Table, schema: pa.Schema) -> bytes:
+def _pack_columns(rows: pa.Table, schema: pa.Schema) -> bytes:
     arrays = {
         field.name: plain(rows[field.name].combine_chunks()).cast(field.type, safe=False)
         for field in schema
         if field.name != "key" and field.name in rows.column_names
     }
-    return packed(pa.record_batch(arrays))
+    return batch_to_ipc(pa.record_batch(arrays))
 
 
 def _mean_tar_bytes(dataset: Any) -> int:
@@ -229,8 +236,10 @@ def _mean_tar_bytes(dataset: Any) -> int:
     return total // probes
 
 
-def _read_blocks(storage: Storage, layout: Layout | None, places: list[_Place]) -> list[Sample]:
-    """The samples of a block, with their computed fields."""
+def _read_blocks(
+    storage: Storage, layout: Layout | None, places: list[_BlockLocation]
+) -> list[Sample]:
+    """Read the samples of a block, with their computed fields."""
     samples: list[Sample] = []
     for shard, block, foreign, having in places:
         _, raw = blocks.read(storage, shard, block, foreign)
@@ -251,7 +260,7 @@ def _read_blocks(storage: Storage, layout: Layout | None, places: list[_Place]) 
 
 def _make(read: Callable[[Any], Iterable[Sample]], pieces: list[_Piece]) -> Iterator[Record]:
     for piece in pieces:
-        batch = unpacked(piece.columns)
+        batch = batch_from_ipc(piece.columns)
         values = {name: for_writer(batch[name]) for name in batch.schema.names}
         for at, sample in enumerate(read(piece.place)):
             sample["__key__"] = piece.keys[at]

@@ -21,25 +21,25 @@ from .transaction import listed
 PART = "-part-"  # In the name of a report.
 
 FINISH = "-finish"  # Ends the name of the report on the whole job.
-_Name = Annotated[str, Meta(pattern=r"\A(?!\.\.\Z)[^/]*\Z")]  # Of something in the destination.
+_Name = Annotated[str, Meta(pattern=r"\A(?!\.\.\Z)[^/]*\Z")]  # A name in the destination.
 
 
-class Done(Struct):
+class FinishedTask(Struct):
     """A task that a part has run."""
 
     label: Label
     receipt: _Name
     is_staged: bool
-    part: int  # That ran it.
+    part: int  # The part that ran it.
 
 
-class Assumed(Struct):
-    """What a part took to hold for a section."""
+class SectionGuess(Struct):
+    """What a part assumed about a section, which the last part checks."""
 
     first: int
     stamp: str
     is_provisional: bool
-    cut: list[int]  # The samples in each of its tasks, as far as the part has seen those.
+    cut: list[int]  # The number of samples in each of its tasks that the part has seen.
 
 
 class Share(Struct):
@@ -48,19 +48,19 @@ class Share(Struct):
     name: str
     folder: _Name
     identity: str
-    base: str  # A digest of the manifest that it found.
-    token: str  # Of the job's note.
+    base: str  # A digest of the manifest when the part began.
+    token: str  # From the job's note, by which `commit` can tell that its work was cleaned away.
     may_be_empty: bool
     metadata: str  # As JSON.
     schema: bytes
     columnar: manifest.Columnar | None
     basis: str
-    classes: list[Any] | None  # The source's own.
-    tasks: list[Done]
-    sections: dict[int, Assumed]
+    classes: list[Any] | None  # The source's classes, before any renumbering for an append.
+    tasks: list[FinishedTask]
+    sections: dict[int, SectionGuess]
 
 
-class Finished(Struct):
+class PartReport(Struct):
     """What a finished part of any job reports."""
 
     number: int
@@ -72,7 +72,7 @@ class Finished(Struct):
         return f"{JOB}{self.agreement[:16]}{ending}"
 
 
-class Report(Finished):
+class Report(PartReport):
     """A finished part of a conversion."""
 
     format: str
@@ -82,21 +82,21 @@ class Report(Finished):
     is_final: bool  # Whether the parts' reports can be published as they are.
 
 
-R = TypeVar("R", bound=Finished)
+R = TypeVar("R", bound=PartReport)
 
 
-def reports_in(root: Storage, mark: str, kind: type[R]) -> dict[str, R]:
-    """The whole reports that have a mark in their name, by name."""
-    filed = [name for name in listed(root) if name.startswith(JOB) and mark in name]
-    return {name: report for name in filed if (report := receipts.get(root, name, kind))}
+def load_reports(root: Storage, mark: str, kind: type[R]) -> dict[str, R]:
+    """Load the undamaged reports that have `mark` in their name, by name."""
+    stored = [name for name in listed(root) if name.startswith(JOB) and mark in name]
+    return {name: report for name in stored if (report := receipts.get(root, name, kind))}
 
 
 def commit(
-    dst: Location, filed: dict[str, Report], storage_options: Mapping[str, Any] | None
+    dst: Location, by_name: dict[str, Report], storage_options: Mapping[str, Any] | None
 ) -> jobs.Result:
     """Publish what `convert` or `write` wrote with `part=(i, n)`, if all n have reported."""
     root = open_storage(dst, storage_options)
-    reports = complete(root, list(filed.values()))
+    reports = latest_job_reports(root, list(by_name.values()))
     if not reports[0].is_final:
         reports = [receipts.get(root, reports[0].file_name(FINISH), Report)]
         if reports[0] is None:
@@ -107,15 +107,15 @@ def commit(
     targets = []
     for shares in zip(*(report.shares for report in reports), strict=True):
         storage = jobs.storage_of(dst, shares[0].folder, storage_options)
-        targets.append(_gathered(storage, reports[0].mode, shares))
+        targets.append(_target_from_shares(storage, reports[0].mode, shares))
     result = jobs.publish(reports[0].format, targets, reports[0].notes)
-    for name in {*filed, *root.names(reports[0].file_name("-"))}:
+    for name in {*by_name, *root.names(reports[0].file_name("-"))}:
         root.delete(name)
     return result
 
 
-def complete(root: Storage, found: list[R]) -> list[R]:
-    """The reports of the job that was worked on last, if none is missing."""
+def latest_job_reports(root: Storage, found: list[R]) -> list[R]:
+    """Return the reports of the job that was worked on last. Raise if a part is missing."""
     if not found:
         raise NotFoundError(
             f"{root.url()} holds no finished part. Either none has finished, or they have been "
@@ -138,7 +138,8 @@ def complete(root: Storage, found: list[R]) -> list[R]:
     return sorted(agreeing, key=lambda report: report.number)
 
 
-def _gathered(storage: Storage, mode: str, shares: tuple[Share, ...]) -> jobs.Target:
+def _target_from_shares(storage: Storage, mode: str, shares: tuple[Share, ...]) -> jobs.Target:
+    """Rebuild one split's publication from the receipts of all parts."""
     first = shares[0]
     publication = Publication(storage, mode, first.identity, first.columnar, in_parts=True)
     if publication.base != first.base:
@@ -147,7 +148,7 @@ def _gathered(storage: Storage, mode: str, shares: tuple[Share, ...]) -> jobs.Ta
             "they keep their shards."
         )
     publication.describe(json.loads(first.metadata))
-    publication.expect(receipts.unpacked(first.schema).schema)
+    publication.expect(receipts.table_from_ipc(first.schema).schema)
     target = jobs.Target(
         name=first.name,
         folder=first.folder,

@@ -1,4 +1,4 @@
-"""Carrying out a source's tasks, all or a part of them, and publishing what they wrote."""
+"""Running a source's tasks, and publishing what they wrote."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -102,14 +102,14 @@ def check_part(part: Sequence[int] | None) -> None:
 
 @dataclass(kw_only=True)
 class Target:
-    """One dataset in the making."""
+    """One dataset that is being written."""
 
-    name: str  # Of its split.
+    name: str  # The name of its split.
     folder: str  # Within the destination; "" for the destination itself.
     identity: str
     may_be_empty: bool
     publication: Publication
-    unreadable: str | None = None  # The source's. With one, no earlier work is kept.
+    unreadable: str | None = None  # As in Source. If it is set, no earlier work is kept.
     execution: Execution | None = None
     added: int = 0
     skipped: list[tasks.Problem] = field(default_factory=list)
@@ -128,7 +128,7 @@ class Target:
 
 
 def open_targets(source: Source, identity: str, settings: Settings) -> list[Target]:
-    """A publication for each split, with its metadata and its columns."""
+    """Open a publication for each split, and give it the metadata and the columns."""
     root, several = settings.check_destination(), len(source.splits) > 1
     if several and manifest.stored_if_present(root) is not None:
         raise ConflictError(
@@ -138,7 +138,7 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
     targets = []
     for split in source.splits:
         folder = split.name if several else ""
-        own = fingerprints.of_values(
+        split_identity = fingerprints.of_values(
             (
                 identity,
                 source.format,
@@ -149,15 +149,17 @@ def open_targets(source: Source, identity: str, settings: Settings) -> list[Targ
         )
         storage = storage_of(settings.dst, folder, settings.storage_options)
         columnar = split.layout.stored if split.layout else None
-        publication = Publication(storage, settings.mode, own, columnar, settings.part is not None)
-        _describe(publication, split, settings.metadata)
+        publication = Publication(
+            storage, settings.mode, split_identity, columnar, settings.part is not None
+        )
+        _set_metadata_and_schema(publication, split, settings.metadata)
         if split.unique is not None:
             split.unique.reserve(publication.keys)
         targets.append(
             Target(
                 name=split.name,
                 folder=folder,
-                identity=own,
+                identity=split_identity,
                 may_be_empty=split.may_be_empty,
                 publication=publication,
                 unreadable=source.unreadable,
@@ -170,11 +172,13 @@ def storage_of(dst: Location, folder: str, options: Mapping[str, Any] | None) ->
     return open_storage(within(dst, folder) if folder else dst, options)
 
 
-def _describe(publication: Publication, split: Split, metadata: Mapping[str, Any] | None) -> None:
+def _set_metadata_and_schema(
+    publication: Publication, split: Split, metadata: Mapping[str, Any] | None
+) -> None:
     for name, value in split.metadata.items():
         if name not in (labels.CLASSES, labels.CATEGORIES):
-            own = checked_metadata({name: value})[name]
-            if publication.metadata.get(name, own) != own:
+            stored = checked_metadata({name: value})[name]
+            if publication.metadata.get(name, stored) != stored:
                 raise OptionError(
                     f"The source and {publication.storage.url()} differ in {name!r}, so appending "
                     "would give their samples different meanings. Convert to a new destination."
@@ -187,19 +191,19 @@ def _schema(split: Split) -> pa.Schema:
     return index.SAMPLE_SCHEMA if split.schema is None else split.schema
 
 
-def basis_of(split: Split) -> str:
-    """A digest of what a split's samples take from the whole source, but for its classes."""
-    described = checked_metadata({**split.metadata, labels.CLASSES: None})
+def basis_digest(split: Split) -> str:
+    """Digest the metadata and types that a split's samples depend on, without the classes."""
+    metadata = checked_metadata({**split.metadata, labels.CLASSES: None})
     columnar = split.layout.stored if split.layout else None
     return fingerprints.of_values(
-        (split.basis, described, str(_schema(split).types), _schema(split).names, repr(columnar))
+        (split.basis, metadata, str(_schema(split).types), _schema(split).names, repr(columnar))
     )
 
 
-def execution_of(
+def new_execution(
     split: Split, target: Target, cut: Cut, sized: bool, settings: Settings
 ) -> Execution:
-    """What runs a split's tasks. It becomes the target's."""
+    """Make the Execution that runs a split's tasks, and attach it to the target."""
     numbered_rows = split.layout is not None or earlier.numbers_rows(split.metadata or {})
     job = tasks.Job(
         storage=target.publication.storage,
@@ -214,7 +218,7 @@ def execution_of(
         schema=_schema(split),
         omitted=target.publication.omitted,
         renumbering=target.publication.renumbering,
-        basis=fingerprints.of_values((basis_of(split), split.metadata.get(labels.CLASSES))),
+        basis=fingerprints.of_values((basis_digest(split), split.metadata.get(labels.CLASSES))),
         sized=sized,
         keeps_earlier_work=target.unreadable is None,
         layout=split.layout,
@@ -230,18 +234,18 @@ def run_whole(
     source: Source, targets: list[Target], cut: Cut, sized: bool, settings: Settings
 ) -> Result:
     """Run every task, and publish."""
-    with unless_failed(targets):
+    with _stop_on_failure(targets):
         for split, target in zip(source.splits, targets, strict=True):
-            execution = execution_of(split, target, cut, sized, settings)
-            with closing(execution.whole()) as outcomes:
+            execution = new_execution(split, target, cut, sized, settings)
+            with closing(execution.write_all()) as outcomes:
                 for outcome in outcomes:
                     target.add(outcome.receipt)
-        return publish(source.format, targets, source.notes + earlier_runs(targets))
+        return publish(source.format, targets, source.notes + notes_on_earlier_runs(targets))
 
 
 @contextmanager
-def unless_failed(targets: list[Target]) -> Iterator[None]:
-    """After a failure, keep for the next run the shards of a job that is long or lost a race."""
+def _stop_on_failure(targets: list[Target]) -> Iterator[None]:
+    """On an error, keep the shards for a rerun, unless the job was short or gave no samples."""
     try:
         yield
     except BaseException as error:
@@ -251,15 +255,15 @@ def unless_failed(targets: list[Target]) -> Iterator[None]:
             short = task_count < 2 and publication.job not in publication.found
             if isinstance(error, ConflictError):
                 publication.give_way()
-            elif short or isinstance(error, _NothingError):
+            elif short or isinstance(error, _NoSamplesError):
                 publication.abandon()
             else:
                 publication.stop("failed")
         raise
 
 
-class _NothingError(SourceError):
-    """No sample came of the source."""
+class _NoSamplesError(SourceError):
+    """The source gave no samples."""
 
 
 def publish(format: str, targets: list[Target], notes: list[str]) -> Result:
@@ -267,7 +271,7 @@ def publish(format: str, targets: list[Target], notes: list[str]) -> Result:
         if not target.added and (target.skipped or not target.may_be_empty):
             first = "".join(f" The first to be left out: {w}: {r}" for w, r in target.skipped[:1])
             what = f"The split {target.name!r}" if target.name else "The source"
-            raise _NothingError(f"{what} gave no samples, so nothing was published.{first}")
+            raise _NoSamplesError(f"{what} gave no samples, so nothing was published.{first}")
         target.publication.prepare()
     return Result(
         format=format,
@@ -277,8 +281,8 @@ def publish(format: str, targets: list[Target], notes: list[str]) -> Result:
     )
 
 
-def earlier_runs(targets: list[Target]) -> list[str]:
-    """What became of the work that was found in the destination."""
+def notes_on_earlier_runs(targets: list[Target]) -> list[str]:
+    """Say whether the unfinished work that was found in the destination was reused."""
     notes = []
     for target in targets:
         url, found = target.publication.storage.url(), target.publication.found

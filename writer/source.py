@@ -1,4 +1,4 @@
-"""What a source format gives back."""
+"""A source as a format describes it: its splits, their sections and their items."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,11 +22,11 @@ class Section:
     """Some consecutive items of a split, which can be read without the others."""
 
     items: Callable[[], Iterable[Item]]  # It may be called on another machine.
-    readers: range | None = None  # The parts of a job that read it, unless all do.
+    readers: range | None = None  # The parts of a job that read it, or None for all.
     first: int = 0  # The number of its first row, if the keys number the rows.
-    # Whether it has been given no `first`, or only some of the classes, for lack of findings.
+    # Whether `first` or the classes are only guesses, because findings are missing.
     is_provisional: bool = False
-    stamp: str = ""  # Changes when anything else does that its items take from other sections.
+    stamp: str = ""  # A digest of anything else that its items take from other sections.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sections:
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
-    """The makings of one dataset.
+    """The items of one dataset, and how to make samples of them.
 
     `items` is read once, lazily, in the main process. `make` runs in the workers, so it must be
     picklable; it gets an item's `value` and yields (sample, columns) pairs. For input that is bad,
@@ -52,24 +52,24 @@ class Split:
     name: str  # "" for a source without splits.
     items: Iterable[Item]
     make: Make
-    count: int | None = None  # Of samples, if it is known.
+    count: int | None = None  # The number of samples, if it is known.
     metadata: Mapping[str, Any] = default(default_factory=dict)
     schema: pa.Schema | None = None  # Fixed column types, starting with index.SAMPLE_SCHEMA's.
     may_be_empty: bool = False
-    unique: UniqueKeys | None = None  # What renames its repeated keys, if they may be renamed.
-    stamp: str = ""  # Changes when what makes its samples does, such as a tokenizer.
+    unique: UniqueKeys | None = None  # Renames its repeated keys, if they may be renamed.
+    stamp: str = ""  # A digest of what `make` uses besides the items, such as a tokenizer.
     layout: Layout | None = None  # With one, `make` yields whole blocks of a columnar dataset.
-    basis: str = ""  # Changes when `make` does, by what other sections show of the source.
+    basis: str = ""  # A description of what `make` has learnt from other sections, such as types.
     seed: int | None = None  # With one, its samples are shuffled after they are made.
 
     def sections(self) -> list[Section]:
-        """The sections that its items have. Plain items are one, which every part goes through."""
+        """Return the split's sections. Plain items are one section, which every part reads."""
         if isinstance(self.items, Sections):
             return self.items.listed()
         return [Section(items=partial(iter, self.items))]
 
     def with_each_item(self, change: Callable[[Item], Item]) -> "Split":
-        """The same split, with each item changed."""
+        """Return the same split, with `change` applied to each item."""
         if not isinstance(self.items, Sections):
             return replace(self, items=map(change, self.items))
 
@@ -81,17 +81,17 @@ class Split:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A source as it was understood."""
+    """A source after its format has been recognised and its files inspected."""
 
     format: str
     splits: list[Split]
     notes: list[str] = default(default_factory=list)  # What was found or assumed.
-    stamp: str = ""  # Changes when anything does that `make` reads and items do not show.
+    stamp: str = ""  # A digest of whatever `make` reads that the items do not show.
     unreadable: str | None = None  # Something that `make` uses and `stamp` could not cover.
-    why: str = ""  # This format was chosen.
+    why: str = ""  # Why this format was chosen.
     account: Account = default(default_factory=Account)
-    is_shuffled: bool = False  # Whether the format itself has seen to `shuffle` and `seed`.
-    is_whole: bool = True  # Or else only one split was asked for.
+    is_shuffled: bool = False  # Whether the format has already applied `shuffle` and `seed`.
+    is_whole: bool = True  # False if only one split was asked for.
 
     @property
     def chosen(self) -> list[str] | None:
@@ -100,5 +100,5 @@ class Source:
 
 
 def picture(data: bytes) -> Picture:
-    """Checked image bytes, to put under "image" in a sample. SampleError if they are unreadable."""
+    """Check image bytes, and wrap them for a sample's "image". SampleError if they are bad."""
     return Picture(data, images.check(data))

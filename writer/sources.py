@@ -1,4 +1,4 @@
-"""Understanding what is to be converted: files in one of the formats, or data in Python."""
+"""Opening what is to be converted: files in one of the formats, or data in Python."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from .transforms import scaling
 
 @contextmanager
 def read(src: Any, options: Options, dst: str, team: Team | None = None) -> Iterator[Source]:
-    """Understand a source. The URL `dst` is no part of it."""
+    """Recognise and inspect a source. Files under the URL `dst` are left out of it."""
     if options.format is not None:
         recognition.check_options(options.format, options)
     if kind := in_memory.kind_of(src):
@@ -30,25 +30,26 @@ def read(src: Any, options: Options, dst: str, team: Team | None = None) -> Iter
         recognition.check_options(kind.like, options)
         Exclusions(options.exclude).check()
         with kind.read(src, options) as source:
-            yield _as_asked(source, options, why=f"the source is {kind.title}")
+            yield _apply_options(source, options, why=f"the source is {kind.title}")
         return
     with open_files(src, options, dst) as files:
         found, files, why = recognition.recognise(
             dataclasses.replace(files, team=team or Team()), options
         )
         recognition.check_options(found.name, options)
-        with splitting.asking():
+        with splitting.explaining_doubts():
             source = found.read(files, options)
         files.account.exclusions.check()
         extras.review(files, has_splits=any(split.name for split in source.splits))
-        # Each item of loose files shows its own file, so mending one keeps the other shards.
-        shown = found.medium
-        seen = [e for e in files.seen if shown is None or names.medium_of(e.name) is not shown]
+        # Loose files' items carry their own stamps, so mending one file keeps the other shards.
+        medium = found.medium
+        seen = [e for e in files.seen if medium is None or names.medium_of(e.name) is not medium]
         stamp = fingerprints.of_values(seen)
-        yield _as_asked(source, options, why=why, stamp=stamp, account=files.account)
+        yield _apply_options(source, options, why=why, stamp=stamp, account=files.account)
 
 
-def _as_asked(source: Source, options: Options, **more: Any) -> Source:
+def _apply_options(source: Source, options: Options, **more: Any) -> Source:
+    """Apply the options that all formats share: the choice of split, scaling and shuffling."""
     if not options.splits and len(source.splits) > 1:
         raise OptionError(
             f"--no-splits does not join the splits that a source states, as this {source.format} "
@@ -56,7 +57,7 @@ def _as_asked(source: Source, options: Options, **more: Any) -> Source:
         )
     chosen = splits.select([split.name for split in source.splits], options.split)
     kept = [split for split in source.splits if split.name in chosen]
-    scaled = [scaling.applied(split, options) for split in kept]
+    scaled = [scaling.with_scaling(split, options) for split in kept]
     if options.shuffle and not source.is_shuffled:
         scaled = [dataclasses.replace(split, seed=options.seed) for split in scaled]
     elif "seed" in options.given() and not source.is_shuffled:

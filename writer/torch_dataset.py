@@ -21,7 +21,7 @@ _ITEM_SAMPLES = 16
 
 
 def read(dataset: Any, options: Options) -> Source:
-    """A sample for each item, keyed by its number, in random order as for an image folder."""
+    """Make a sample of each item, keyed by its number, and shuffled as an image folder is."""
     count = len(dataset)
     probes = [made for n in range(0, count, count // _PROBES + 1) for made in _make(dataset, [n])]
     samples = [made[0] for made in probes if not isinstance(made, Problem)]
@@ -62,12 +62,12 @@ def _innermost(dataset: Any, number: int) -> tuple[Any, int]:
     return dataset, number
 
 
-def _item(dataset: Any, number: int) -> Any:
-    """An item, with the file's own bytes where an ImageFolder would only decode them."""
-    inner, own = _innermost(dataset, number)
+def _get_item(dataset: Any, number: int) -> Any:
+    """Get an item. From a plain ImageFolder, take the file's bytes without decoding them."""
+    inner, inner_number = _innermost(dataset, number)
     plain = type(inner).__getitem__.__qualname__ == "DatasetFolder.__getitem__"
     if plain and inner.transform is None and inner.loader.__name__ == "default_loader":
-        path, label = inner.samples[own]
+        path, label = inner.samples[inner_number]
         return picture(Path(path).read_bytes()), (inner.target_transform or int)(label)
     return dataset[number]
 
@@ -75,28 +75,28 @@ def _item(dataset: Any, number: int) -> Any:
 def _make(dataset: Any, numbers: list[int]) -> Iterator[Record | Problem]:
     for number in numbers:
         try:
-            yield _sample(_item(dataset, number), number), None
+            yield _sample_of(_get_item(dataset, number), number), None
         except Exception as error:  # The dataset is the user's code.
             reason = str(error) if isinstance(error, ShardsError) else f"it raised {error!r}"
             yield Problem(f"dataset[{number}]", reason)
 
 
-def _sample(item: Any, number: int) -> dict[str, Any]:
+def _sample_of(item: Any, number: int) -> dict[str, Any]:
     sample: dict[str, Any] = {"__key__": f"{number:09d}"}
     values = item if isinstance(item, list | tuple) and type(item).__name__ != "Picture" else [item]
     for name, value in item.items() if isinstance(item, Mapping) else enumerate(values):
         if name == "__key__":
             sample[name] = value
         elif value is not None:
-            field, value = _field(name, value, sample)
+            field, value = _choose_field(name, value, sample)
             if field in sample:
                 raise SourceError(f"two of its values would fill the field {field!r}")
             sample[field] = value if field == images.MAIN else codecs.encode(field, value)
     return sample
 
 
-def _field(name: str | int, value: Any, taken: Mapping[str, Any]) -> tuple[str, Any]:
-    """The field for a member of a dict or a place in a tuple, and the value to store in it."""
+def _choose_field(name: str | int, value: Any, taken: Mapping[str, Any]) -> tuple[str, Any]:
+    """Return the field for a member of a dict or of a tuple, and the value to store in it."""
     if getattr(value, "shape", None) == ():
         value = value.item()
     word = str(name).lower()
@@ -124,7 +124,7 @@ def _field(name: str | int, value: Any, taken: Mapping[str, Any]) -> tuple[str, 
 
 
 def _bytes_of(image: Image.Image) -> bytes:
-    """The file that an image was opened from, unless it may have been changed since. Else a PNG."""
+    """Return the file that an image was opened from, or a PNG if it may have been changed."""
     if data := images.file_of(image):
         return data
     try:

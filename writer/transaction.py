@@ -15,7 +15,7 @@ from shards.storage import Storage
 
 from . import file_names, leftovers, notes, removal
 
-_FEW_FILES = 8  # So many are looked for one by one, and more in a listing.
+_FEW_FILES = 8  # Up to this many files are checked one by one, and more through a listing.
 
 _log = logging.getLogger("shards")
 
@@ -35,7 +35,8 @@ class Transaction:
         self.unpublished: set[str] = set()  # Our new files.
         self.found = listed(storage)
         self._replaces = manifest.stored_if_present(storage)
-        self.base = manifest.digest(self._replaces or b"")  # Of the version that this one follows.
+        # A digest of the manifest that this one follows.
+        self.base = manifest.digest(self._replaces or b"")
         self.job = notes.JOB + manifest.combine([self.identity])[:16]
         self._note: notes.Job | None = None
 
@@ -48,13 +49,13 @@ class Transaction:
 
     @cached_property
     def old_version(self) -> int:
-        """Its number, or 0 for a new dataset. If the manifest is lost, the last that was kept."""
+        """The old version's number, or 0 for a new dataset. Without a manifest, the last kept."""
         if self.old is None:
             return max(versions.among(self.found), default=0)
         return versions.number_of(self.storage, self.old)
 
     @cached_property
-    def _floor(self) -> int:
+    def _first_free_number(self) -> int:
         """No published file has this number or a higher one."""
         if self.old is None:
             return file_names.next_number(self.found) if self.old_version else 0
@@ -66,7 +67,7 @@ class Transaction:
         return self.storage.excludes_rivals()
 
     def require_guard(self) -> None:
-        """Refuse to build on a version where a rival's change to it could be lost unnoticed."""
+        """Refuse to edit on a storage where a concurrent change could be lost unnoticed."""
         if not self.excludes_rivals and not self.storage.single_writer:
             raise OptionError(
                 f"{self.storage.url()} has no conditional writes or locks, so of two changes at "
@@ -76,17 +77,20 @@ class Transaction:
 
     @cached_property
     def condemned(self) -> frozenset[str]:
-        """The names that a cleaner may yet remove, so that no file may have them."""
-        return notes.condemned(self.storage, self.found)
+        """The names that a cleaner may yet remove, which no new file may have."""
+        return notes.condemned_files(self.storage, self.found)
 
     def begin(self) -> notes.Job:
-        """Leave the note by which others spare the job's files. Its runs and parts share one."""
+        """Post the note that tells others to spare the job's files. Reruns and parts share it."""
         if self._note is None:
-            _ = self.excludes_rivals  # The storage must know its own ways before it writes.
+            # The storage must probe for conditional writes before it writes.
+            _ = self.excludes_rivals
             # Unpublished files may belong to a live writer, so their numbers are taken.
-            first = max(self._floor, file_names.next_number([*self.found, *self.condemned]))
+            first = max(
+                self._first_free_number, file_names.next_number([*self.found, *self.condemned])
+            )
             state: notes.State = "in parts" if self._in_parts else "running"
-            self._note = notes.mark(
+            self._note = notes.mark_job(
                 self.storage, self.job, first, state, exists=self.job in self.found
             )
         return self._note
@@ -97,7 +101,10 @@ class Transaction:
         return self.begin().first
 
     def is_alone(self) -> bool:
-        """Whether no other job can have the same numbers. At most one of two is told so."""
+        """Whether no other job can be using the same numbers.
+
+        Of two jobs, at most one gets True.
+        """
         first, names = self.first, listed(self.storage)
         others = notes.by_job(names).keys() - {self.job}
         rivals = filter(None, (notes.read(self.storage, job, notes.Job) for job in others))
@@ -120,7 +127,7 @@ class Transaction:
                 break
             except ConflictError:
                 with suppress(NotFoundError):
-                    if self.storage.holds(path, data):  # Of an earlier run.
+                    if self.storage.holds(path, data):  # An earlier run has written it.
                         break
         self.unpublished.add(path)
         return manifest.File(path, len(data), manifest.digest(data))
@@ -137,7 +144,7 @@ class Transaction:
         new = replace(
             new,
             requires=_requirements(new),
-            next_shard=max(self._floor, file_names.next_number(files)),
+            next_shard=max(self._first_free_number, file_names.next_number(files)),
             revision=self.old_version + 1,
         )
         data = manifest.encode(new, self._replaces)
@@ -147,7 +154,7 @@ class Transaction:
         if restored is not None and restored != self.old_version:
             needed[versions.name_of(restored)] = None
         note = notes.Intent(base=self.base, since=restored or self.old_version, files=list(needed))
-        intent, landing = notes.post(storage, notes.INTENT, note), False
+        intent, may_land = notes.post(storage, notes.INTENT, note), False
         try:
             hidden = storage.names(".")
             self._check_present(needed, hidden)
@@ -155,18 +162,18 @@ class Transaction:
                 self._check_no_rival(set(hidden) - {intent})
             self._keep_old_version()
             # After any failure but a conflict, the manifest may yet land and need these files.
-            own, self.unpublished, landing = self.unpublished, set(), True
+            new_files, self.unpublished, may_land = self.unpublished, set(), True
             try:
                 storage.swap(manifest.NAME, self._replaces, data)
             except ConflictError:
-                self.unpublished, landing = own, False
+                self.unpublished, may_land = new_files, False
                 raise
-            landing = False
-            with suppress(ShardsError):  # Then the next writer keeps it.
+            may_land = False
+            with suppress(ShardsError):  # If this fails, the next writer stores the copy.
                 versions.keep(storage, self.old_version + 1, data)
         finally:
             with suppress(ShardsError):
-                if not landing:
+                if not may_land:
                     storage.delete(intent)
         with suppress(ShardsError):
             self._tidy(set(hidden) - {intent}, sweep)
@@ -176,15 +183,15 @@ class Transaction:
         """Keep the job's files for its next run, but say that it is not running."""
         with suppress(ShardsError):
             if self._note and not self._in_parts and self.has_its_note():
-                notes.mark(self.storage, self.job, self.first, state, exists=True)
+                notes.mark_job(self.storage, self.job, self.first, state, exists=True)
 
     def has_its_note(self) -> bool:
-        """False once a cleaner has taken the job's work, or a twin of the job has published it."""
+        """False once a cleaner has removed the job's work, or another run has published it."""
         stored = notes.read(self.storage, self.job, notes.Job)
         return stored is not None and stored.token == self.begin().token
 
     def abandon(self, sparing: Collection[str] | None = None) -> None:
-        """Remove the job's files. If some are spared for its next run, so are its notes."""
+        """Remove the job's files. If `sparing` is given, those files and the job's notes stay."""
         with suppress(ShardsError):
             if sparing is None:
                 self._remove_notes(self.storage.names(self.job))
@@ -196,8 +203,8 @@ class Transaction:
                 self.storage.delete(name)
 
     def _check_present(self, needed: dict[str, int | None], hidden: Sequence[str]) -> None:
-        """Called with the intent in place, so that what is safe now stays safe."""
-        lost = sorted(notes.condemned(self.storage, hidden).intersection(needed))
+        """Check that the new files still exist. The intent is posted, so they will then stay."""
+        lost = sorted(notes.condemned_files(self.storage, hidden).intersection(needed))
         if len(needed) > _FEW_FILES:
             sizes = {entry.name: entry.size for entry in self.storage.list(recursive=False)}
         else:
@@ -216,7 +223,7 @@ class Transaction:
             )
 
     def _check_no_rival(self, hidden: set[str]) -> None:
-        """Of two writers that have each posted an intent, at least one sees the other's."""
+        """Refuse if another writer is publishing. Of two with intents, one sees the other's."""
         for name, intent in notes.read_all(
             self.storage, hidden, notes.INTENT, notes.Intent
         ).items():
@@ -229,15 +236,16 @@ class Transaction:
             raise self.storage.conflict(manifest.NAME)
 
     def _keep_old_version(self) -> None:
-        """Its own writer has, unless that was killed first."""
+        """Store the old version's manifest, in case its writer was killed before doing so."""
         if self._replaces and not versions.is_kept(self.storage, self.old_version, self._replaces):
-            self.check_unchanged()  # Or a cleaner may have removed it, with its files.
+            # Otherwise a cleaner may have removed that version and its files.
+            self.check_unchanged()
             versions.keep(self.storage, self.old_version, self._replaces)
 
     def _tidy(self, hidden: set[str], sweep: bool) -> None:
         if sweep and self.excludes_rivals and (hidden - {self.job} or self.job in self.found):
             if leftovers.sweep(
-                self.storage, self.job, self._note.first if self._note else self._floor
+                self.storage, self.job, self._note.first if self._note else self._first_free_number
             ):
                 return
             _log.warning(
@@ -259,7 +267,7 @@ def _requirements(new: manifest.Manifest) -> list[str]:
 
 
 def listed(storage: Storage) -> Sequence[str]:
-    """The names of the files in a destination."""
+    """List the names of the files in a destination."""
     try:
         return storage.names()
     except NotFoundError as error:

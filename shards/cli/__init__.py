@@ -25,7 +25,7 @@ from shards.secrecy import without_secrets
 
 
 class _Commands(TyperGroup):
-    """A usage error repeats the words that it could not place, which may be a URL."""
+    """Removes secrets from usage errors, which repeat unknown arguments such as URLs."""
 
     def invoke(self, ctx: Any) -> Any:
         try:

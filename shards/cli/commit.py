@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shards.cli.common import JsonFlag, StorageOptions, storage_options
-from shards.cli.convert import tell
+from shards.cli.convert import print_result
 
 
 def commit(
@@ -16,4 +16,4 @@ def commit(
     """Publish what all the parts of a conversion or a computation have written."""
     from shards.editing import commit as committing
 
-    tell(committing.commit(dst, storage_options=storage_options(storage_option)), as_json)
+    print_result(committing.commit(dst, storage_options=storage_options(storage_option)), as_json)

@@ -47,7 +47,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def option(text: str, *names: str, **more: Any) -> Any:
-    """A flag with its help."""
+    """Declare a flag with its help text."""
     return typer.Option(*names, help=text, **more)
 
 
@@ -73,7 +73,7 @@ def columns_by_field(pairs: list[str] | None) -> dict[str, str] | None:
 
 
 def printable(text: str) -> str:
-    """Text from data, with what a terminal would obey spelled out."""
+    """Escape the control characters in text from data, which a terminal would obey."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -93,7 +93,7 @@ def report(result: dict[str, Any], rows: dict[str, str], as_json: bool) -> None:
 
 
 def amount(size: float) -> str:
-    """A number of bytes for people."""
+    """Format a number of bytes for people."""
     from rich.filesize import decimal
 
     return decimal(int(size))

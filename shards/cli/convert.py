@@ -106,57 +106,58 @@ def convert(
 
     from shards.writer import convert
 
-    logging.getLogger("shards.convert").addFilter(lambda _: False)  # `tell` prints the warnings.
+    # `print_result` prints the warnings.
+    logging.getLogger("shards.convert").addFilter(lambda _: False)
     done = convert.convert(
         src[0] if len(src) == 1 else src,
         dst,
-        part=None if part is None else _part(part),
+        part=None if part is None else _parse_part(part),
         storage_options=storage_options(storage_option),
         **options,
     )
-    tell(done, as_json)
+    print_result(done, as_json)
 
 
-def _part(text: str) -> tuple[int, int]:
+def _parse_part(text: str) -> tuple[int, int]:
     number, _, count = text.partition("/")
     if not (number.isdecimal() and count.isdecimal()):
         raise OptionError(f"--part takes I/N, from 0/16 to 15/16 say; got {text!r}.")
     return int(number), int(count)
 
 
-def tell(done: "Result", as_json: bool) -> None:
-    """Say what a job did."""
-    if done.why:
-        say(f"The format is {done.format}, since {done.why}.")
-    for group in done.files:
+def print_result(result: "Result", as_json: bool) -> None:
+    """Print what a job did."""
+    if result.why:
+        say(f"The format is {result.format}, since {result.why}.")
+    for group in result.files:
         if group.used:
             say(str(group))
-    alarming = {str(group) for group in done.files if group.remedy}
-    for note in done.notes:
+    alarming = {str(group) for group in result.files if group.remedy}
+    for note in result.notes:
         if note not in alarming:
             say(note)
-    for problem in done.skipped:
-        say(f"{'Cannot read' if done.outlines else 'Left out'} {problem.where}: {problem.reason}")
-    for url, samples in done.datasets.items():
-        if done.format != "computed":  # Whose notes say what it did.
-            say(f"Converted {done.format} to {url}: {samples:,} samples.")
-    if done.outlines:
-        for outline in () if as_json else done.outlines:
-            print(printable("\n".join(_lines(outline))), flush=True)
+    for problem in result.skipped:
+        say(f"{'Cannot read' if result.outlines else 'Left out'} {problem.where}: {problem.reason}")
+    for url, samples in result.datasets.items():
+        if result.format != "computed":  # The notes of a computation already say what it did.
+            say(f"Converted {result.format} to {url}: {samples:,} samples.")
+    if result.outlines:
+        for outline in () if as_json else result.outlines:
+            print(printable("\n".join(_outline_lines(outline))), flush=True)
         say("This was a dry run, which wrote nothing and made only the first samples.")
-    elif done.skipped:
-        say(f"{len(done.skipped):,} left out, as listed above.")
-    for warning in done.warnings:
+    elif result.skipped:
+        say(f"{len(result.skipped):,} left out, as listed above.")
+    for warning in result.warnings:
         say(f"WARNING: {warning}")
-    if done.warnings:
+    if result.warnings:
         say("Without --dry-run, this would stop the conversion.")
     if as_json:
-        skipped = [problem._asdict() for problem in done.skipped]
-        whole = dataclasses.asdict(done) | {"skipped": skipped, "warnings": done.warnings}
-        print(json.dumps(whole, indent=2))
+        skipped = [problem._asdict() for problem in result.skipped]
+        as_dict = dataclasses.asdict(result) | {"skipped": skipped, "warnings": result.warnings}
+        print(json.dumps(as_dict, indent=2))
 
 
-def _lines(outline: "Outline") -> list[str]:
+def _outline_lines(outline: "Outline") -> list[str]:
     count = "an unknown number of" if outline.count is None else f"{outline.count:,}"
     classes = ", ".join(outline.classes[:10]) + ", ..." * (len(outline.classes) > 10)
     return [

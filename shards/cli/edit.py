@@ -45,10 +45,10 @@ def add_columns(
     """Add a file's columns to the index."""
     from shards.editing import table_files
 
-    with _editor(dataset, storage_option) as edit:
-        file = _file(table, key_column, delimiter, decimal, header, encoding, storage_option)
+    with _open_editor(dataset, storage_option) as edit:
+        file = _table_file(table, key_column, delimiter, decimal, header, encoding, storage_option)
         table_files.add_columns(edit, file, on, replace)
-    _tell(edit, file.notes, as_json)
+    _print_result(edit, file.notes, as_json)
 
 
 def update(
@@ -65,10 +65,10 @@ def update(
     """Set the fields and columns that a file names. An empty cell changes nothing."""
     from shards.editing import table_files
 
-    with _editor(dataset, storage_option) as edit:
-        file = _file(table, key_column, delimiter, decimal, header, encoding, storage_option)
+    with _open_editor(dataset, storage_option) as edit:
+        file = _table_file(table, key_column, delimiter, decimal, header, encoding, storage_option)
         table_files.update(edit, file)
-    _tell(edit, file.notes, as_json)
+    _print_result(edit, file.notes, as_json)
 
 
 def delete(
@@ -90,14 +90,14 @@ def delete(
     if table is None and not key:
         raise OptionError("Say which samples to delete: give a file of keys, or --key.")
     notes = []
-    with _editor(dataset, storage_option) as edit:
+    with _open_editor(dataset, storage_option) as edit:
         if table is not None:
-            file = _file(table, key_column, delimiter, None, header, encoding, storage_option)
+            file = _table_file(table, key_column, delimiter, None, header, encoding, storage_option)
             table_files.delete(edit, file)
             notes = file.notes
         if key:
             edit.delete(key)
-    _tell(edit, notes, as_json)
+    _print_result(edit, notes, as_json)
 
 
 def drop(
@@ -107,9 +107,9 @@ def drop(
     as_json: JsonFlag = False,
 ) -> None:
     """Remove index columns, and fields that were computed."""
-    with _editor(dataset, storage_option) as edit:
+    with _open_editor(dataset, storage_option) as edit:
         edit.drop(*names)
-    _tell(edit, [], as_json)
+    _print_result(edit, [], as_json)
 
 
 def restore(
@@ -119,18 +119,18 @@ def restore(
     as_json: JsonFlag = False,
 ) -> None:
     """Go back to an earlier version, as a new one. This also brings back a lost manifest."""
-    with _editor(dataset, storage_option) as edit:
+    with _open_editor(dataset, storage_option) as edit:
         edit.restore(version)
-    _tell(edit, [], as_json)
+    _print_result(edit, [], as_json)
 
 
-def _editor(dataset: str, options: list[str] | None) -> "Editor":
+def _open_editor(dataset: str, options: list[str] | None) -> "Editor":
     from shards.editing.editor import Editor
 
     return Editor(dataset, storage_options=storage_options(options))
 
 
-def _file(
+def _table_file(
     table: str,
     key_column: str | None,
     delimiter: str | None,
@@ -153,7 +153,7 @@ def _file(
     return TableFile(table, reading)
 
 
-def _tell(edit: "Editor", notes: list[str], as_json: bool) -> None:
+def _print_result(edit: "Editor", notes: list[str], as_json: bool) -> None:
     for note in notes:
         say(note)
     change = edit._published

@@ -19,8 +19,8 @@ def history(
     storage = open_storage(dataset, storage_options(storage_option))
     kept, entries = versions.kept(storage), []
     for version, found in kept.items():
-        # No manifest holds a time, since the same input must give the same bytes. The copy of a
-        # first version may be younger than it is, but its newest index file is not.
+        # No manifest holds a time, since the same input must give the same bytes. A first
+        # version's copy may have been stored later, so its newest index file counts too.
         names = [versions.name_of(version), *[manifest.NAME] * (version == max(kept))]
         if version == 1:
             names += sorted((file.path for file in manifest.index_files(found)), key=number_of)[-1:]

@@ -49,14 +49,14 @@ def index(
 
     options = storage_options(storage_option)
     common: dict[str, Any] = {"mode": mode, "workers": workers, "storage_options": options}
-    made: Sequence[Any]
+    results: Sequence[Any]
     if holds_parquet(src, options):
         if default_split or exclude:
             raise OptionError(
                 "--default-split and --exclude are for tars. Name files by a pattern."
             )
         fields, split = columns_by_field(field), split if splits else "all"
-        made = [
+        results = [
             index_parquet(
                 src, dst, config=config, split=split, field=fields, columns=columns or (), **common
             )
@@ -64,7 +64,7 @@ def index(
     elif config or field or columns:
         raise OptionError(f"--config, --field and --index are for Parquet, but {src} is not.")
     else:
-        made = index_tars(
+        results = index_tars(
             src,
             dst,
             block_size=block_size,
@@ -74,12 +74,12 @@ def index(
             exclude=exclude,
             **common,
         )
-    for done in made:
+    for done in results:
         for note in done.notes:
             say(note)
         data = "" if done.data is None else f", data={done.data!r}"
         opening = f"shards.Dataset({done.dataset!r}{data})"
         say(f"Indexed {done.samples:,} samples. Open them with {opening}.")
     if as_json:
-        told = [done._asdict() for done in made]
-        print(json.dumps(told if len(told) > 1 else told[0], indent=2))
+        as_dicts = [done._asdict() for done in results]
+        print(json.dumps(as_dicts if len(as_dicts) > 1 else as_dicts[0], indent=2))

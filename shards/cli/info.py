@@ -45,10 +45,10 @@ def info(
     folder = found.parquet.location if found.parquet else storage.url()
     # Another program would read the old blocks of a patched shard.
     patched = any(shard.patches is not None for shard in found.shards)
-    pattern = "" if patched else _pattern([shard.path for shard in found.shards])
+    pattern = "" if patched else _brace_pattern([shard.path for shard in found.shards])
     schema = columnar.layout_of(found.columnar).schema if found.columnar else ()
     table = {field.name: str(field.type) for field in schema}
-    seconds = _seconds(store)
+    seconds = _total_seconds(store)
     result = {
         "url": storage.url(),
         "version": version,
@@ -73,7 +73,7 @@ def info(
         "dataset": storage.url(),
         "version": f"{version}. {found.change or ''}".strip() if version > 1 else "",
         "samples": f"{found.samples:,}",
-        "hours": "" if seconds is None else _hours(seconds),
+        "hours": "" if seconds is None else _format_hours(seconds),
         "shards": f"{len(shards):,}, {amount(size)} ({amount(raw_size)} uncompressed)",
         "compression": compression,
         "pattern": "none since an edit. `shards convert` makes whole shards"
@@ -83,14 +83,14 @@ def info(
         "computed": ", ".join(computed),
         "columns": ", ".join(f"{name} ({kind})" for name, kind in found.columns.items()),
         "table": ", ".join(f"{name} ({kind})" for name, kind in table.items()),
-        "metadata": "; ".join(f"{name}: {_brief(value)}" for name, value in metadata.items()),
+        "metadata": "; ".join(f"{name}: {_abbreviate(value)}" for name, value in metadata.items()),
         "content id": f"{found.content_id} (format version {found.version})",
     }
     report(result, {label: text for label, text in rows.items() if text}, as_json)
 
 
-def _seconds(store: "Store") -> float | None:
-    """The length of all sounds and videos, from the index."""
+def _total_seconds(store: "Store") -> float | None:
+    """Sum the lengths of all sounds and videos, from the index."""
     import pyarrow.compute as pc
 
     from shards.format import media
@@ -103,13 +103,13 @@ def _seconds(store: "Store") -> float | None:
     return pc.sum(store.columns(["duration"], None)[0].cast("double")).as_py() or 0
 
 
-def _hours(seconds: float) -> str:
+def _format_hours(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{seconds / 3600:,.2f} ({minutes // 60}:{minutes % 60:02}:{rest:02})"
 
 
-def _pattern(paths: list[str]) -> str:
-    """A brace pattern that names exactly these shards."""
+def _brace_pattern(paths: list[str]) -> str:
+    """Return a brace pattern that names exactly these shards."""
     if len(paths) < 2:
         return "".join(paths)
     if match := re.fullmatch(r"(.*?)(\d+)(\D*)", paths[0]):
@@ -120,6 +120,6 @@ def _pattern(paths: list[str]) -> str:
     return f"{{{','.join(paths)}}}"
 
 
-def _brief(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     text = textwrap.shorten(repr(value), 60, placeholder=" ...")
     return f"{len(value):,} entries, {text}" if isinstance(value, list | dict) else text

@@ -105,9 +105,10 @@ def plan(
     if step is not None:
         ids = [schedule.ids_at(layout, rank, epoch, step) for rank in range(ranks)]
         keys = schedule.keys_of(np.concatenate(ids))
-        batches = [[keys.pop(0) for _ in own] for own in ids]
+        batches = [[keys.pop(0) for _ in rank_batch] for rank_batch in ids]
         lines = {
-            f"rank {rank}": json.dumps(own, ensure_ascii=False) for rank, own in enumerate(batches)
+            f"rank {rank}": json.dumps(rank_batch, ensure_ascii=False)
+            for rank, rank_batch in enumerate(batches)
         }
         report({"epoch": epoch, "step": step, "keys_by_rank": batches}, lines, as_json)
     elif find is not None:
@@ -119,30 +120,32 @@ def plan(
         report(result, lines or {"nowhere": f"epoch {epoch} leaves it out"}, as_json)
     else:
         found = forecast(schedule, layout, epoch, columns)
-        result, lines = dict(vars(found)), _rows(found, columns)
+        result, lines = dict(vars(found)), _forecast_rows(found, columns)
         if (parquet := layout_of(schedule.gatherer.rows.view, found, shuffle)) is not None:
-            result["parquet"], lines["parquet"] = vars(parquet), _of_parquet(parquet)
+            result["parquet"], lines["parquet"] = vars(parquet), _describe_parquet(parquet)
         if packing is not None:
             sources = packing_forecast(schedule, found.steps)
             result["sources"] = list(map(vars, sources))
-            lines |= {f"{n} {dataset[n]}": _packed(source) for n, source in enumerate(sources)}
+            lines |= {
+                f"{n} {dataset[n]}": _describe_packing(source) for n, source in enumerate(sources)
+            }
         report(result, lines, as_json)
 
 
-def _of_parquet(layout: "ParquetLayout") -> str:
+def _describe_parquet(layout: "ParquetLayout") -> str:
     faults = {
         "POOR shuffle: few of them fit in the window": layout.poor_shuffle,
         "WASTEFUL: ranks fetch the same blocks": layout.shared_blocks,
         "WASTEFUL for a stream of some columns, which makes a request for every "
         + amount(layout.chunk_bytes): layout.small_requests,
     }
-    said = [fault for fault in faults if faults[fault]]
+    found = [fault for fault in faults if faults[fault]]
     remedy = "`shards convert` mends this, with blocks of 1 MiB"
     blocks = f"{counted(layout.blocks, 'block')} of {amount(layout.block_bytes)} on average"
-    return ". ".join([blocks, *said, remedy] if said else [blocks])
+    return ". ".join([blocks, *found, remedy] if found else [blocks])
 
 
-def _packed(source: "PackingForecast") -> str:
+def _describe_packing(source: "PackingForecast") -> str:
     return (
         f"{source.tokens:,} tokens in {source.sequences:,} sequences, {source.fill:.2%} full; "
         f"{source.share:.1%} of the epoch's tokens, {source.steps:,.1f} steps, {source.passes:.2f} "
@@ -150,7 +153,7 @@ def _packed(source: "PackingForecast") -> str:
     )
 
 
-def _rows(found: "Forecast", columns: list[str]) -> dict[str, str]:
+def _forecast_rows(found: "Forecast", columns: list[str]) -> dict[str, str]:
     fetched = found.bytes_by_rank
     rows = {
         "steps": f"{found.steps:,} on each rank",

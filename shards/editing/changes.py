@@ -1,4 +1,4 @@
-"""What an edit does to a version, before any of it is written. Rows are those of that version."""
+"""A description of an edit, before anything is written. Rows are those of the old version."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,12 +20,12 @@ class Cells(NamedTuple):
     values: pa.ChunkedArray
 
     def within(self, rows: range) -> "Cells":
-        """Those that lie in some consecutive rows, counted from the first of these."""
+        """Return the cells that lie in a range of rows, counted from its start."""
         low, high = self.rows.searchsorted([rows.start, rows.stop])
         return Cells(self.rows[low:high] - rows.start, self.values[low:high])
 
     def put_into(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        """The column with these values."""
+        """Return the column with these values."""
         if len(self.rows) in (0, len(column)):
             return self.values if len(self.rows) else column
         places = np.arange(len(column))
@@ -38,12 +38,12 @@ class ComputedField(NamedTuple):
     """Shards that have been written for a field. They replace the values of `rows`."""
 
     rows: Ints  # In ascending order.
-    runs: dict[int, Layer]  # By the first of the samples' blocks that each covers.
+    runs: dict[int, Layer]  # Keyed by the number of the first sample block that each covers.
 
 
 @dataclass(kw_only=True)
 class Changes:
-    """Stored values are dropped first. Then come whole columns, single values, and deletions."""
+    """The changes apply in this order: drops, whole columns, single values, deletions."""
 
     metadata: dict[str, Any]
     dropped: set[str] = field(default_factory=set)  # Columns and computed fields.
@@ -52,13 +52,14 @@ class Changes:
     computed: dict[str, ComputedField] = field(default_factory=dict)
     samples: dict[int, Fields] = field(default_factory=dict)
     deleted: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # In ascending order.
-    # By name: the rows whose value the user has set, and those where a table's column changes.
+    # By name: the rows whose value the user has set, and the rows where a table's column changes.
     given: dict[str, set[int]] = field(default_factory=dict)
     in_table: dict[str, set[int]] = field(default_factory=dict)
-    inputs: dict[str, set[str]] = field(default_factory=dict)  # Of each result that is computed.
+    # What each computed result depends on.
+    inputs: dict[str, set[str]] = field(default_factory=dict)
 
     def values_of(self, name: str, count: int) -> Cells:
-        """All the values that a column is given, among `count` rows."""
+        """Return all the new values of a column, in a dataset of `count` rows."""
         if name not in self.columns:
             return self.cells[name]
         column = self.columns[name]
@@ -66,6 +67,6 @@ class Changes:
         return Cells(np.arange(count), column)
 
 
-def within(rows: Ints, span: range) -> Ints:
-    """Those of some ascending rows that lie in a span, counted from its start."""
+def rows_within(rows: Ints, span: range) -> Ints:
+    """Return those of some ascending rows that lie in a span, counted from its start."""
     return rows[slice(*rows.searchsorted([span.start, span.stop]))] - span.start

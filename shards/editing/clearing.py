@@ -20,28 +20,30 @@ _log = logging.getLogger("shards")
 
 
 def recorded_inputs(store: Store) -> dict[str, list[str]]:
-    """What each result was computed from. A field without a record may come from any other."""
+    """Return the inputs of each result. A field without a record may depend on any other."""
     names = store.names
     unknown = dict.fromkeys(sorted(names.computed), sorted(names.fields - names.computed))
     return unknown | (store.manifest.inputs or {})
 
 
 def clear_outdated(store: Store, changes: Changes) -> str:
-    """Add to some changes the clearing that they call for, and say what it is."""
+    """Add to `changes` the clearing of every result that they outdate, and describe it."""
     renewed = {*changes.dropped, *changes.columns, *changes.inputs}
-    results = {name: own for name, own in recorded_inputs(store).items() if name not in renewed}
+    results = {
+        name: inputs for name, inputs in recorded_inputs(store).items() if name not in renewed
+    }
     cleared = dict.fromkeys(results, _NO_ROWS)
-    used = {name for own in results.values() for name in own}
-    waiting = list(_changed_rows(store, changes, used).items()) if results else []
-    while waiting:
-        changed, rows = waiting.pop()
-        meanings = _names_for(changed, store.names.fields)
-        for name in (name for name, own in results.items() if not meanings.isdisjoint(own)):
+    used = {name for inputs in results.values() for name in inputs}
+    pending = list(_changed_rows(store, changes, used).items()) if results else []
+    while pending:
+        changed, rows = pending.pop()
+        aliases = _aliases_of(changed, store.names.fields)
+        for name in (name for name, inputs in results.items() if not aliases.isdisjoint(inputs)):
             given = np.fromiter(changes.given.get(name, ()), np.int64)
             new = np.setdiff1d(rows, np.concatenate([cleared[name], given, changes.deleted]))
-            if len(new := _having(store, name, new)):
+            if len(new := _rows_with_value(store, name, new)):
                 cleared[name] = np.union1d(cleared[name], new)
-                waiting.append((name, new))
+                pending.append((name, new))
     phrases = []
     for name, rows in cleared.items():
         if len(rows):
@@ -53,7 +55,7 @@ def clear_outdated(store: Store, changes: Changes) -> str:
 
 
 def _changed_rows(store: Store, changes: Changes, used: Collection[str]) -> Mapping[str, Ints]:
-    """The rows in which each field, and each of the `used` columns, gets another value."""
+    """Return the rows in which each field, and each of the `used` columns, gets another value."""
     by_name = {name: set(rows) for name, rows in changes.in_table.items()}
     for row, fields in changes.samples.items():
         for name in fields:
@@ -62,13 +64,13 @@ def _changed_rows(store: Store, changes: Changes, used: Collection[str]) -> Mapp
     found |= {name: field.rows for name, field in changes.computed.items()}
     for name in {*changes.columns, *changes.cells}.intersection(used, store.names.indexed):
         rows, new = changes.values_of(name, store.manifest.samples)
-        differing = new_columns.differing(store.columns([name], rows)[name], new)
+        differing = new_columns.rows_that_differ(store.columns([name], rows)[name], new)
         found[name] = np.union1d(found.get(name, _NO_ROWS), rows[differing])
     return found
 
 
-def _names_for(name: str, fields: Collection[str]) -> set[str]:
-    """A name, and the one that stands for it as a main file or as one of a list."""
+def _aliases_of(name: str, fields: Collection[str]) -> set[str]:
+    """Return a field's name, and an alias such as "image" or "images" that stands for it."""
     if (medium := media.of_field(name)) is None:
         return {name}
     if medium.list_fields([name]):
@@ -77,7 +79,7 @@ def _names_for(name: str, fields: Collection[str]) -> set[str]:
     return {name, medium.name} if is_main else {name}
 
 
-def _having(store: Store, name: str, rows: Ints) -> Ints:
+def _rows_with_value(store: Store, name: str, rows: Ints) -> Ints:
     if not len(rows):
         return rows
     if name in store.names.computed:

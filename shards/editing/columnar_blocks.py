@@ -26,12 +26,12 @@ def check_fields(sample: Sample, computed: Collection[str], layout: Layout) -> N
         raise SampleError(f"the table has no column {min(unknown)!r}. Add it with add_columns")
 
 
-def changed(
+def apply_updates(
     table: pa.Table, updates: Mapping[int, Fields], kept: np.ndarray, layout: Layout
 ) -> pa.Table:
-    """A block's rows after some are updated, by their place, and only the `kept` ones remain."""
+    """Apply updates to a block's rows, given by position, and drop the rows not `kept`."""
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    for name, cells in _cells(updates, layout).items():
+    for name, cells in _updated_cells(updates, layout).items():
         columns[name] = cells.put_into(columns[name])
     if (label := layout.stored.label) and (
         places := sorted(p for p in updates if "cls" in updates[p])
@@ -42,16 +42,16 @@ def changed(
     return pa.Table.from_arrays(list(columns.values()), schema=layout.block_schema).filter(kept)
 
 
-def as_updated(
+def updated_column(
     name: str, column: pa.ChunkedArray, updates: Mapping[int, Fields], layout: Layout
 ) -> pa.ChunkedArray:
-    """One of the table's columns, with the values that some updates give it."""
-    cells = _cells(updates, layout).get(name)
+    """Return one of the table's columns, with the values that some updates give it."""
+    cells = _updated_cells(updates, layout).get(name)
     return column if cells is None else cells.put_into(column)
 
 
-def _cells(updates: Mapping[int, Fields], layout: Layout) -> dict[str, Cells]:
-    """The values of the updated rows, for each of the table's columns."""
+def _updated_cells(updates: Mapping[int, Fields], layout: Layout) -> dict[str, Cells]:
+    """Return the values of the updated rows, for each of the table's columns."""
     places = np.array(sorted(place for place in updates if "json" in updates[place]), np.int64)
     description = {"schema": layout.stored.schema, "fields": {}}
     table = rows.restore([updates[place] for place in places.tolist()], description)

@@ -27,8 +27,8 @@ def commit(dst: Location, *, storage_options: Mapping[str, Any] | None = None) -
         >>> shards.commit("data/halves")
     """
     root = open_storage(dst, storage_options)
-    written = reports.reports_in(root, reports.PART, reports.Report)
-    computed = reports.reports_in(root, publishing.SHARE, publishing.Report)
+    written = reports.load_reports(root, reports.PART, reports.Report)
+    computed = reports.load_reports(root, publishing.SHARE, publishing.Report)
     latest = max([*written.values(), *computed.values()], key=lambda r: r.finished, default=None)
     if isinstance(latest, publishing.Report):
         return publishing.commit(root, list(computed.values()))

@@ -1,4 +1,4 @@
-"""A dataset's columns as an Editor's calls have left them so far."""
+"""A dataset's columns, with the edits that an Editor has made so far."""
 
 from typing import Any
 
@@ -14,40 +14,40 @@ from .changes import Cells, Changes
 
 
 class EditedColumns:
-    """Keeps whole new columns in `changes`, their names in `names`, and single values itself."""
+    """Records new columns in `changes` and `names`, and holds the edits of single values."""
 
     def __init__(self, store: Store, names: Names, changes: Changes) -> None:
         self._store, self._names, self._changes = store, names, changes
-        self._read: dict[str, pa.ChunkedArray] = {}  # Stored columns.
+        self._stored: dict[str, pa.ChunkedArray] = {}  # The stored columns that have been read.
         self._cells: dict[str, dict[int, pa.Array]] = {}  # Each is an array of one value.
-        self._kinds: dict[str, pa.DataType] = {}  # Of the columns that have such values.
+        self._types: dict[str, pa.DataType] = {}  # The types of the columns with edited values.
 
-    def now(self, name: str) -> pa.ChunkedArray:
-        """A column as it is now, with the deleted samples still in it."""
+    def column(self, name: str) -> pa.ChunkedArray:
+        """Return a column with its edits so far. Deleted samples are still in it."""
         if (layout := self._store.layout) and self._names.is_in_blocks(name):
-            return columnar_blocks.as_updated(
-                name, self._whole(name), self._changes.samples, layout
+            return columnar_blocks.updated_column(
+                name, self._base_column(name), self._changes.samples, layout
             )
         self.check_known(name)
-        column = self._whole(name)
+        column = self._base_column(name)
         return self._cells_of(name).put_into(column) if name in self._cells else column
 
     def value(self, name: str, row: int) -> Any:
-        """One value of an index column, as it is now."""
+        """Return one value of an index column, with any edit."""
         cell = self._cells.get(name, {}).get(row)
-        return (self._whole(name)[row] if cell is None else cell[0]).as_py()
+        return (self._base_column(name)[row] if cell is None else cell[0]).as_py()
 
     def has_values(self, name: str) -> bool:
         """Whether an index column has, or has had in this edit, any value that is not null."""
-        column = self._whole(name)
+        column = self._base_column(name)
         return name in self._cells or column.null_count < len(column)
 
-    def fitted(self, name: str, values: pa.Array) -> pa.Array:
-        """One value in its column's type. Where the column has none yet, the value decides."""
-        kind = self._kind(name)
-        if pa.types.is_null(kind):
-            values = new_columns.storable(name, values).combine_chunks()
-        return new_columns.fitted(name, values, kind)
+    def cast_to_column(self, name: str, values: pa.Array) -> pa.Array:
+        """Cast one value to its column's type. If the column has none yet, the value decides."""
+        column_type = self._type_of(name)
+        if pa.types.is_null(column_type):
+            values = new_columns.to_index_type(name, values).combine_chunks()
+        return new_columns.cast_exactly(name, values, column_type)
 
     def put(self, name: str, column: pa.ChunkedArray) -> None:
         """Add or replace a whole column."""
@@ -56,12 +56,12 @@ class EditedColumns:
         self._names.indexed[name] = str(column.type)
 
     def set(self, name: str, row: int, cell: pa.Array) -> None:
-        """Set one value that is `fitted`."""
+        """Set one value, which comes from `cast_to_column`."""
         if name not in self._names.indexed:  # The dataset's first sound, video or list.
             self.put(name, pa.chunked_array([pa.nulls(self._store.manifest.samples, cell.type)]))
         self._cells.setdefault(name, {})[row] = cell
         if not pa.types.is_null(cell.type):
-            self._kinds[name] = cell.type
+            self._types[name] = cell.type
 
     def drop(self, name: str) -> None:
         self._forget(name)
@@ -69,7 +69,7 @@ class EditedColumns:
         self._names.indexed.pop(name, None)
 
     def cells(self) -> dict[str, Cells]:
-        """The single values that have been set."""
+        """Return the single values that have been set."""
         return {name: self._cells_of(name) for name in self._cells}
 
     def check_known(self, name: str) -> None:
@@ -81,23 +81,25 @@ class EditedColumns:
 
     def _forget(self, name: str) -> None:
         self._cells.pop(name, None)
-        self._kinds.pop(name, None)
+        self._types.pop(name, None)
 
-    def _kind(self, name: str) -> pa.DataType:
-        if name not in self._kinds:
-            self._kinds[name] = self._whole(name).type if name in self._names.indexed else pa.null()
-        return self._kinds[name]
+    def _type_of(self, name: str) -> pa.DataType:
+        if name not in self._types:
+            self._types[name] = (
+                self._base_column(name).type if name in self._names.indexed else pa.null()
+            )
+        return self._types[name]
 
     def _cells_of(self, name: str) -> Cells:
-        rows, kind = sorted(self._cells[name]), self._kind(name)
+        rows, kind = sorted(self._cells[name]), self._type_of(name)
         cells = (self._cells[name][row] for row in rows)
         values = pa.concat_arrays([c if c.type == kind else pa.nulls(1, kind) for c in cells])
         return Cells(np.array(rows, np.int64), pa.chunked_array([values]))
 
-    def _whole(self, name: str) -> pa.ChunkedArray:
-        """A column as it was stored or added, without the single values."""
+    def _base_column(self, name: str) -> pa.ChunkedArray:
+        """Return a column as it was stored or added, without the edits of single values."""
         if name in self._changes.columns:
             return self._changes.columns[name]
-        if name not in self._read:
-            self._read[name] = self._store.columns([name], None)[name]
-        return self._read[name]
+        if name not in self._stored:
+            self._stored[name] = self._store.columns([name], None)[name]
+        return self._stored[name]

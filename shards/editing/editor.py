@@ -57,13 +57,15 @@ class Editor:
         storage = open_storage(url, storage_options)
         transaction = self._transaction = Transaction(storage)
         self.version, self._state, self._restored = transaction.old_version, "open", False
-        self._published = ""  # What the new version has changed.
+        self._published = ""  # The description of the published change.
         # If the manifest is lost, the last version opens so that one can be restored.
         if transaction.old is None and not self.version:  # Parquet may open where no dataset is.
             manifest.check_not_parquet(
                 Opening(storage_options=storage_options).open(url).manifest, storage.url()
             )
-        self._show(transaction.old or versions.read(storage, self.version or None), self.version)
+        self._start_from(
+            transaction.old or versions.read(storage, self.version or None), self.version
+        )
         transaction.require_guard()
 
     def add_columns(self, table: Any, on: str = "key", *, replace: bool = False) -> None:
@@ -87,16 +89,16 @@ class Editor:
         for name in names:
             known.check_new_column(name)
             in_every_index = name in index.SAMPLE_SCHEMA.names
-            unused = in_every_index and self._columns.now(name).null_count == len(self._deleted)
+            unused = in_every_index and self._columns.column(name).null_count == len(self._deleted)
             if name in known.indexed and not replace and not unused:
                 raise OptionError(
                     f"{known.url} already has a column {name!r}. Pass replace=True (--replace), "
                     "or choose another name."
                 )
-        values = {name: new_columns.storable(name, table[name]) for name in names}
-        places = matching.matches(self._columns.now(on), table[on], on, known.url)
+        values = {name: new_columns.to_index_type(name, table[name]) for name in names}
+        places = matching.match_rows(self._columns.column(on), table[on], on, known.url)
         values = {name: column.take(places) for name, column in values.items()}
-        updates = self._samples.for_columns(values, ~self._deleted)
+        updates = self._samples.updates_for_columns(values, ~self._deleted)
         for name, column in values.items():
             self._columns.put(name, column)
         for update in updates:
@@ -128,7 +130,7 @@ class Editor:
             raise OptionError("update takes a dict of fields and a dict of columns.")
         if not isinstance(key, str):
             raise OptionError(f"A key is text, got {key!r:.80}.")
-        row, classes = int(self._living_rows(key)[0]), self.metadata.get("classes")
+        row, classes = int(self._undeleted_rows(key)[0]), self.metadata.get("classes")
         self._apply(
             self._samples.update(row, key, dict(fields or {}), dict(columns or {}), classes)
         )
@@ -150,14 +152,14 @@ class Editor:
             ...     count = edit.delete(["bars/0000"])
         """
         self._check_open()
-        self._samples.check_ours()
+        self._samples.check_editable()
         if isinstance(keys, pc.Expression):
             rows = meeting(
-                keys, self._names.columns, self._table, len(self._deleted), [self._names]
+                keys, self._names.columns, self._current_table, len(self._deleted), [self._names]
             )
             rows = rows[~self._deleted[rows]]
         else:
-            rows = self._living_rows(keys)
+            rows = self._undeleted_rows(keys)
         self._deleted[rows] = True
         return len(rows)
 
@@ -216,7 +218,7 @@ class Editor:
         """
         self._check_open(restoring=True)
         version = whole("version", version)
-        self._show(versions.read(self._transaction.storage, version), version)
+        self._start_from(versions.read(self._transaction.storage, version), version)
         self._restored = version != self.version or self._transaction.old is None
 
     def close(self) -> None:
@@ -237,8 +239,8 @@ class Editor:
         changes.deleted = np.flatnonzero(self._deleted)
         changes.samples = {r: f for r, f in changes.samples.items() if not self._deleted[r]}
         self._state = "abandoned after an error"
-        if description := self._description():
-            restored = self._shown if self._restored else None
+        if description := self._describe_changes():
+            restored = self._base_version if self._restored else None
             try:
                 new = NextVersion(transaction, self._store, changes).write(description)
                 # A failed job's files stay: this edit may be what mends its fault.
@@ -265,14 +267,14 @@ class Editor:
         elif self._state == "open":
             self._state = "abandoned after an error"
 
-    def _show(self, found: manifest.Manifest, version: int) -> None:
-        """Start from a version, with no changes."""
+    def _start_from(self, found: manifest.Manifest, version: int) -> None:
+        """Start editing from a version, with no changes."""
         storage = self._transaction.storage
         manifest.check_not_parquet(found, storage.url())
         self._store = Store(storage, found, None, None, manifest.computed_fields(found))
         dataset = Dataset._of(View((self._store,)))
         self.metadata: dict[str, Any] = copy.deepcopy(found.metadata)
-        self._shown, self._names = version, Names.of(found, storage.url())
+        self._base_version, self._names = version, Names.of(found, storage.url())
         self._changes, self._deleted = Changes(metadata={}), np.zeros(found.samples, bool)
         self._columns = EditedColumns(self._store, self._names, self._changes)
         self._samples = EditedSamples(dataset, self._names, self._changes, self._columns)
@@ -292,18 +294,18 @@ class Editor:
         if update.fields or update.cells:
             self._updated.add(row)
 
-    def _description(self) -> str:
-        """What the version changes, for `shards history`."""
+    def _describe_changes(self) -> str:
+        """Describe the edit, for `shards history`."""
         changes, old = self._changes, self._store.manifest
         added = [name for name in changes.columns if name not in old.columns]
         replaced = [name for name in changes.columns if name in old.columns]
         dropped = changes.dropped & {*old.columns, *old.fields} - changes.columns.keys()
-        # As text, since Python takes 1, 1.0 and True for equal.
+        # Compared as text, since Python takes 1, 1.0 and True for equal.
         before, after = (
             msgspec.json.encode(e, order="sorted") for e in (old.metadata, changes.metadata)
         )
         phrases = [
-            (self._restored, f"Restored version {self._shown}."),
+            (self._restored, f"Restored version {self._base_version}."),
             (added, f"Added {', '.join(added)}."),
             (replaced, f"Replaced {', '.join(replaced)}."),
             (dropped, f"Dropped {', '.join(sorted(dropped))}."),
@@ -316,7 +318,7 @@ class Editor:
     def _check_labels(self) -> None:
         """Refuse a list in which names have moved, unless the edit also changes the labels."""
         changes = self._changes
-        fields = {name for own in changes.samples.values() for name in own}
+        fields = {name for updated in changes.samples.values() for name in updated}
         relabelled = {
             labels.CLASSES: "cls" in {*changes.cells, *changes.columns}
             or any(map(images.is_image, fields)),
@@ -333,13 +335,13 @@ class Editor:
                     "another."
                 )
 
-    def _table(self, names: list[str]) -> pa.Table:
-        return pa.table({name: self._columns.now(name) for name in names})
+    def _current_table(self, names: list[str]) -> pa.Table:
+        return pa.table({name: self._columns.column(name) for name in names})
 
-    def _living_rows(self, keys: str | Iterable[str]) -> np.ndarray:
+    def _undeleted_rows(self, keys: str | Iterable[str]) -> np.ndarray:
         rows = self._finder.rows_of(matching.keys_of(keys))
         if len(gone := rows[self._deleted[rows]]):
-            key = self._columns.now("key")[gone[0]].as_py()
+            key = self._columns.column("key")[gone[0]].as_py()
             raise NoSuchKeyError(f"This edit has already deleted the sample {key!r}.")
         return rows
 

@@ -14,43 +14,43 @@ from shards.format import index, rows
 from shards.reader.dataset.dataset import Dataset
 from shards.reader.dataset.join import comparable
 
-_SCANS = 32  # So many times keys are looked for part by part, before all keys are sorted.
+_SCANS = 32  # After this many look-ups by scanning, all keys are sorted and searched.
 _MOST_THREADS = 16
-_ROWS_IN_A_SEARCH = 2000  # Scanning so many takes about as long as one search of the sorted keys.
+_ROWS_IN_A_SEARCH = 2000  # Scanning this many rows takes about as long as one binary search.
 
 
 class RowFinder:
-    """Finds the rows that have some keys, in a time that follows the keys rather than the calls."""
+    """Finds rows by key. It scans at first, and sorts the keys once there are many calls."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._calls = dataset, 0
         (self._store,) = dataset._view.stores
         self._parts = self._store.manifest.parts
         self._keys: dict[int, pa.ChunkedArray] = {}  # By part.
-        self._bounds: dict[int, tuple[str, str] | None] = {}  # Its lowest key and its highest.
+        self._bounds: dict[int, tuple[str, str] | None] = {}  # The lowest and highest key by part.
 
     def rows_of(self, keys: pa.ChunkedArray) -> np.ndarray:
-        """The rows in ascending order. A key that is unknown or repeated is an error."""
+        """Return the keys' rows in ascending order. An unknown or repeated key is an error."""
         self._calls += 1
         if rows.is_text(keys.type) and len(keys) and not keys.null_count:
             if self._calls > _SCANS and len(keys) <= 1 + len(self._dataset) // _ROWS_IN_A_SEARCH:
                 searched = set(map(self._dataset._search, keys.to_pylist()))
                 found = np.array(sorted(row for row in searched if row is not None), np.int64)
             else:
-                found = self._scanned(keys)
+                found = self._scan(keys)
             # Another writer's tars may repeat a key, but only one at a time is looked for there.
             if len(found) == len(keys):
                 return found
         ours = self._store.columns(["key"], None)["key"]
-        return np.flatnonzero(matches(ours, keys, "key", self._store.storage.url()).is_valid())
+        return np.flatnonzero(match_rows(ours, keys, "key", self._store.storage.url()).is_valid())
 
-    def _scanned(self, keys: pa.ChunkedArray) -> np.ndarray:
+    def _scan(self, keys: pa.ChunkedArray) -> np.ndarray:
         wanted = keys.cast(pa.string()).combine_chunks()
         low, high = (each.as_py() for each in pc.min_max(wanted).values())
         starts = np.cumsum([0, *(part.samples for part in self._parts)])
 
         def scan(number: int) -> np.ndarray:
-            bounds = self._bounds_of(number)
+            bounds = self._key_bounds(number)
             if bounds and (high < bounds[0] or bounds[1] < low):
                 return starts[:0]
             if number not in self._keys:
@@ -64,8 +64,8 @@ class RowFinder:
         with ThreadPoolExecutor(threads, "shards-keys") as pool:
             return np.concatenate([starts[:0], *pool.map(scan, range(len(self._parts)))])
 
-    def _bounds_of(self, number: int) -> tuple[str, str] | None:
-        """From Parquet's statistics, which spare the decoding where keys are in some order."""
+    def _key_bounds(self, number: int) -> tuple[str, str] | None:
+        """Return a part's lowest and highest key from Parquet's statistics, to skip it unread."""
         part = self._parts[number]
         if number not in self._bounds and part.key_digits is None:
             file = next(each for each in part.index if "key" in (each.columns or ["key"]))
@@ -80,7 +80,7 @@ class RowFinder:
 
 
 def keys_of(given: Any) -> pa.ChunkedArray:
-    """One key, or any collection of them, as a column."""
+    """Turn one key, or any collection of them, into a column."""
     try:
         if not isinstance(given, pa.Array | pa.ChunkedArray):
             given = pa.array([given] if isinstance(given, str) else list(given), pa.large_string())
@@ -92,10 +92,12 @@ def keys_of(given: Any) -> pa.ChunkedArray:
         ) from None
 
 
-def matches(ours: pa.ChunkedArray, theirs: pa.ChunkedArray, on: str, url: str) -> pa.ChunkedArray:
-    """For each sample, the place of its value among `theirs`, or null.
+def match_rows(
+    ours: pa.ChunkedArray, theirs: pa.ChunkedArray, on: str, url: str
+) -> pa.ChunkedArray:
+    """For each sample, find the position of its value in `theirs`, or null.
 
-    No value may be repeated, and every key must be known. Of another column, such as a class, it
+    No value may be repeated, and every key must be known. For another column, such as a class, it
     is enough that some sample has one of the values.
     """
     ours, theirs = comparable(ours, theirs, on)
@@ -112,23 +114,23 @@ def matches(ours: pa.ChunkedArray, theirs: pa.ChunkedArray, on: str, url: str) -
             "so nothing was changed. Give each once."
         )
     if on == "key" or not used.any():
-        raise _unknown(ours, unused, len(theirs), on, url)
+        raise _unknown_values_error(ours, unused, len(theirs), on, url)
     return places
 
 
-def _unknown(
+def _unknown_values_error(
     ours: pa.ChunkedArray, values: pa.ChunkedArray, given: int, on: str, url: str
 ) -> NoSuchKeyError:
-    """The error for some of `given` values, which no sample has."""
+    """Make the error for the `values` that no sample has, out of `given` in all."""
     others = f" ({len(values):,} of {given:,} are unknown)" if given > 1 else ""
     return NoSuchKeyError(
         f"{url} has no sample with the {on} {values[0].as_py()!r}{others}, so nothing was "
-        f"changed.{_hint(ours, values[0].as_py())}"
+        f"changed.{_suggest_key(ours, values[0].as_py())}"
     )
 
 
-def _hint(ours: pa.ChunkedArray, unknown: Any) -> str:
-    """People often give a file's name, of which the key lacks the extension."""
+def _suggest_key(ours: pa.ChunkedArray, unknown: Any) -> str:
+    """Suggest a similar key. People often give a file's name, with its extension."""
     if isinstance(unknown, str):
         for near in (unknown.strip(), unknown.rpartition(".")[0]):
             if pc.index(ours, near).as_py() >= 0:

@@ -1,4 +1,4 @@
-"""The values of the index columns that an edit stores, checked."""
+"""Checking and casting the values of the index columns that an edit stores."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ from shards.format import index, rows
 _UNUSABLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-def storable(name: str, column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
-    """The same values in the type that the Writer would give them, so that more can be appended."""
+def to_index_type(name: str, column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
+    """Cast a column to the type that the Writer would give it, so that appends still fit."""
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     try:
         column = pa.chunked_array([rows.plain(c) for c in chunks or [pa.nulls(0, column.type)]])
         if name in index.SAMPLE_SCHEMA.names:
-            return fitted(name, column, index.SAMPLE_SCHEMA.field(name).type)
+            return cast_exactly(name, column, index.SAMPLE_SCHEMA.field(name).type)
         if types.is_float16(column.type):
             return column.cast(pa.float32())
         if types.is_large_string(column.type) and column.nbytes < 1 << 31:
@@ -40,7 +40,7 @@ def storable(name: str, column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
 
 
 def array_of(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
-    """The user's values for a column, as an Arrow array."""
+    """Turn the user's values for a column into an Arrow array."""
     try:
         return values if isinstance(values, pa.Array | pa.ChunkedArray) else index.array_of(values)
     except _UNUSABLE as error:
@@ -49,12 +49,12 @@ def array_of(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         ) from None
 
 
-def fitted(name: str, values: Any, kind: pa.DataType) -> Any:
-    """An Arrow array in the type of the column that it is for. Only floats may be rounded."""
+def cast_exactly(name: str, values: Any, kind: pa.DataType) -> Any:
+    """Cast an array to its column's type, or raise if values would change. Floats may round."""
     try:
         common = index.unify([pa.schema({name: kind}), pa.schema({name: values.type})])
         cast = values.cast(common.field(0).type if types.is_null(kind) else kind)
-        if infinities(cast) > infinities(values):
+        if count_infinities(cast) > count_infinities(values):
             raise OverflowError
         return cast
     except (SampleError, *_UNUSABLE):
@@ -65,21 +65,21 @@ def fitted(name: str, values: Any, kind: pa.DataType) -> Any:
         ) from None
 
 
-def infinities(values: pa.Array | pa.ChunkedArray) -> int:
-    """How many floats are infinite, at any depth. A cast makes them of numbers that do not fit."""
+def count_infinities(values: pa.Array | pa.ChunkedArray) -> int:
+    """Count the infinite floats at any depth. A cast turns too large a number into one."""
     if isinstance(values, pa.ChunkedArray):
-        return sum(map(infinities, values.chunks))
+        return sum(map(count_infinities, values.chunks))
     if types.is_floating(values.type):
         return int(pc.sum(pc.is_inf(values.cast(pa.float64())), min_count=0).as_py())
     if types.is_struct(values.type):
-        return sum(map(infinities, values.flatten()))
+        return sum(map(count_infinities, values.flatten()))
     if types.is_map(values.type):
-        return infinities(values.values)
-    return infinities(values.flatten()) if rows.is_list(values.type) else 0
+        return count_infinities(values.values)
+    return count_infinities(values.flatten()) if rows.is_list(values.type) else 0
 
 
-def differing(old: pa.ChunkedArray, new: pa.ChunkedArray) -> np.ndarray:
-    """For each row, whether two columns have different values in it."""
+def rows_that_differ(old: pa.ChunkedArray, new: pa.ChunkedArray) -> np.ndarray:
+    """Return a mask of the rows in which two columns differ. Two NaNs or two nulls are equal."""
     try:
         both_nan = pc.and_(pc.not_equal(old, old), pc.not_equal(new, new))
         equal = pc.or_(pc.equal(old, new), both_nan).fill_null(False)

@@ -1,4 +1,4 @@
-"""Carrying out changes part by part, which gives the manifest of the next version."""
+"""Writing the files and the manifest of the next version, one index part at a time."""
 
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,14 +17,14 @@ from shards.writer.output.new_files import write_field
 from shards.writer.transaction import Transaction
 
 from . import clearing, recording
-from .changes import Changes, Fields, within
-from .rewriting import Rewrite, joined
+from .changes import Changes, Fields, rows_within
+from .rewriting import Rewrite, join_layers
 
 _INDEX_THREADS = 2
 
 
 class NextVersion:
-    """Writes the files that `changes` call for. `store` is the version that the changes are to."""
+    """Writes the files that `changes` need. `store` is the version that is being changed."""
 
     def __init__(self, transaction: Transaction, store: Store, changes: Changes) -> None:
         self._transaction, self._store, self._changes = transaction, store, changes
@@ -40,8 +40,8 @@ class NextVersion:
         self._shards: list[manifest.Shard] = []
 
     def write(self, description: str) -> Manifest:
-        """The manifest, for the transaction to publish."""
-        old, parts = self._old, self._parts()
+        """Write the new files, and return the manifest for the transaction to publish."""
+        old, parts = self._old, self._write_parts()
         for field in self._computed:
             self._fields[field] += sum(shard.samples for shard in manifest.shards_of(parts, field))
         fields = dict(sorted((+self._fields).items()))
@@ -58,11 +58,11 @@ class NextVersion:
             change=f"{description} {self._cleared}".strip(),
             origins=recording.next_origins(self._transaction, self._store, self._changes),
             next_key=self._next_key(),
-            inputs=self._inputs({*fields, *self._columns}) or None,
+            inputs=self._recorded_inputs({*fields, *self._columns}) or None,
         )
 
-    def _parts(self) -> list[Part]:
-        """Small neighbours become one if a new column would give each a file anyway."""
+    def _write_parts(self) -> list[Part]:
+        """Write each part. Small neighbours are merged if a new column needs a file for each."""
         runs = [[part] for part in self._old.parts]
         if self._changes.columns or self._changes.inputs:
             runs = merging.runs_of_small(self._old.parts)
@@ -70,47 +70,50 @@ class NextVersion:
         spans = index.blocks_by_part(sizes, self._store.sample_blocks["samples"])
         found: list[tuple[Part, Future[list[File]]]] = []
         start = 0
-        self._transaction.begin()  # Here, and not in each thread.
+        self._transaction.begin()  # Begin once here, so that the threads do not race to do it.
         with ThreadPoolExecutor(_INDEX_THREADS, "shards-index") as threads:
-            for run, whole, span in zip(runs, sizes, spans, strict=True):
-                rows = range(start, start := start + whole.samples)
+            for run, merged, span in zip(runs, sizes, spans, strict=True):
+                rows = range(start, start := start + merged.samples)
                 kept = np.ones(len(rows), bool)
-                kept[within(self._changes.deleted, rows)] = False
-                files = threads.submit(self._index, run, rows, kept)
-                found.append((self._part(run, rows, span, kept), files))
+                kept[rows_within(self._changes.deleted, rows)] = False
+                files = threads.submit(self._write_index, run, rows, kept)
+                found.append((self._write_part(run, rows, span, kept), files))
         return [replace(part, index=files.result()) for part, files in found if part.samples]
 
     def _next_key(self) -> int | None:
-        """Rows that are deleted, or undone by restoring, keep their numbers to themselves."""
+        """Return the next row number, so that deleted or undone rows' numbers are not reused."""
         latest, storage = self._transaction.old or self._old, self._store.storage
         if latest == self._old and not len(self._changes.deleted):
             return latest.next_key
-        if (own := earlier.next_key(storage, self._old)) is None or latest == self._old:
-            return own
-        return max(own, earlier.next_key(storage, latest) or 0)
+        if (next_key := earlier.next_key(storage, self._old)) is None or latest == self._old:
+            return next_key
+        return max(next_key, earlier.next_key(storage, latest) or 0)
 
-    def _inputs(self, names: set[str]) -> dict[str, list[str]]:
-        """What the results among `names` were computed from. A column given whole is no result."""
+    def _recorded_inputs(self, names: set[str]) -> dict[str, list[str]]:
+        """Return the inputs of the results among `names`.
+
+        A replaced column is no longer a result.
+        """
         changes = self._changes
         gone = changes.dropped - changes.columns.keys() - changes.cells.keys()
         found = {
-            name: set(own) - gone
-            for name, own in clearing.recorded_inputs(self._store).items()
+            name: set(inputs) - gone
+            for name, inputs in clearing.recorded_inputs(self._store).items()
             if name not in changes.dropped and name not in changes.columns
         }
-        for name, own in changes.inputs.items():
-            found[name] = found.get(name, set()) | own
-        return {name: sorted(own) for name, own in sorted(found.items()) if name in names}
+        for name, inputs in changes.inputs.items():
+            found[name] = found.get(name, set()) | inputs
+        return {name: sorted(inputs) for name, inputs in sorted(found.items()) if name in names}
 
-    def _part(self, run: list[Part], rows: range, span: slice, kept: np.ndarray) -> Part:
-        """Some parts as one, with its new shards but not yet with its new index."""
+    def _write_part(self, run: list[Part], rows: range, span: slice, kept: np.ndarray) -> Part:
+        """Rewrite some parts as one, with new shards. `_write_index` makes its index."""
         part = run[0]
         table = self._store.sample_blocks[span].copy()
         first_shard = int(table["shard"].min(initial=len(self._old.shards)))
         table["shard"] -= first_shard
         shards = self._old.shards[first_shard : first_shard + table["shard"].max(initial=-1) + 1]
         samples = after = Layer(shards, table, np.ones(len(rows), bool))
-        if (updates := self._updates(rows, None)) or not kept.all():
+        if (updates := self._updates_in(rows, None)) or not kept.all():
             rewrite = Rewrite(
                 transaction=self._transaction,
                 samples=samples,
@@ -130,14 +133,17 @@ class NextVersion:
             table["shard"] += len(self._shards)
             blocks = self._transaction.write_index("blocks", index.block_table(table))
         self._shards += after.shards
-        fields = {f: self._field(f, run, rows, span, samples, kept) for f in sorted(self._computed)}
+        fields = {
+            f: self._write_computed_field(f, run, rows, span, samples, kept)
+            for f in sorted(self._computed)
+        }
         present = {name: field for name, field in fields.items() if field is not None}
         return replace(part, samples=int(kept.sum()), blocks=blocks, computed=present)
 
-    def _updates(self, rows: range, field: str | None) -> dict[int, Fields]:
-        """The changes within some rows to a computed field, or with None to the samples' own."""
+    def _updates_in(self, rows: range, field: str | None) -> dict[int, Fields]:
+        """Return the updates in some rows to a computed field, or with None to stored fields."""
         found = {}
-        for row in within(self._updated, rows).tolist():
+        for row in rows_within(self._updated, rows).tolist():
             fields = self._changes.samples[rows.start + row]
             names = (
                 fields.keys() & {field} if field else fields.keys() - self._computed - {"__key__"}
@@ -146,7 +152,7 @@ class NextVersion:
                 found[row] = {name: fields[name] for name in ("__key__", *names)}
         return found
 
-    def _field(
+    def _write_computed_field(
         self,
         field: str,
         run: list[Part],
@@ -155,11 +161,11 @@ class NextVersion:
         samples: Layer,
         kept: np.ndarray,
     ) -> manifest.Computed | None:
-        """A computed field in one part, unless none of its samples has it."""
-        updates, new = self._updates(rows, field), self._changes.computed.get(field)
+        """Rewrite a computed field in one part. Return None if no sample there has it."""
+        updates, new = self._updates_in(rows, field), self._changes.computed.get(field)
         outdated = np.zeros(len(rows), bool)
         if new is not None:
-            outdated[within(new.rows, rows)] = True
+            outdated[rows_within(new.rows, rows)] = True
         if len(run) == 1 and not updates and kept.all() and not outdated.any():
             return run[0].computed.get(field)
         sizes = samples.blocks["samples"]
@@ -171,33 +177,33 @@ class NextVersion:
             kept=kept,
             updates=updates,
             outdated=outdated,
-            incoming=None if new is None else joined(new.runs, span, edges_of(sizes)),
+            incoming=None if new is None else join_layers(new.runs, span, edges_of(sizes)),
         ).run()
         return write_field(self._transaction, after) if after.shards else None
 
-    def _index(self, run: list[Part], rows: range, kept: np.ndarray) -> list[File]:
-        """The part's index files. Those whose columns stay as they are stay too."""
+    def _write_index(self, run: list[Part], rows: range, kept: np.ndarray) -> list[File]:
+        """Write a part's index files. A file whose columns have not changed is reused."""
         changes = self._changes
         if len(run) > 1 or not kept.all():
-            table = _without_rows(self._table(run, rows, list(self._columns)), kept)
+            table = _without_rows(self._edited_table(run, rows, list(self._columns)), kept)
             return [self._transaction.write_index("index", table)] if len(table) else []
         changed = [name for name, cells in changes.cells.items() if len(cells.within(rows).rows)]
         changed = list(dict.fromkeys([*changes.columns, *changed]))
-        files = [self._write_columns(self._table(run, rows, changed))] if changed else []
-        going = {*changed, *changes.dropped} & self._old.columns.keys()
+        files = [self._write_columns(self._edited_table(run, rows, changed))] if changed else []
+        outdated = {*changed, *changes.dropped} & self._old.columns.keys()
         for file in run[0].index:
             # Old values must go, or dropping a column and appending to it would bring them back.
-            if going and (file.columns is None or going.intersection(file.columns)):
+            if outdated and (file.columns is None or outdated.intersection(file.columns)):
                 table = index.read_file(self._store.storage, file, list(self._old.columns))
-                if staying := [name for name in table.column_names if name not in going]:
+                if staying := [name for name in table.column_names if name not in outdated]:
                     same = len(staying) == table.num_columns
                     files.append(file if same else self._write_columns(table.select(staying)))
             else:
                 files.append(file)
         return files
 
-    def _table(self, run: list[Part], rows: range, names: list[str]) -> pa.Table:
-        """Some columns of a part with their new values, before any row is deleted."""
+    def _edited_table(self, run: list[Part], rows: range, names: list[str]) -> pa.Table:
+        """Return some columns of a part with their new values, before any row is deleted."""
         changes = self._changes
         stored = [n for n in names if n in self._old.columns and n not in changes.dropped]
         table = index.stack(
@@ -216,6 +222,6 @@ class NextVersion:
 
 
 def _without_rows(table: pa.Table, kept: np.ndarray) -> pa.Table:
-    # From NumPy's booleans Arrow makes an array only after importing pandas.
+    # pa.array would import pandas to convert NumPy's booleans.
     bits = pa.py_buffer(np.packbits(kept, bitorder="little"))
     return table.filter(pa.Array.from_buffers(pa.bool_(), len(kept), [None, bits]))

@@ -1,8 +1,8 @@
-"""Changing the samples of one part of the index, in their own shards or in a computed field's.
+"""Rewriting the samples of one index part, in their own shards or in a computed field's.
 
-Only the blocks that hold a changed sample are written, as a patch of their shard. A shard that is
-small, or of which less than half would stay in use, is written again with its other blocks copied.
-So is one that holds long recordings, of which those are copied that some sample still refers to.
+Only the blocks that hold a changed sample are written, as a patch of their shard. The whole shard
+is written again, with its other blocks copied, if it is small, if less than half would stay in use,
+or if it holds long recordings. A recording is copied only if some sample still refers to it.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ from shards.writer.output.new_files import NewBlock, write_shard
 from shards.writer.transaction import Transaction
 
 from . import columnar_blocks
-from .changes import Fields, within
+from .changes import Fields, rows_within
 
 _THREADS = 4
 _LEAST_PATCHED_RAW_BYTES = 4 << 20
@@ -42,7 +42,7 @@ class Rewrite:
     is_computed: bool
     layout: Layout | None = None  # If the layer is columnar.
     kept: np.ndarray  # For each row, whether it stays in the dataset.
-    updates: dict[int, Fields]  # Of this layer's fields.
+    updates: dict[int, Fields]  # The updates to this layer's fields, by row.
     outdated: np.ndarray | None = None  # For each row, whether `incoming` takes its place.
     incoming: Layer | None = None  # Shards that are written already.
     # For each changed block, how many samples have gained each field, or lost it.
@@ -57,19 +57,19 @@ class Rewrite:
         return total
 
     def run(self) -> Layer:
-        """Write what has to be written, and give the layer as it is afterwards."""
+        """Write the changed blocks, and return the layer as it is afterwards."""
         old, incoming, sizes = self.old, self.incoming, self.samples.blocks["samples"]
         self._starts, self._updated = edges_of(sizes), np.array(sorted(self.updates), np.int64)
-        self._standing = old.present & self.kept
+        self._surviving = old.present & self.kept
         if self.outdated is not None:
-            self._standing &= ~self.outdated
-        standing = computed.counts_by_block(self._standing, sizes)
-        shards, table, present = list(old.shards), old.blocks.copy(), self._standing.copy()
-        changed = (standing != table["samples"]) & (standing > 0)
-        table[standing == 0] = 0
+            self._surviving &= ~self.outdated
+        surviving = computed.counts_by_block(self._surviving, sizes)
+        shards, table, present = list(old.shards), old.blocks.copy(), self._surviving.copy()
+        changed = (surviving != table["samples"]) & (surviving > 0)
+        table[surviving == 0] = 0
         if incoming is not None:
             arriving = incoming.blocks["samples"] > 0
-            changed |= arriving & (standing > 0)
+            changed |= arriving & (surviving > 0)
             table[arriving] = incoming.blocks[arriving]
             table["shard"][arriving] += len(shards)
             shards += incoming.shards
@@ -78,16 +78,17 @@ class Rewrite:
             changed[self._starts.searchsorted(row, "right") - 1] = True
             present[row] = not self.is_computed or None not in fields.values()
         counts = computed.counts_by_block(present, sizes)
-        if not self.is_computed:  # Their fields have to be counted off.
-            changed |= standing == 0
-        stale = changed | _of_broken_shards(table, shards)
-        owners = self._owners()
+        if not self.is_computed:
+            # Read emptied blocks too, to subtract their fields from the counts.
+            changed |= surviving == 0
+        stale = changed | _blocks_of_broken_shards(table, shards)
+        owners = self._shards_to_patch()
         marks = np.diff(owners, prepend=-2) | np.diff(self.samples.blocks["shard"], prepend=-1)
         spans = slices(np.append(np.flatnonzero(marks), len(owners)))
         spans = [span for span in spans if stale[span].any()]
 
         def write(span: slice) -> tuple[Shard, np.ndarray] | None:
-            own = self.samples.shards[self.samples.blocks["shard"][span.start]]
+            sample_shard = self.samples.shards[self.samples.blocks["shard"][span.start]]
             base = old.shards[owners[span.start]] if owners[span.start] >= 0 else None
             rows, used = table[span].copy(), counts[span] > 0
             staying = used & ~changed[span]
@@ -95,11 +96,11 @@ class Rewrite:
                 base, staying = None, np.zeros_like(staying)
             elif len(base.patches or ()) >= _MOST_PATCHES:
                 staying &= rows["offset"] < base.size
-            compression, fresh = (base or own).compression, used & ~staying
+            compression, fresh = (base or sample_shard).compression, used & ~staying
             numbers = np.flatnonzero(~staying) + span.start
-            contents, shard = self._contents(numbers, changed, table, shards, compression), None
-            if own.recordings and not self.is_computed:
-                shelf = framing.plain_shelf(self.transaction.storage, own)
+            contents, shard = self._new_blocks(numbers, changed, table, shards, compression), None
+            if sample_shard.recordings and not self.is_computed:
+                shelf = framing.plain_shelf(self.transaction.storage, sample_shard)
                 contents = (block._replace(shelf=shelf) for block in contents)
             if fresh.any():
                 kind = "field" if self.is_computed else "shard"
@@ -108,8 +109,8 @@ class Rewrite:
             else:
                 list(contents)  # There is nothing to write, but there are fields to count.
             if base is not None:
-                return _patched(base, rows[used], fresh[used], shard)
-            row_bytes = None if self.is_computed else own.row_bytes
+                return _add_patch(base, rows[used], fresh[used], shard)
+            row_bytes = None if self.is_computed else sample_shard.row_bytes
             return None if shard is None else (replace(shard, row_bytes=row_bytes), rows[used])
 
         with ThreadPoolExecutor(_THREADS, "shards-rewrite") as threads:
@@ -121,13 +122,13 @@ class Rewrite:
                 shards.append(written[0])
                 table[span][counts[span] > 0] = written[1]
         table = table[computed.counts_by_block(self.kept, sizes) > 0]
-        return _in_order(Layer(shards, table, present[self.kept]))
+        return _renumber_shards(Layer(shards, table, present[self.kept]))
 
-    def _owners(self) -> Ints:
-        """For each block, the shard that it would be a patch of, or -1.
+    def _shards_to_patch(self) -> Ints:
+        """For each block, return the old shard that it would patch, or -1.
 
-        A block that a computed field did not have joins a neighbour's shard. Where shards are
-        incoming, all those beside one shard of the samples become one.
+        A block that a computed field did not have joins a neighbour's shard. Where new shards are
+        incoming, all those that cover one shard of samples become one.
         """
         owners = np.full(len(self.old.blocks), -1)
         for span in slices(run_edges(self.samples.blocks["shard"])):
@@ -137,7 +138,7 @@ class Rewrite:
                 owners[span] = self.old.blocks["shard"][span][used[nearest.clip(0)]]
         return owners
 
-    def _contents(
+    def _new_blocks(
         self,
         numbers: Ints,
         changed: np.ndarray,
@@ -147,9 +148,9 @@ class Rewrite:
     ) -> Iterator[NewBlock]:
         for number in numbers.tolist():
             if changed[number] and self.layout is not None:
-                yield from self._changed_table(number, self.layout, compression)
+                yield from self._rewrite_columnar_block(number, self.layout, compression)
             elif changed[number]:
-                if samples := self._changed_samples(number):
+                if samples := self._rewrite_samples(number):
                     yield NewBlock.of(samples)
             elif (block := Block(*table[number].item())).samples:
                 shard = shards[block.shard]
@@ -158,15 +159,19 @@ class Rewrite:
                     raw, block.samples, stored if shard.compression == compression else None
                 )
 
-    def _changed_table(self, number: int, layout: Layout, compression: str) -> Iterator[NewBlock]:
+    def _rewrite_columnar_block(
+        self, number: int, layout: Layout, compression: str
+    ) -> Iterator[NewBlock]:
         block, storage = Block(*self.old.blocks[number].item()), self.transaction.storage
         shard, rows = self.old.shards[block.shard], range(*self._starts[number : number + 2])
         _, raw = blocks.read(storage, shard, block)
         with blocks.naming(storage, shard, block):
             before = layout.decode(raw, block.samples)
-        updated = within(self._updated, rows).tolist()
+        updated = rows_within(self._updated, rows).tolist()
         updates = {place: self.updates[rows.start + place] for place in updated}
-        after = columnar_blocks.changed(before, updates, self.kept[rows.start : rows.stop], layout)
+        after = columnar_blocks.apply_updates(
+            before, updates, self.kept[rows.start : rows.stop], layout
+        )
         self._gains.append(gains := Counter(layout.field_counts(after)))
         gains.subtract(layout.field_counts(before))
         if len(after):
@@ -174,11 +179,11 @@ class Rewrite:
             raw = layout.encode(after, stem, compression, layout.mostly_unique(after))
             yield NewBlock(raw, len(after))
 
-    def _changed_samples(self, number: int) -> list[Sample]:
-        before = self._read(self.old, number)
-        after = {row: sample for row, sample in before.items() if self._standing[row]}
+    def _rewrite_samples(self, number: int) -> list[Sample]:
+        before = self._read_block(self.old, number)
+        after = {row: sample for row, sample in before.items() if self._surviving[row]}
         if self.incoming is not None:
-            after |= self._read(self.incoming, number)
+            after |= self._read_block(self.incoming, number)
         for row in filter(self.updates.__contains__, range(*self._starts[number : number + 2])):
             references = {framing.MARK + name: None for name in self.updates[row]}
             fields = after.get(row, {}) | references | self.updates[row]
@@ -189,8 +194,8 @@ class Rewrite:
         self._gains.append(gains)
         return [after[row] for row in sorted(after) if len(after[row]) > 1]
 
-    def _read(self, layer: Layer, number: int) -> dict[int, Sample]:
-        """The samples that a layer has in a block, by row."""
+    def _read_block(self, layer: Layer, number: int) -> dict[int, Sample]:
+        """Read the samples that a layer has in a block, by row."""
         block, storage = Block(*layer.blocks[number].item()), self.transaction.storage
         if not block.samples:
             return {}
@@ -202,22 +207,22 @@ class Rewrite:
 
 
 def _can_patch(shard: Shard, staying: np.ndarray) -> bool:
-    """Whether a shard is worth keeping for these of its blocks."""
+    """Whether a shard is worth patching, given the blocks that would stay in use."""
     in_use = staying["size"][staying["offset"] < shard.size].sum()
     large = shard.raw_size >= _LEAST_PATCHED_RAW_BYTES and not shard.recordings
     return bool(large and shard.size <= min(_MOST_PATCHED_BYTES, 2 * in_use))
 
 
-def _patched(
+def _add_patch(
     shard: Shard, table: np.ndarray, fresh: np.ndarray, patch: Shard | None
 ) -> tuple[Shard, np.ndarray]:
-    """A shard with the blocks in `table`, of which the `fresh` ones lie in a new patch."""
+    """Return a shard and its block table after the `fresh` blocks have moved to a new patch."""
     starts = edges_of(np.array([file.size for file in shard.files]))
-    homes = np.where(fresh, -1, starts.searchsorted(table["offset"], "right") - 1)
+    file_numbers = np.where(fresh, -1, starts.searchsorted(table["offset"], "right") - 1)
     patches, end = [], shard.size
     for number, earlier in enumerate(shard.patches or (), 1):
-        if (own := homes == number).any():
-            table["offset"][own] += end - starts[number]
+        if (in_patch := file_numbers == number).any():
+            table["offset"][in_patch] += end - starts[number]
             patches.append(earlier)
             end += earlier.size
     if patch is not None:
@@ -230,8 +235,8 @@ def _patched(
     ), table
 
 
-def _of_broken_shards(table: np.ndarray, shards: list[Shard]) -> np.ndarray:
-    """Which blocks belong to a shard that has lost others, or has another's between its own."""
+def _blocks_of_broken_shards(table: np.ndarray, shards: list[Shard]) -> np.ndarray:
+    """Mark the blocks whose shard has lost other blocks, or is interleaved with another shard."""
     used = table["samples"] > 0
     numbers = table["shard"][used]
     samples = np.bincount(numbers, table["samples"][used], len(shards))
@@ -242,8 +247,8 @@ def _of_broken_shards(table: np.ndarray, shards: list[Shard]) -> np.ndarray:
     return marks
 
 
-def _in_order(layer: Layer) -> Layer:
-    """The layer with only the shards that it uses, numbered in the order of their blocks."""
+def _renumber_shards(layer: Layer) -> Layer:
+    """Drop a layer's unused shards, and number the others in the order of their blocks."""
     used = layer.blocks["samples"] > 0
     numbers = layer.blocks["shard"][used]
     edges = run_edges(numbers)
@@ -251,17 +256,17 @@ def _in_order(layer: Layer) -> Layer:
     return layer._replace(shards=[layer.shards[number] for number in numbers[edges[:-1]]])
 
 
-def joined(runs: dict[int, Layer], span: slice, starts: np.ndarray) -> Layer:
-    """One layer for a part, from those of `runs` that start in the part's `span` of blocks.
+def join_layers(runs: dict[int, Layer], span: slice, starts: np.ndarray) -> Layer:
+    """Join the `runs` that start in a part's `span` of blocks into one layer.
 
     `starts` has the first row of each of these blocks within the part, and then its size.
     """
     whole = Layer([], np.zeros(len(starts) - 1, index.BLOCK_ROW), np.zeros(starts[-1], bool))
     for first in sorted(runs.keys() & range(span.start, span.stop)):
         run, first = runs[first], first - span.start
-        own = whole.blocks[first : first + len(run.blocks)]
-        own[:] = run.blocks
-        own["shard"] += len(whole.shards)
+        target = whole.blocks[first : first + len(run.blocks)]
+        target[:] = run.blocks
+        target["shard"] += len(whole.shards)
         whole.shards.extend(run.shards)
         whole.present[starts[first] :][: len(run.present)] = run.present
     return whole

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shards.errors import OptionError, SourceError
 from shards.format import codecs, rows
 from shards.writer.options import Options
-from shards.writer.tables.base import listed, named
+from shards.writer.tables.base import find_column, format_names
 from shards.writer.tables.table_files import read_whole
 
 from . import matching
@@ -28,21 +28,24 @@ class TableFile:
         self.notes: list[str] = []
 
     def read(self, on: str, is_text: Callable[[str], bool]) -> pa.Table:
-        """The rows, with the matching column under the name `on`.
+        """Read the rows, and rename the matching column to `on`.
 
-        A CSV file's columns stay as they were typed if `is_text` says so of their names.
+        In a CSV file, the columns whose names `is_text` accepts stay text.
         """
         spellings = [self.options.key_column] if self.options.key_column else [on, f"__{on}__"]
 
         def verbatim(name: str) -> bool:
-            return is_text(on if any(named(each, [name]) for each in spellings) else name)
+            return is_text(on if any(find_column(each, [name]) for each in spellings) else name)
 
         table, notes = read_whole(self.path, self.options, verbatim)
-        found = next(filter(None, (named(each, table.column_names) for each in spellings)), None)
+        found = next(
+            filter(None, (find_column(each, table.column_names) for each in spellings)), None
+        )
         if found is None:
             raise SourceError(
-                f"{self.path} has no column {spellings[0]!r}. It has {listed(table.column_names)}. "
-                "Name the one that says which sample a row is for with --key-column."
+                f"{self.path} has no column {spellings[0]!r}. It has "
+                f"{format_names(table.column_names)}. Name the one that says which sample a row is "
+                "for with --key-column."
             )
         self.notes += notes
         for name in set(_ROW_NUMBERS).intersection(table.column_names[:1]) - {found}:
@@ -59,12 +62,12 @@ class TableFile:
 
 def add_columns(edit: Editor, file: TableFile, on: str, replacing: bool) -> None:
     """Add all of a file's other columns."""
-    ours = edit._columns.now(on)
+    ours = edit._columns.column(on)
     table = file.read(on, lambda name: name == on and rows.is_text(ours.type))
     table = table.rename_columns(
-        [named(n, list(edit._names.indexed)) or n for n in table.column_names]
+        [find_column(n, list(edit._names.indexed)) or n for n in table.column_names]
     )
-    edit.add_columns(_with_our_spelling(table, on, ours), on, replace=replacing)
+    edit.add_columns(_match_key_spelling(table, on, ours), on, replace=replacing)
 
 
 def update(edit: Editor, file: TableFile) -> None:
@@ -77,24 +80,24 @@ def update(edit: Editor, file: TableFile) -> None:
         )
 
     def is_text(name: str) -> bool:
-        name = named(name, known) or name
+        name = find_column(name, known) or name
         return is_field(name) or (
-            name in edit._names.columns and rows.is_text(edit._columns.now(name).type)
+            name in edit._names.columns and rows.is_text(edit._columns.column(name).type)
         )
 
-    keys = edit._columns.now("key")
-    table = _with_our_spelling(file.read("key", is_text), "key", keys)
-    names = [named(name, known) or name for name in table.column_names]
+    keys = edit._columns.column("key")
+    table = _match_key_spelling(file.read("key", is_text), "key", keys)
+    names = [find_column(name, known) or name for name in table.column_names]
     if len(names) < 2 or len(set(names)) < len(names):
         raise SourceError(f"{file.path} needs one column for each field or column to be set.")
     for name in names:
         if not is_field(name) and name not in edit._names.columns:
             raise OptionError(
                 f"{file.path} has a column {name!r}, but the dataset's fields and columns are "
-                f"{listed(known, 30)}. Rename it, or add it with `shards add-columns`."
+                f"{format_names(known, 30)}. Rename it, or add it with `shards add-columns`."
             )
     # In stored order, so that each block is read once.
-    order = matching.matches(keys, table["key"], "key", edit._names.url).drop_null()
+    order = matching.match_rows(keys, table["key"], "key", edit._names.url).drop_null()
     classes = edit.metadata.get("classes")
     for batch in table.rename_columns(names).take(order).to_batches(4096):
         for row in batch.to_pylist():
@@ -115,30 +118,30 @@ def delete(edit: Editor, file: TableFile) -> None:
         if table.num_columns != 1:
             raise
         table = table.rename_columns(["key"])
-    edit.delete(_with_our_spelling(table, "key", edit._columns.now("key"))["key"])
+    edit.delete(_match_key_spelling(table, "key", edit._columns.column("key"))["key"])
 
 
-def _with_our_spelling(table: pa.Table, on: str, ours: pa.ChunkedArray) -> pa.Table:
-    """Whole numbers become keys as in `convert`. Stray spaces and accents' forms may differ."""
+def _match_key_spelling(table: pa.Table, on: str, ours: pa.ChunkedArray) -> pa.Table:
+    """Spell the table's keys as the dataset does, whatever their type, spaces and accents."""
     if not rows.is_text(ours.type):
         return table
     theirs = rows.plain(table[on].combine_chunks())
     if pa.types.is_integer(theirs.type) or rows.is_text(theirs.type):
         theirs = theirs.cast(ours.type)
         if not pc.all(known := pc.is_in(theirs, ours), min_count=0).as_py():
-            places = pc.index_in(_plain(theirs), _plain(ours))
+            places = pc.index_in(_normalise_keys(theirs), _normalise_keys(ours))
             theirs = pc.if_else(known, theirs, pc.coalesce(ours.take(places), theirs))
     return table.set_column(table.column_names.index(on), on, theirs)
 
 
-def _plain(keys: Any) -> Any:
+def _normalise_keys(keys: Any) -> Any:
     return pc.utf8_normalize(pc.utf8_trim_whitespace(keys), "NFD")
 
 
 def _field_value(field: str, value: Any, classes: Any) -> Any:
-    """A label may be given by its name, and an array as a list."""
+    """Convert a cell for a field: a class name to its number, and a list to an array."""
     if field == "cls" and isinstance(value, str) and isinstance(classes, list):
-        name = named(value, list(map(str, classes)))
+        name = find_column(value, list(map(str, classes)))
         if name is not None:
             number = list(map(str, classes)).index(name)
             if value.strip().isdecimal() and number != int(value) < len(classes):
@@ -150,6 +153,6 @@ def _field_value(field: str, value: Any, classes: Any) -> Any:
         if not value.strip().lstrip("-").isdecimal():
             raise OptionError(
                 f"The cls {value!r} is neither a number nor one of the classes "
-                f"{listed(list(map(str, classes)))}."
+                f"{format_names(list(map(str, classes)))}."
             )
     return np.asarray(value) if field.endswith("npy") and isinstance(value, list) else value

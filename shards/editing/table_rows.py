@@ -22,31 +22,36 @@ from . import new_columns
 _COPIED = ("cls", "json", "npy")  # Fields with these extensions, and texts, repeat a row's value.
 
 
-def with_values(
+def set_row_values(
     sample: Sample, values: Mapping[str, Any], given: Collection[str], metadata: Mapping[str, Any]
 ) -> dict[str, bytes | None]:
-    """The fields that change with some columns of a sample's row, but for those `given`."""
+    """Set some columns in a sample's row, and return the fields that change with them.
+
+    The fields that are `given` by the user are left alone.
+    """
     description = metadata[rows.METADATA]
     schema, before = rows.schema_of(description), json.loads(sample["json"])
     after = dict(before)
     for name, value in values.items():
         field = schema.field(name)
         field = field.with_type(rows.plain_type(field.type)).with_nullable(True)
-        array = new_columns.fitted(name, new_columns.array_of(name, [value]), field.type)
+        array = new_columns.cast_exactly(name, new_columns.array_of(name, [value]), field.type)
         after |= rows.spell(pa.record_batch([array], pa.schema([field])))[0]
     fields: dict[str, bytes | None] = (
         {"json": msgspec.json.encode(after)} if after != before else {}
     )
     for name, column in description["fields"].items():
         if name not in given and after.get(column) != before.get(column):
-            fields[name] = _field(name, sample, before.get(column), after[column], metadata)
+            fields[name] = _field_for_cell(
+                name, sample, before.get(column), after[column], metadata
+            )
     return fields
 
 
-def _field(
+def _field_for_cell(
     name: str, sample: Sample, before: Any, after: Any, metadata: Mapping[str, Any]
 ) -> bytes | None:
-    """What a field must hold once the row's cell that it repeats has changed."""
+    """Return a field's new bytes after the cell that it repeats has changed."""
     classes = metadata.get("classes") or []
     if _is_copy(name, sample.get(name), before):
         if after is None:
@@ -60,8 +65,8 @@ def _field(
     raise SampleError(f"the field {name!r} does not follow from the column's new value: give both")
 
 
-def follow(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> dict[str, pa.Array]:
-    """Bring `json` in `new` into line with its other fields. Give the index's changed copies."""
+def sync_row(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> dict[str, pa.Array]:
+    """Update `json` in `new` to match its other fields, and return the changed index columns."""
     description = metadata.get(rows.METADATA)
     if not isinstance(description, dict) or "json" not in old:
         return {}
@@ -74,7 +79,7 @@ def follow(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> dict[str, p
             if _is_copy(field, old.get(field), before.get(column)):
                 row_changed = after.get(column) != before.get(column)
                 if new.get(field) != old.get(field) and not row_changed:
-                    after[column] = _cell(field, old, new, before.get(column), metadata)
+                    after[column] = _cell_for_field(field, old, new, before.get(column), metadata)
                     new["json"] = msgspec.json.encode(after)
                 elif row_changed and new.get(field) == old.get(field):
                     raise SampleError(
@@ -83,7 +88,10 @@ def follow(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> dict[str, p
         table = rows.restore([new], description)
         for column in (column for column in after if after[column] != before.get(column)):
             spelled = json.dumps(after[column]).lower().count("inf")
-            if column in table.column_names and new_columns.infinities(table[column]) > spelled:
+            if (
+                column in table.column_names
+                and new_columns.count_infinities(table[column]) > spelled
+            ):
                 raise ValueError(f"{column!r} is {table[column].type}, which cannot hold so much")
     except (CorruptError, ValueError) as error:
         raise SampleError(
@@ -99,13 +107,13 @@ def follow(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> dict[str, p
 
 
 def changed_columns(old: Sample, new: Sample) -> list[str]:
-    """The columns in which two rows differ."""
+    """Return the columns in which two rows differ."""
     before, after = json.loads(old["json"]), json.loads(new["json"])
     return [name for name in before | after if before.get(name) != after.get(name)]
 
 
 def _is_copy(field: str, data: bytes | None, cell: Any) -> bool:
-    """Whether a field repeats its column's value, unlike the bytes of a file that it names."""
+    """Whether a field repeats its column's value, and is not the file that the value names."""
     if field.rpartition(".")[2] in _COPIED:
         return True
     if isinstance(cell, str) and data is not None:
@@ -113,8 +121,10 @@ def _is_copy(field: str, data: bytes | None, cell: Any) -> bool:
     return codecs.codec_of(field) is codecs.codec_of("txt")
 
 
-def _cell(field: str, old: Sample, new: Sample, cell: Any, metadata: Mapping[str, Any]) -> Any:
-    """What the row must hold for a field's new value."""
+def _cell_for_field(
+    field: str, old: Sample, new: Sample, cell: Any, metadata: Mapping[str, Any]
+) -> Any:
+    """Return the row's new cell after the field that repeats it has changed."""
     if field not in new:
         return None
     if field != "cls":

@@ -1,4 +1,4 @@
-"""What `Editor.update` makes of one sample."""
+"""Applying `Editor.update` to one sample's fields, and to the columns that follow from them."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -14,10 +14,10 @@ from shards.writer.output import media_fields
 from shards.writer.output.encoding import Encoder
 
 
-def updated(old: Sample, given: Mapping[str, Any], computed: Collection[str]) -> Sample:
-    """A stored sample with some fields set, as bytes, or removed where their value is None."""
+def apply_fields(old: Sample, given: Mapping[str, Any], computed: Collection[str]) -> Sample:
+    """Return a stored sample with some fields encoded and set, or removed where given as None."""
     new, key = dict(old), old["__key__"]
-    for name, value in _by_stored_names(old, given).items():
+    for name, value in _resolve_aliases(old, given).items():
         if name == "__key__" and value == key:
             continue
         if not isinstance(name, str) or name.startswith("__"):
@@ -32,7 +32,7 @@ def updated(old: Sample, given: Mapping[str, Any], computed: Collection[str]) ->
 
 
 def derived_columns(old: Sample, new: Sample, computed: Collection[str]) -> dict[str, pa.Array]:
-    """Check a sample as the Writer would, and give the index values that follow from its change."""
+    """Check a sample as the Writer would, and return the index values that change with it."""
     Encoder().encode(new, None)
     before, after = ({n: v for n, v in each.items() if n not in computed} for each in (old, new))
     encoded, types = Encoder().encode(after, None), {}
@@ -47,12 +47,13 @@ def derived_columns(old: Sample, new: Sample, computed: Collection[str]) -> dict
     return {name: pa.array([values.get(name)], kind) for name, kind in types.items()}
 
 
-def following_columns(
+def recount_columns(
     old: Sample, new: Sample, stored: Callable[[str], Any], columns: Collection[str]
 ) -> dict[str, pa.Array]:
-    """New values for the columns that converters count from a field.
+    """Recompute the columns that converters derive from a field, such as `num_objects`.
 
-    `stored` gives a column's present value. One that is not that count is the user's own.
+    `stored` gives a column's present value. If that is not the old count, the column is the user's
+    own and is left alone.
     """
     found = {}
     for name, (fields, count) in _COUNTED.items():
@@ -62,7 +63,7 @@ def following_columns(
                 if stored(name) == (count(old) if was_counted else None):
                     found[name] = pa.nulls(1)
                     found[name] = pa.array([count(new)])
-    for field, mask in zip(_of_sides(tokens.FIELD), _of_sides(tokens.MASK), strict=True):
+    for field, mask in zip(_side_fields(tokens.FIELD), _side_fields(tokens.MASK), strict=True):
         with suppress(*_UNCOUNTABLE):
             sizes = [len(codecs.decode(name, new[name])) for name in (field, mask)]
             if sizes[0] != sizes[1]:
@@ -72,7 +73,7 @@ def following_columns(
     return found
 
 
-def _grid(sample: Sample) -> tuple[int, int] | None:
+def _grid_shape(sample: Sample) -> tuple[int, int] | None:
     layout = codecs.decode("json", sample["json"])["layout"]
     return (len(layout), len(layout[0])) if layout else None
 
@@ -83,27 +84,30 @@ def _has_bands(sample: Sample) -> bool:
     return bool(table["layout"]) and bands.of_table(table, header.width, header.height) is not None
 
 
-def _of_sides(field: str) -> tuple[str, ...]:
-    """A document's field, and the same field of each side of a pair."""
+def _side_fields(field: str) -> tuple[str, ...]:
+    """Return a document's field, and the same field of each side of a pair."""
     return field, *(side + field for side in tokens.SIDES)
 
 
-def _sides(sample: Sample, field: str) -> list[Any]:
-    return [codecs.decode(name, sample[name]) for name in _of_sides(field) if name in sample]
+def _decode_sides(sample: Sample, field: str) -> list[Any]:
+    return [codecs.decode(name, sample[name]) for name in _side_fields(field) if name in sample]
 
 
 _UNCOUNTABLE = (LookupError, TypeError, ValueError)
-# For each such column, the fields that it depends on, and how a sample gives it.
+# For each derived column, the fields that it depends on, and how to compute it from a sample.
 _COUNTED: dict[str, tuple[tuple[str, ...], Callable[[Sample], Any]]] = {
-    tokens.COLUMN: (_of_sides(tokens.FIELD), lambda s: max(map(len, _sides(s, tokens.FIELD)))),
+    tokens.COLUMN: (
+        _side_fields(tokens.FIELD),
+        lambda s: max(map(len, _decode_sides(s, tokens.FIELD))),
+    ),
     tokens.FIRST_LABEL: (
-        _of_sides(tokens.MASK),
-        lambda s: min(map(tokens.first_label, _sides(s, tokens.MASK))),
+        _side_fields(tokens.MASK),
+        lambda s: min(map(tokens.first_label, _decode_sides(s, tokens.MASK))),
     ),
     "num_objects": (("json",), lambda s: len(codecs.decode("json", s["json"])["annotations"])),
-    "rows": (("json",), lambda s: (grid := _grid(s)) and grid[0]),
-    "cols": (("json",), lambda s: (grid := _grid(s)) and grid[1]),
-    "cells": (("json",), lambda s: (grid := _grid(s)) and grid[0] * grid[1]),
+    "rows": (("json",), lambda s: (grid := _grid_shape(s)) and grid[0]),
+    "cols": (("json",), lambda s: (grid := _grid_shape(s)) and grid[1]),
+    "cells": (("json",), lambda s: (grid := _grid_shape(s)) and grid[0] * grid[1]),
     bands.COLUMN: (("json", *media.IMAGE.extensions), _has_bands),
 }
 
@@ -112,8 +116,8 @@ def _indexed_files(medium: media.Medium, sample: Sample) -> list[bytes]:
     return [sample[field] for field in media_fields.indexed_fields(tuple(sample)).get(medium, ())]
 
 
-def _by_stored_names(old: Sample, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A medium's name stands for its main file, whose field is named after its format."""
+def _resolve_aliases(old: Sample, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Replace names such as "image" with the stored fields, which are named after formats."""
     named, stored = dict(given), dict[str, Any]()
     for medium in media.MEDIA:
         listed = medium.list_fields(old)

@@ -20,12 +20,12 @@ def open_storage(location: Location, options: Mapping[str, Any] | None = None) -
     options = dict(options or {})
     if not isinstance(single_writer := options.pop("single_writer", False), bool):
         raise OptionError("The storage option single_writer takes true or false.")
-    storage = _of_scheme(os.fspath(location), options)
+    storage = _open_by_scheme(os.fspath(location), options)
     storage.single_writer = single_writer
     return storage
 
 
-def _of_scheme(url: str, options: dict[str, Any]) -> Storage:
+def _open_by_scheme(url: str, options: dict[str, Any]) -> Storage:
     # The clients are imported here because boto3 alone takes a third of a second.
     match url.partition("://")[0].lower() if "://" in url else None:
         case None | "file" as scheme:

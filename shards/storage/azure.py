@@ -59,7 +59,7 @@ class AzureStorage(ObjectStorage):
             account, (self._container, _, prefix) = host, prefix.partition("/")
             host += f"/{self._container}"
         super().__init__(f"{scheme}://{host}", prefix, fsspec_options.for_retrying(options))
-        self._given = list(options.values())
+        self._secrets = list(options.values())
         named = {"account_name": account.partition(".")[0]} if account else {}
         self._system = PerProcess(
             partial(_FileSystem, **named | fsspec_options.for_package(options))
@@ -93,7 +93,7 @@ class AzureStorage(ObjectStorage):
     def _remove(self, name: str) -> None:
         self._call("delete_blob", name)
 
-    def _objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+    def _list_objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         async def page(token: str | None, container: Any) -> tuple[list[Any], str | None]:
             listing = container.list_blobs if recursive else container.walk_blobs
             pages = listing(prefix or None, include=["metadata"], **self._settings).by_page(token)
@@ -136,10 +136,10 @@ class AzureStorage(ObjectStorage):
         except _PartsDiscardedError:
             raise TransientError("another request came in the way of the upload") from None
 
-    def _file(self, name: str) -> str:
+    def _require_file(self, name: str) -> str:
         if not self._container:
             raise self._not_found(name)
-        return super()._file(name)
+        return super()._require_file(name)
 
     def _call(self, method: str, name: str, *values: Any, **extra: Any) -> Any:
         return self._on_blob(
@@ -160,11 +160,11 @@ class AzureStorage(ObjectStorage):
             except (ShardsError, TransientError):
                 raise
             except Exception as error:  # adlfs and Azure's packages have errors of many kinds.
-                raise self._explained(name, error) from None
+                raise self._translate_error(name, error) from None
 
         return self._retry_policy.run(request, self.url(name))
 
-    def _explained(self, name: str, error: Any) -> Exception:
+    def _translate_error(self, name: str, error: Any) -> Exception:
         status = getattr(error, "status_code", None) or 0
         if status >= 300:
             headers = error.response.headers
@@ -174,13 +174,13 @@ class AzureStorage(ObjectStorage):
             if code == "InvalidBlockList":
                 return _PartsDiscardedError(self.url(name))
             # Only the first line is shown, since the others can hold a signature.
-            explanation = fsspec_options.without_secrets(error, self._given).partition("\n")[0]
-            return self._refusal(name, status, code, explanation, headers)
+            explanation = fsspec_options.without_secrets(error, self._secrets).partition("\n")[0]
+            return self._error_for_status(name, status, code, explanation, headers)
         lacks_credentials = isinstance(error, _errors.ClientAuthenticationError)
         if isinstance(error, _NETWORK_ERRORS) and not lacks_credentials:
             return network_failure(self.url(name), error, "SSL_CERT_FILE")
-        said = fsspec_options.without_secrets(error, self._given)
-        return StorageError(f"{self.url(name)}: {said.rstrip('.')}. Check the storage options.")
+        message = fsspec_options.without_secrets(error, self._secrets)
+        return StorageError(f"{self.url(name)}: {message.rstrip('.')}. Check the storage options.")
 
 
 def _is_folder(properties: Any) -> bool:

@@ -34,7 +34,7 @@ class Storage(ABC):
 
     @abstractmethod
     def url(self, name: str = "") -> str:
-        """Where a file is, for messages: without passwords or signatures."""
+        """Return a file's address for messages, without passwords or signatures."""
 
     @abstractmethod
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
@@ -42,10 +42,10 @@ class Storage(ABC):
 
     @abstractmethod
     def size(self, name: str) -> int:
-        """The length of a file. A folder is not found."""
+        """Return a file's length. A folder counts as not found."""
 
     def entry(self, name: str) -> Entry:
-        """A file's size, and its stamp if there is one."""
+        """Return a file's size, and its stamp if there is one."""
         return Entry(name, self.size(name), "")
 
     def read_unchanged(self, entry: Entry, start: int, size: int) -> bytes:
@@ -59,7 +59,7 @@ class Storage(ABC):
         return self.url()
 
     def modified(self, name: str) -> float | None:
-        """When a file was written, in seconds since 1970, if the storage tells."""
+        """Return when a file was written, in seconds since 1970, if the storage records it."""
         return None
 
     def reads_ranges(self, name: str) -> bool:
@@ -80,14 +80,14 @@ class Storage(ABC):
         return io.BufferedReader(RangeReader(self, name), buffer_size=1 << 14)
 
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
-        """The files under the prefix in no particular order; none if it does not exist."""
+        """List the files under the prefix, in no order. There are none if it does not exist."""
         raise StorageError(
             f"{self.url()} cannot be listed or written to. "
             "As a source, name the files themselves; as a destination, use a folder or S3."
         )
 
     def names(self, prefix: str = "") -> Sequence[str]:
-        """The names that start with `prefix`, of the files directly under the storage's own."""
+        """List the names of the top-level files that start with `prefix`."""
         return [each.name for each in self.list(recursive=False) if each.name.startswith(prefix)]
 
     def create(self, name: str) -> AbstractContextManager[IO[bytes]]:

@@ -6,23 +6,23 @@ from typing import Any
 
 
 def for_retrying(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set. To these packages, `timeout=None` asks for the default."""
+    """Drop the options that are None. To these packages, `timeout=None` means the default."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def for_package(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments for a file system that is no other caller's."""
+    """Return the arguments for an fsspec file system that is not shared with other callers."""
     theirs = {name: value for name, value in options.items() if name != "retries"}
     return theirs | {"skip_instance_cache": True}
 
 
 def without_secrets(error: BaseException, given: Iterable[Any]) -> str:
-    """A package's message, less any text that the user gave it."""
-    said = str(error)
+    """Return a package's error message, without any of the `given` option values."""
+    message = str(error)
     for secret in sorted(_texts(given), key=len, reverse=True):
         if len(secret) > 3:
-            said = said.replace(secret, "...")
-    return said
+            message = message.replace(secret, "...")
+    return message
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:

@@ -48,7 +48,7 @@ class GcsStorage(ObjectStorage):
         if "@" in self._bucket:
             raise OptionError("A gs:// URL takes no credentials. Use the storage option token.")
         super().__init__(f"{scheme}://{self._bucket}", prefix, fsspec_options.for_retrying(options))
-        self._given = list(options.values())
+        self._secrets = list(options.values())
         idle = self._retry_policy.timeout_seconds
         limit = options.get("requests_timeout") or (options.get("session_kwargs") or {}).get(
             "timeout"
@@ -75,7 +75,7 @@ class GcsStorage(ObjectStorage):
     def _remove(self, name: str) -> None:
         self._request("DELETE", name, self._path(name))
 
-    def _objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+    def _list_objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         query = {"prefix": prefix, "fields": "items(name,size,generation),nextPageToken"}
         query |= {} if recursive else {"delimiter": "/"}
         while True:
@@ -117,7 +117,7 @@ class GcsStorage(ObjectStorage):
         self._request("POST", name, "/upload" + self._path(), query, headers, body)
 
     def _path(self, name: str | None = None) -> str:
-        """The address of a file, or of the bucket's collection of them."""
+        """Return the API path of a file, or of the bucket's collection of files."""
         objects = f"/storage/v1/b/{quote(self._bucket, safe='')}/o"
         return objects if name is None else f"{objects}/{quote(self._key(name), safe='')}"
 
@@ -150,13 +150,13 @@ class GcsStorage(ObjectStorage):
             except Exception as error:  # gcsfs and google-auth have errors of many kinds.
                 raise self._failure(name, error) from None
             if reply.status >= 300:
-                raise self._explained(name, reply)
+                raise self._translate_error(name, reply)
             return reply
 
         return self._retry_policy.run(request, self.url(name))
 
     def _failure(self, name: str, error: Exception) -> Exception:
-        """The error for a request that got no whole answer."""
+        """Return the error for a request that got no whole answer."""
         if isinstance(error, aiohttp.ClientError | TimeoutError) and not isinstance(
             error, aiohttp.InvalidURL
         ):
@@ -164,15 +164,16 @@ class GcsStorage(ObjectStorage):
         for each in (error, error.__cause__ or error.__context__):
             if isinstance(each, _auth_errors.TransportError) or getattr(each, "retryable", False):
                 return TransientError("the service that gives the credentials failed")
-        said = fsspec_options.without_secrets(error, self._given)
+        message = fsspec_options.without_secrets(error, self._secrets)
         return StorageError(
-            f"{self.url(name)}: {type(error).__name__}: {said}. Check the storage options."
+            f"{self.url(name)}: {type(error).__name__}: {message}. Check the storage options."
         )
 
-    def _explained(self, name: str, reply: _Reply) -> Exception:
+    def _translate_error(self, name: str, reply: _Reply) -> Exception:
         try:
-            said = json.loads(reply.body)["error"]
-            reason, explanation = said.get("errors", [{}])[0].get("reason", ""), said["message"]
+            details = json.loads(reply.body)["error"]
+            reason = details.get("errors", [{}])[0].get("reason", "")
+            explanation = details["message"]
         except (ValueError, LookupError, TypeError, AttributeError):  # Downloads answer in text.
             reason, explanation = "", reply.body[:1000].decode(errors="replace")
         # An organisation's policy also refuses with 412, but gives another reason.
@@ -180,7 +181,7 @@ class GcsStorage(ObjectStorage):
             return self.conflict(name)
         if expired := reply.status == 401 and "Invalid Credentials" in str(explanation):
             self._system.forget()
-        return self._refusal(
+        return self._error_for_status(
             name, reply.status, reason, str(explanation), reply.headers, transient=expired
         )
 

@@ -34,9 +34,9 @@ _LOCKS = 256
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d*)")
 
 # urllib3 logs each request's query, which may be a signature.
-_ours = ContextVar("ours", default=False)
+_in_our_request = ContextVar("ours", default=False)
 for _name in ("urllib3.connectionpool", "urllib3.connection"):
-    logging.getLogger(_name).addFilter(lambda record: not _ours.get())
+    logging.getLogger(_name).addFilter(lambda record: not _in_our_request.get())
 
 
 class _EncodedRangeError(Exception):
@@ -58,7 +58,7 @@ class HttpStorage(Storage):
         self._retry_policy = RetryPolicy(options)
         timeout = self._retry_policy.timeout_seconds
         self._pools = PerProcess(partial(Pools, timeout))
-        self._redirects: dict[str, str] = {}  # Where each file was found last.
+        self._redirects: dict[str, str] = {}  # The address at which each file was last found.
         self._resolvers: set[tuple[str, str]] = set()  # The servers that redirect to another.
         self._resolving = PerProcess(_new_locks)
 
@@ -66,14 +66,14 @@ class HttpStorage(Storage):
         return f"{self._base}/{quote(name)}" if name else self._base
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        return self._read(name, start, size, partial(_body, name))
+        return self._read(name, start, size, partial(_read_range, name))
 
     def read_unchanged(self, entry: Entry, start: int, size: int) -> bytes:
         def body(start: int, size: int | None, response: Response) -> tuple[bytes, bool]:
             total = None if _is_encoded(entry.name, response) else _size_of(response)
             now = Entry(entry.name, entry.size if total is None else total, _stamp_of(response))
             self._check_unchanged(entry, now)
-            return _body(entry.name, start, size, response)
+            return _read_range(entry.name, start, size, response)
 
         return self._read(entry.name, start, size, body)
 
@@ -127,48 +127,48 @@ class HttpStorage(Storage):
         self._get(name, None, copy)
 
     def _address(self, name: str) -> str:
-        """Where a file is first asked for."""
+        """Return the URL at which a file is first requested."""
         return self.url(name) + self._query
 
     def _get(self, name: str, wanted: str | None, take: Callable[[Response], T]) -> T:
         def request() -> T:
-            token = _ours.set(True)
+            token = _in_our_request.set(True)
             try:
                 response = self._follow(name, {"Range": wanted} if wanted else {})
                 try:
                     self._check(name, response)
                     return take(response)
                 finally:
-                    _finish(response)
+                    _release(response)
             except urllib3.exceptions.LocationValueError:
                 raise StorageError(f"{self.url(name)} is no valid address. Check it.") from None
             except urllib3.exceptions.HTTPError as error:
                 self._redirects.pop(name, None)
                 raise network_failure(self.url(name), error, "REQUESTS_CA_BUNDLE") from None
             finally:
-                _ours.reset(token)
+                _in_our_request.reset(token)
 
         return self._retry_policy.run(request, self.url(name))
 
     def _follow(self, name: str, headers: dict[str, str]) -> Response:
-        """The answer after any redirects, which are remembered for as long as they work.
+        """Request a file through any redirects, which are remembered for as long as they work.
 
         The Hugging Face Hub, for one, allows only a few thousand of them in five minutes.
         """
-        response = self._ask_remembered(name, headers)
+        response = self._request_cached_address(name, headers)
         if response is None and self._resolvers:
             with self._resolving()[hash(name) % _LOCKS]:  # One thread resolves for all.
                 if name not in self._redirects:
                     return self._resolve(name, headers)
-            response = self._ask_remembered(name, headers)
+            response = self._request_cached_address(name, headers)
         return self._resolve(name, headers) if response is None else response
 
-    def _ask_remembered(self, name: str, headers: dict[str, str]) -> Response | None:
+    def _request_cached_address(self, name: str, headers: dict[str, str]) -> Response | None:
         if known := self._redirects.get(name):
             with suppress(urllib3.exceptions.HTTPError):
-                if (response := self._ask(known, headers)).status in (200, 206, 416):
+                if (response := self._send(known, headers)).status in (200, 206, 416):
                     return response
-                _finish(response)
+                _release(response)
             if self._redirects.get(name) == known:  # Another thread may have a newer address.
                 self._redirects.pop(name, None)
         return None
@@ -176,25 +176,24 @@ class HttpStorage(Storage):
     def _resolve(self, name: str, headers: dict[str, str]) -> Response:
         """Follow a file's redirects from its own address.
 
-        A server that sends its clients to another is asked without `Range`. The Hub signs the range
-        into the address that it gives, which would then serve no other block.
+        A server that redirects to another is asked without `Range`. The Hub signs the range into
+        the address that it gives, which would then serve no other block.
         """
         url = self._address(name)
         for redirects in range(_REDIRECTS + 1):
             server = urlsplit(url)[:2]
             sent = {} if server in self._resolvers else headers
-            response = self._ask(url, sent)
+            response = self._send(url, sent)
             target = response.get_redirect_location()
             if target and sent and urlsplit(urljoin(url, target))[:2] != server:
                 self._resolvers.add(server)
-                _finish(response)
-                response, sent = self._ask(url, {}), {}
+                _release(response)
+                response, sent = self._send(url, {}), {}
                 target = response.get_redirect_location()
-            if (
-                not target and sent != headers and response.status == 200
-            ):  # It has this file itself.
-                _finish(response)
-                response = self._ask(url, headers)
+            if not target and sent != headers and response.status == 200:
+                # The server has this file itself.
+                _release(response)
+                response = self._send(url, headers)
                 target = response.get_redirect_location()
             if not target:
                 if (redirects or server in self._resolvers) and response.status in (200, 206):
@@ -202,18 +201,18 @@ class HttpStorage(Storage):
                         self._redirects.clear()
                     self._redirects[name] = url
                 return response
-            _finish(response)
+            _release(response)
             url = urljoin(url, target)
         raise StorageError(f"{self.url(name)}: over {_REDIRECTS} redirects. Check the server.")
 
-    def _ask(self, url: str, headers: dict[str, str]) -> Response:
-        """One request. The user's headers go to their own server alone."""
-        own = self._headers if urlsplit(url)[:2] == urlsplit(self._base)[:2] else {}
+    def _send(self, url: str, headers: dict[str, str]) -> Response:
+        """Send one request. The user's headers go only to their own server."""
+        user_headers = self._headers if urlsplit(url)[:2] == urlsplit(self._base)[:2] else {}
         pool = self._pools().for_url(url)
         return pool.request(
             "GET",
             url,
-            headers=own | headers | {"Accept-Encoding": "identity"},
+            headers=user_headers | headers | {"Accept-Encoding": "identity"},
             redirect=False,
             preload_content=False,
             decode_content=False,
@@ -239,7 +238,7 @@ def _new_locks() -> list[threading.Lock]:
 
 
 def _size_of(response: Response) -> int | None:
-    """The length of the whole file, if the answer tells."""
+    """Return the length of the whole file, if the response states it."""
     length = response.headers.get("Content-Length" if response.status == 200 else "Content-Range")
     total = (length or "").rpartition("/")[2]
     return int(total) if total.isdigit() else None
@@ -264,8 +263,8 @@ def _chunks(name: str, response: Response) -> Iterator[bytes]:
     return response.stream(_CHUNK_BYTES, decode_content=_is_encoded(name, response))
 
 
-def _body(name: str, start: int, size: int | None, response: Response) -> tuple[bytes, bool]:
-    """What the answer has of a range, and whether the file goes on after that."""
+def _read_range(name: str, start: int, size: int | None, response: Response) -> tuple[bytes, bool]:
+    """Read what a response has of a range, and return whether the file goes on after that."""
     encoded = _is_encoded(name, response)
     if encoded and response.status != 200:
         raise _EncodedRangeError
@@ -274,15 +273,15 @@ def _body(name: str, start: int, size: int | None, response: Response) -> tuple[
     if response.status == 200:  # Range was ignored: this is the whole file.
         while start and (skipped := response.read(min(start, _CHUNK_BYTES), encoded)):
             start -= len(skipped)
-        return _up_to(size, response, encoded), False
-    data = _up_to(size, response, False)
+        return _read_up_to(size, response, encoded), False
+    data = _read_up_to(size, response, False)
     sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
     if sent and (not data or (int(sent[1]), int(sent[2]) + 1) != (start, start + len(data))):
         raise TransientError("the answer was cut short, or is not the range that was asked for")
     return data, sent is not None and (not sent[3] or start + len(data) < int(sent[3]))
 
 
-def _up_to(size: int | None, response: Response, encoded: bool) -> bytes:
+def _read_up_to(size: int | None, response: Response, encoded: bool) -> bytes:
     declared = None if encoded else response.length_remaining
     if size is None or (declared is not None and declared <= size):
         return response.read(decode_content=encoded)
@@ -293,8 +292,8 @@ def _up_to(size: int | None, response: Response, encoded: bool) -> bytes:
     return b"".join(pieces)
 
 
-def _finish(response: Response) -> None:
+def _release(response: Response) -> None:
     if response.length_remaining is not None and response.length_remaining < 4096:
-        response.drain_conn()  # Which keeps the connection for the next request.
+        response.drain_conn()  # This keeps the connection open for the next request.
     response.close()
     response.release_conn()

@@ -25,7 +25,7 @@ class Pools:
         self._by_server: dict[tuple[str, str], urllib3.PoolManager] = {}
 
     def for_url(self, url: str) -> urllib3.PoolManager:
-        """The pool through which to ask for this URL."""
+        """Return the pool through which to request this URL."""
         scheme, host = server = urlsplit(url)[:2]
         if server not in self._by_server:
             proxies = {} if proxy_bypass(host) else getproxies()

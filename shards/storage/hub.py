@@ -32,7 +32,7 @@ _LOG_IN = "set HF_TOKEN, or run `hf auth login`"
 
 
 def parse(url: str) -> re.Match[str]:
-    """The parts of a URL: its repository with any revision, its name, revision and path."""
+    """Split a Hub URL into its repository with any revision, its name, revision and path."""
     if (parts := _URL.fullmatch(url)) is None:
         raise OptionError(f"Expected hf://datasets/OWNER/NAME, with any path after it; got {url}.")
     return parts
@@ -70,7 +70,7 @@ class HubStorage(HttpStorage):
         query: str | None = f"recursive={str(recursive).lower()}"
         with suppress(NotFoundError):
             while query is not None:
-                page, query = self._api(f"tree/{self._commit}{folder}?{query}", list)
+                page, query = self._call_api(f"tree/{self._commit}{folder}?{query}", list)
                 for found in page:
                     name = found["path"].removeprefix(self._folder).lstrip("/")
                     if found["type"] == "file" and name:
@@ -80,9 +80,9 @@ class HubStorage(HttpStorage):
     def _commit(self) -> str:
         if _COMMIT.fullmatch(self._revision):
             return self._revision
-        about, _ = self._api(f"revision/{quote(self._revision, safe='')}?expand=sha", dict)
+        about, _ = self._call_api(f"revision/{quote(self._revision, safe='')}?expand=sha", dict)
         if not _COMMIT.fullmatch(commit := str(about.get("sha"))):
-            raise self._no_hub()
+            raise self._not_a_hub_error()
         return commit
 
     def _address(self, name: str) -> str:
@@ -91,17 +91,17 @@ class HubStorage(HttpStorage):
         path = quote(f"{self._folder}/{name}".strip("/"))
         return f"{self._base}/datasets/{self._name}/resolve/{self._commit}/{path}"
 
-    def _api(self, path: str, kind: type) -> tuple[Any, str | None]:
-        """An answer, and the query of its next page. Only that is taken from the link to it."""
+    def _call_api(self, path: str, kind: type) -> tuple[Any, str | None]:
+        """Return an API response and the query of its next page. The link's host is ignored."""
         name = f"/api/datasets/{self._name}/{path}"
         body, link = self._get(name, None, lambda r: (r.read(), r.headers.get("Link", "")))
         with suppress(ValueError):
             if isinstance(answer := json.loads(body), kind):
                 following = _NEXT_PAGE.search(link)
                 return answer, urlsplit(following[1]).query if following else None
-        raise self._no_hub()
+        raise self._not_a_hub_error()
 
-    def _no_hub(self) -> StorageError:
+    def _not_a_hub_error(self) -> StorageError:
         return StorageError(f"{self._base} does not answer as the Hub does. Check HF_ENDPOINT.")
 
     def _check(self, name: str, response: Response) -> None:
@@ -131,7 +131,7 @@ def _endpoint() -> str:
 
 
 def _token(given: str | bool | None) -> str:
-    """The option's, or else the one that huggingface_hub would find. False asks for none."""
+    """Return the given token, or else the one that huggingface_hub would use. False means none."""
     if isinstance(given, str):
         return given.strip()
     if given is False or _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"):

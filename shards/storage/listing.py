@@ -68,11 +68,11 @@ class _Found(NamedTuple):
     is_choice: bool = False
 
 
-class _Addressed(Storage):
+class _RoutedFolder(Storage):
     """A folder on the web, in which some files have an address of their own, or a local copy."""
 
-    def __init__(self, folder: Storage, own: dict[str, Storage]) -> None:
-        self._folder, self._own = folder, own
+    def __init__(self, folder: Storage, routes: dict[str, Storage]) -> None:
+        self._folder, self._routes = folder, routes
 
     def url(self, name: str = "") -> str:
         return self._folder.url(name)
@@ -89,8 +89,8 @@ class _Addressed(Storage):
         return self.entry(name).size
 
     def entry(self, name: str) -> Entry:
-        storage, own = self._route(name)
-        return storage.entry(own)._replace(name=name)
+        storage, routed_name = self._route(name)
+        return storage.entry(routed_name)._replace(name=name)
 
     def reads_ranges(self, name: str) -> bool:
         storage, name = self._route(name)
@@ -101,7 +101,7 @@ class _Addressed(Storage):
         storage.download(name, file)
 
     def _route(self, name: str) -> tuple[Storage, str]:
-        return (self._own[name], "") if name in self._own else (self._folder, name)
+        return (self._routes[name], "") if name in self._routes else (self._folder, name)
 
 
 class Listing(NamedTuple):
@@ -109,11 +109,12 @@ class Listing(NamedTuple):
     storage: Storage
     entries: list[Entry]  # Sorted.
     hidden: list[str]
-    is_choice: bool = True  # Whether files were picked by name or number, and others left out.
+    # Whether files were picked by name or number, so that others may be left out.
+    is_choice: bool = True
 
 
 def gather(src: Any, options: StorageOptions) -> Listing:
-    """The deepest folder that holds all that `src` names, and those files in it."""
+    """List the files that `src` names, relative to the deepest folder that holds them all."""
     places = [Place.of(each) for each in (src if isinstance(src, list | tuple) else [src])]
     if not places:
         raise OptionError("The list of sources is empty. Name at least one file or folder.")
@@ -123,14 +124,16 @@ def gather(src: Any, options: StorageOptions) -> Listing:
             "Convert one at a time, with the mode 'append'."
         )
     if places[0].on_web:
-        return _gather_from_web([each for place in places for each in _expanded(place)], options)
+        return _gather_from_web(
+            [each for place in places for each in _expand_braces(place)], options
+        )
     opened = cache(partial(Place.open, options=options))  # A client takes 0.1 s to make.
     found = [each for place in places for each in _find(place, opened)]
     root = places[0]._replace(path=posixpath.commonpath([each.folder.path for each in found]))
     entries: dict[str, Entry] = {}
     hidden = []
     for folder, listed, unlisted, _ in found:
-        prefix = _below(root, folder.path + "/")
+        prefix = _relative_to(root, folder.path + "/")
         hidden += [prefix + name for name in unlisted]
         below = (Entry(prefix + e.name, e.size, e.stamp) for e in listed) if prefix else listed
         entries |= {entry.name: entry for entry in below}
@@ -139,7 +142,7 @@ def gather(src: Any, options: StorageOptions) -> Listing:
 
 
 def seekable(storage: Storage, entries: list[Entry], stack: ExitStack) -> Storage:
-    """The storage itself, or, if its server ignores ranges, one that has fetched each file once.
+    """Return the storage, or local copies of its files if its server ignores ranges.
 
     The copies last until `stack` closes.
     """
@@ -156,7 +159,7 @@ def seekable(storage: Storage, entries: list[Entry], stack: ExitStack) -> Storag
                 f"{storage.url(name)} must be fetched whole, but {tempfile.gettempdir()} cannot "
                 f"take it: {error.strerror}. Set TMPDIR to a folder with room for it."
             ) from None
-    return _Addressed(storage, {name: open_storage(path) for name, path in copies.items()})
+    return _RoutedFolder(storage, {name: open_storage(path) for name, path in copies.items()})
 
 
 def is_hidden(name: str) -> bool:
@@ -165,12 +168,12 @@ def is_hidden(name: str) -> bool:
 
 
 def visible(storage: Storage) -> list[Entry]:
-    """The files under a folder, sorted, without hidden ones."""
+    """List the files under a folder, sorted, without hidden ones."""
     return sorted(entry for entry in storage.list() if not is_hidden(entry.name))
 
 
 def natural(name: str) -> str:
-    """What to sort names by, so that part-2 comes before part-10."""
+    """Return a sort key under which part-2 comes before part-10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
@@ -178,11 +181,11 @@ def _is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def _below(root: Place, path: str) -> str:
+def _relative_to(root: Place, path: str) -> str:
     return path[len(root.path) :].lstrip("/")
 
 
-def _expanded(place: Place) -> list[Place]:
+def _expand_braces(place: Place) -> list[Place]:
     try:
         return [place._replace(path=path) for path in braceexpand(place.path, escape=False)]
     except ValueError:  # A brace without its partner is part of a name.
@@ -191,13 +194,13 @@ def _expanded(place: Place) -> list[Place]:
 
 def _gather_from_web(places: list[Place], options: StorageOptions) -> Listing:
     root = places[0]._replace(path=posixpath.commonpath([place.parent.path for place in places]))
-    named = {unquote(_below(root, place.path)): place for place in places}
-    own = {
+    named = {unquote(_relative_to(root, place.path)): place for place in places}
+    routes = {
         name: place.open(options)
         for name, place in named.items()
-        if place.query != root.query or quote(name) != _below(root, place.path)
+        if place.query != root.query or quote(name) != _relative_to(root, place.path)
     }
-    storage = _Addressed(root.open(options), own)
+    storage = _RoutedFolder(root.open(options), routes)
     try:
         return Listing(root, storage, in_threads(storage.entry, sorted(named), AT_OPENING), [])
     except NotFoundError as error:
@@ -207,20 +210,20 @@ def _gather_from_web(places: list[Place], options: StorageOptions) -> Listing:
 
 
 def _find(place: Place, opened: Callable[[Place], Storage]) -> Iterator[_Found]:
-    """A name that exists is taken as it is, whatever brackets or braces it holds."""
-    if found := _literal(place, opened):
+    """Find what one path names. One that exists is taken literally, despite braces or brackets."""
+    if found := _find_literal(place, opened):
         yield found
         return
-    for each in _expanded(place):
-        found = _literal(each, opened) if each != place else None
+    for each in _expand_braces(place):
+        found = _find_literal(each, opened) if each != place else None
         if found is None and _WILDCARD.search(each.path):
-            found = _matching(each, opened)
+            found = _find_glob(each, opened)
         if found is None:
             raise NotFoundError(f"{opened(each).url()} does not exist. Check the path.")
         yield found
 
 
-def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
+def _find_literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
     name = posixpath.basename(place.path)
     # A policy for the prefix team/* forbids even asking whether there is a file named team.
     refusal = None
@@ -246,14 +249,14 @@ def _literal(place: Place, opened: Callable[[Place], Storage]) -> _Found | None:
     return None
 
 
-def _matching(place: Place, opened: Callable[[Place], Storage]) -> _Found:
+def _find_glob(place: Place, opened: Callable[[Place], Storage]) -> _Found:
     parts = place.path.split("/")
     fixed = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
     folder, pattern = place._replace(path="/".join(parts[:fixed]) or "/"), parts[fixed:]
     storage = opened(folder)
     if place.origin:
         entries = [e for e in visible(storage) if _matches(e.name.split("/"), pattern)]
-    else:  # Without a walk through every folder that cannot match.
+    else:  # glob avoids walking the folders that cannot match.
         entries = []
         for name in glob.glob("/".join(pattern), root_dir=folder.path, recursive=True):
             if is_hidden(name):

@@ -85,7 +85,7 @@ class LocalStorage(Storage):
                         yield Entry(name, 0, "")
 
     def create(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return self._drafting(name, lambda: not os.path.lexists(self.url(name)))
+        return self._write_then_rename(name, lambda: not os.path.lexists(self.url(name)))
 
     def excludes_rivals(self) -> bool:
         with self._writing(""):
@@ -94,11 +94,11 @@ class LocalStorage(Storage):
                 return has_lock
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
-        with self._drafting(name, lambda: self.read_if_present(name) == old) as file:
+        with self._write_then_rename(name, lambda: self.read_if_present(name) == old) as file:
             file.write(new)
 
     @contextmanager
-    def _drafting(self, name: str, allowed: Callable[[], bool]) -> Iterator[IO[bytes]]:
+    def _write_then_rename(self, name: str, allowed: Callable[[], bool]) -> Iterator[IO[bytes]]:
         """Write under another name, and rename the file if that is then still allowed."""
         draft = self.url(f".{uuid.uuid4().hex}.tmp")
         try:
@@ -113,7 +113,8 @@ class LocalStorage(Storage):
                         raise self.conflict(name)
                     try:
                         os.replace(draft, self.url(name))
-                    except FileNotFoundError:  # A writer that won has swept it away.
+                    except FileNotFoundError:
+                        # A writer that has published meanwhile has removed the draft.
                         raise self.conflict(name) from None
         finally:
             with suppress(OSError):

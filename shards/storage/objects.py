@@ -1,4 +1,4 @@
-"""What S3, Google Cloud Storage and Azure share: writing under a condition, and their refusals."""
+"""What S3, Google Cloud Storage and Azure share: conditional writes, and error handling."""
 
 import io
 import re
@@ -16,7 +16,7 @@ from shards.storage.retry import RetryPolicy, TransientError, asked_pause_second
 ABSENT = "absent"  # The condition that there is no such file. Any other condition is a version.
 
 _MEMORY_BYTES = 128 << 20
-_MARKS = "writer"  # The key of a file's metadata that tells its last writes apart.
+_MARKS = "writer"  # The metadata key under which a file lists the ids of its last writes.
 _KEPT_MARKS = 16
 
 
@@ -29,7 +29,7 @@ class UnsupportedError(StorageError):
 
 
 class Stored(NamedTuple):
-    """What the server says of a file."""
+    """A file's metadata on the server."""
 
     size: int
     version: str  # An ETag or a generation.
@@ -38,22 +38,22 @@ class Stored(NamedTuple):
 
     @property
     def marks(self) -> list[str]:
-        """A random name for the write that made the file, and for those that it followed."""
+        """The random ids of the write that made the file, and of the writes before it."""
         values = [value for key, value in self.metadata.items() if key.lower() == _MARKS]
         return re.findall("[0-9a-f]{32}", " ".join(values))
 
 
 class ObjectStorage(Storage):
-    """A prefix in a bucket. A subclass makes the requests, and this class decides on them."""
+    """A prefix in a bucket. Subclasses make the requests, and this class has the logic."""
 
-    _unused_version: str  # It is well-formed, but no file has it.
+    _unused_version: str  # A well-formed version that no file has.
     _advice: str  # What to check after a refusal.
 
     def __init__(self, origin: str, prefix: str, options: Mapping[str, Any]) -> None:
         self._origin, self._prefix = origin, prefix
         self._retry_policy = RetryPolicy(options)
-        self._takes_conditions = True  # Until the server says that it does not.
-        self._keeps_conditions: bool | None = None  # Some servers take them and ignore them.
+        self._accepts_conditions = True  # Until the server says that it does not.
+        self._enforces_conditions: bool | None = None  # Some servers accept them and ignore them.
 
     @abstractmethod
     def _get(self, name: str, start: int, size: int | None) -> bytes:
@@ -74,15 +74,15 @@ class ObjectStorage(Storage):
         """Remove a file. An absent one may raise NotFoundError."""
 
     @abstractmethod
-    def _objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
-        """The objects whose keys start with `prefix`, under their whole keys."""
+    def _list_objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+        """List the objects whose keys start with `prefix`, under their whole keys."""
 
     def url(self, name: str = "") -> str:
         return f"{self._origin}/{self._key(name)}"
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         try:
-            return b"" if size == 0 else self._get(self._file(name), start, size)
+            return b"" if size == 0 else self._get(self._require_file(name), start, size)
         except PastTheEndError:
             return b""
 
@@ -90,11 +90,11 @@ class ObjectStorage(Storage):
         return self.entry(name).size
 
     def entry(self, name: str) -> Entry:
-        stored = self._head(self._file(name))
+        stored = self._head(self._require_file(name))
         return Entry(name, stored.size, stored.version)
 
     def modified(self, name: str) -> float:
-        return self._head(self._file(name)).modified
+        return self._head(self._require_file(name)).modified
 
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
         return self._entries("", recursive)
@@ -116,16 +116,16 @@ class ObjectStorage(Storage):
             ) from error
 
     def excludes_rivals(self) -> bool:
-        if self._keeps_conditions is None:
+        if self._enforces_conditions is None:
             probe = f".{uuid.uuid4().hex}.tmp"
             try:
                 self._upload(probe, io.BytesIO(), ABSENT)
-                self._keeps_conditions = self._guards(probe)
+                self._enforces_conditions = self._conditions_work(probe)
             except UnsupportedError:
-                self._takes_conditions = self._keeps_conditions = False
+                self._accepts_conditions = self._enforces_conditions = False
             with suppress(StorageError):
                 self.delete(probe)
-        return self._keeps_conditions
+        return self._enforces_conditions
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
         if old is None:
@@ -140,20 +140,20 @@ class ObjectStorage(Storage):
     def _key(self, name: str) -> str:
         return "/".join(filter(None, (self._prefix, name)))
 
-    def _file(self, name: str) -> str:
-        """The name, unless it means the bucket itself, for which a request means something else."""
+    def _require_file(self, name: str) -> str:
+        """Return the name, or raise if it means the bucket itself, which is no file."""
         if not self._key(name):
             raise self._not_found(name)
         return name
 
     def _entries(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         folder = f"{self._prefix}/" if self._prefix else ""
-        for key, size, stamp in self._objects(folder + prefix, recursive):
+        for key, size, stamp in self._list_objects(folder + prefix, recursive):
             if not key.endswith("/"):
                 yield Entry(key[len(folder) :], size, stamp)
 
-    def _guards(self, probe: str) -> bool:
-        """Whether conditions work, as tried on an empty file of ours."""
+    def _conditions_work(self, probe: str) -> bool:
+        """Test conditional writes on an empty file of ours."""
         return all(self._refuses(probe, unmet) for unmet in (ABSENT, self._unused_version))
 
     def _refuses(self, name: str, condition: str) -> bool:
@@ -164,10 +164,13 @@ class ObjectStorage(Storage):
         return False
 
     def _snapshot(self, name: str) -> tuple[Stored, bytes]:
-        """A version, and bytes that are no older. A condition on it fails if they are newer."""
+        """Return a file's version, and bytes that are no older than that version.
+
+        If the bytes are newer, a write that is conditional on the version fails.
+        """
         return self._head(name), self.read(name)
 
-    def _while_it_holds(self, name: str, expected: bytes) -> Stored:
+    def _require_contents(self, name: str, expected: bytes) -> Stored:
         with suppress(NotFoundError):
             stored, present = self._snapshot(name)
             if present == expected:
@@ -175,18 +178,18 @@ class ObjectStorage(Storage):
         raise self.conflict(name)
 
     def _replace(self, name: str, old: bytes, file: IO[bytes]) -> None:
-        stored = self._while_it_holds(name, old)
+        stored = self._require_contents(name, old)
         try:
-            self._upload(name, file, stored.version if self._takes_conditions else None, stored)
+            self._upload(name, file, stored.version if self._accepts_conditions else None, stored)
         except NotFoundError:
             raise self.conflict(name) from None
 
     def _upload_new(self, name: str, file: IO[bytes]) -> None:
-        if self._keeps_conditions is not False:
+        if self._enforces_conditions is not False:
             try:
                 return self._upload(name, file, ABSENT)
             except UnsupportedError:
-                self._takes_conditions = self._keeps_conditions = False
+                self._accepts_conditions = self._enforces_conditions = False
         with suppress(NotFoundError):
             self._head(name)
             raise self.conflict(name)
@@ -206,7 +209,7 @@ class ObjectStorage(Storage):
                     return
             raise error
 
-    def _refusal(
+    def _error_for_status(
         self,
         name: str,
         status: int,
@@ -216,7 +219,7 @@ class ObjectStorage(Storage):
         *,
         transient: bool = False,
     ) -> Exception:
-        """The error for any answer but a failed condition, which each store says in its own way."""
+        """Return the error for an HTTP status. Subclasses recognise a failed condition."""
         answer = f"HTTP {status}" if code == str(status) else f"HTTP {status} {code}".strip()
         if status == 404:
             return self._not_found(name, answer)
@@ -228,16 +231,18 @@ class ObjectStorage(Storage):
             error = TransientError(f"the server answered {answer}")
             error.pause_seconds = asked_pause_seconds({k.lower(): v for k, v in headers.items()})
             return error
-        said = f"{self.url(name)}: the server answered {answer}."
+        message = f"{self.url(name)}: the server answered {answer}."
         if status == 501 or code == "NotImplemented":
             return UnsupportedError(
-                f"{said} It lacks something that this request needs. "
+                f"{message} It lacks something that this request needs. "
                 "Check the storage options against what this kind of bucket supports."
             )
-        return (ForbiddenError if status in (401, 403) else StorageError)(f"{said} {self._advice}")
+        return (ForbiddenError if status in (401, 403) else StorageError)(
+            f"{message} {self._advice}"
+        )
 
 
 def range_header(start: int, size: int | None) -> dict[str, str]:
-    """The header that asks for these bytes, or none for a whole file."""
+    """Return the header that asks for these bytes, or none for a whole file."""
     last = "" if size is None else start + size - 1
     return {"Range": f"bytes={start}-{last}"} if start or size is not None else {}

@@ -19,7 +19,7 @@ class FsspecStorage(Storage):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         parts = urlsplit(url)
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
-        self._given = [parts.password, parts.query, *options.values()]
+        self._secrets = [parts.password, parts.query, *options.values()]
         self._opened = PerProcess(
             partial(fsspec.core.url_to_fs, url, skip_instance_cache=True, **options)
         )
@@ -28,7 +28,7 @@ class FsspecStorage(Storage):
         return f"{self._shown}/{name}" if name else self._shown
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        with self._at(name) as (system, path):
+        with self._file_system(name) as (system, path):
             # fsspec's own `cat_file` opens a file that reads ahead, by several blocks.
             plain = type(system).cat_file is fsspec.AbstractFileSystem.cat_file
             options = {"cache_type": "none"} if plain else {}
@@ -39,14 +39,14 @@ class FsspecStorage(Storage):
         return self.entry(name).size
 
     def entry(self, name: str) -> Entry:
-        with self._at(name) as (system, path):
+        with self._file_system(name) as (system, path):
             info = system.info(path)
         if info["type"] == "directory":
             raise self._not_found(name)
         return _entry(name, info)
 
     def list(self, *, recursive: bool = True) -> Iterator[Entry]:
-        with suppress(NotFoundError), self._at("") as (system, root):
+        with suppress(NotFoundError), self._file_system("") as (system, root):
             found = system.find(root, maxdepth=None if recursive else 1, detail=True)
             for path, info in found.items():
                 if name := path.removeprefix(root).lstrip("/"):
@@ -58,7 +58,7 @@ class FsspecStorage(Storage):
         with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
-            with self._at(name) as (system, path):
+            with self._file_system(name) as (system, path):
                 if system.exists(path):
                     raise self.conflict(name)
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -68,16 +68,16 @@ class FsspecStorage(Storage):
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
         if self.read_if_present(name) != old:
             raise self.conflict(name)
-        with self._at(name) as (system, path):
+        with self._file_system(name) as (system, path):
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
             system.pipe_file(path, new)
 
     def delete(self, name: str) -> None:
-        with suppress(NotFoundError), self._at(name) as (system, path):
+        with suppress(NotFoundError), self._file_system(name) as (system, path):
             system.rm_file(path)
 
     @contextmanager
-    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+    def _file_system(self, name: str) -> Iterator[tuple[Any, str]]:
         try:
             system, root = self._opened()
             yield system, f"{root.rstrip('/')}/{name}" if name else root
@@ -86,8 +86,8 @@ class FsspecStorage(Storage):
         except FileNotFoundError:
             raise self._not_found(name) from None
         except Exception as error:  # Each file system has errors of its own.
-            said = without_secrets(error, self._given)
-            raise StorageError(f"{self.url(name)}: {said}") from None
+            message = without_secrets(error, self._secrets)
+            raise StorageError(f"{self.url(name)}: {message}") from None
 
 
 def _entry(name: str, info: dict[str, Any]) -> Entry:

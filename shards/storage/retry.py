@@ -31,13 +31,13 @@ in_this_thread = _Count()
 
 
 class TransientError(Exception):
-    """A failure that another try may not meet. Its message holds no secret."""
+    """A failure that may not recur on a retry. Its message holds no secret."""
 
     pause_seconds = 0.0  # What the server asked for.
 
 
 def asked_pause_seconds(headers: Mapping[str, str]) -> float:
-    """How long a server asks a client to wait, by `Retry-After` or by a used-up `RateLimit`."""
+    """Return how long a server asks us to wait, by `Retry-After` or by a used-up `RateLimit`."""
     after = headers.get("retry-after", "").strip()
     if after.isdecimal():
         return float(after)
@@ -49,7 +49,7 @@ def asked_pause_seconds(headers: Mapping[str, str]) -> float:
 
 
 def network_failure(url: str, error: BaseException, variable: str) -> Exception:
-    """The error for a request without an answer. One that failed on a certificate is final."""
+    """Return the error for a request without a response. A certificate error is not retried."""
     cause: BaseException | None = error
     while cause is not None:
         # aiohttp's own error is of this class too, but only its cause has the reason.
@@ -59,7 +59,7 @@ def network_failure(url: str, error: BaseException, variable: str) -> Exception:
                 f"is your own, set {variable} to the file of its certificate authority."
             )
         cause = cause.__cause__ or cause.__context__
-    # Only the kind of failure is told, since a client's own message may hold a signed URL.
+    # Only the type is given, since a client's own message may hold a signed URL.
     return TransientError(f"the request failed ({type(error).__name__})")
 
 
@@ -97,7 +97,7 @@ class RetryPolicy:
                     ) from None
                 if error.pause_seconds > _LONGEST_PAUSE_SECONDS:
                     _log.warning("%s: %s. Waiting %.0f s.", url, error, error.pause_seconds)
-                # Uneven, so that the ranks that met one fault do not all come back at once.
+                # With jitter, so that ranks which met the same fault do not all retry at once.
                 wait = max(pause * SystemRandom().uniform(0.7, 1), error.pause_seconds)
             time.sleep(wait)
             pause, tries = min(2 * pause, _LONGEST_PAUSE_SECONDS), tries + 1

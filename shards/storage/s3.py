@@ -46,7 +46,7 @@ _ENCRYPTION = {"sse": "ServerSideEncryption", "sse_kms_key_id": "SSEKMSKeyId"}
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # The names of S3 Express and its access points end so.
 
 
-class _UploadVoidError(StorageError):
+class _UploadConflictError(StorageError):
     """Another request came between the parts of an upload and its completion."""
 
 
@@ -90,7 +90,7 @@ class S3Storage(ObjectStorage):
     def _remove(self, name: str) -> None:
         self._call("delete_object", name)
 
-    def _objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+    def _list_objects(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         # A directory bucket takes only a whole folder, and MinIO refuses "." and "..".
         folder, slash, start = prefix.rpartition("/")
         if self._is_directory_bucket or start in (".", ".."):
@@ -106,20 +106,20 @@ class S3Storage(ObjectStorage):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _guards(self, probe: str) -> bool:
+    def _conditions_work(self, probe: str) -> bool:
         # Some servers refuse every If-Match, also one that holds.
-        return super()._guards(probe) and self._replace_if_match(probe, b"", io.BytesIO())
+        return super()._conditions_work(probe) and self._replace_if_match(probe, b"", io.BytesIO())
 
     def _replace(self, name: str, old: bytes, file: IO[bytes]) -> None:
         if not self._replace_if_match(name, old, file):
             if self.excludes_rivals():
                 raise self.conflict(name)
-            self._upload(name, file, None, self._while_it_holds(name, old))
+            self._upload(name, file, None, self._require_contents(name, old))
 
     def _replace_if_match(self, name: str, old: bytes, file: IO[bytes]) -> bool:
         # Ceph refuses an ETag in quotes as if it had changed, so a refusal is checked by reading.
-        for quotes in ('"', "") if self._takes_conditions else ():
-            stored = self._while_it_holds(name, old)
+        for quotes in ('"', "") if self._accepts_conditions else ():
+            stored = self._require_contents(name, old)
             with suppress(ConflictError, NotFoundError, UnsupportedError):
                 self._upload(name, file, quotes + stored.version.strip('"') + quotes, stored)
                 return True
@@ -135,7 +135,9 @@ class S3Storage(ObjectStorage):
         if condition == ABSENT:
             only_if = {"IfNoneMatch": "*"}
         if size <= _PART_BYTES:
-            self._call("put_object", name, **self._body(file.read()), **settings, **only_if)
+            self._call(
+                "put_object", name, **self._body_arguments(file.read()), **settings, **only_if
+            )
         else:
             part_bytes = max(_PART_BYTES, size // 9999)
             upload = partial(self._upload_parts, name, file, part_bytes, settings, only_if)
@@ -153,7 +155,7 @@ class S3Storage(ObjectStorage):
         call = partial(self._call, name=name, UploadId=upload)
         file.seek(0)
         try:
-            bodies = map(self._body, iter(partial(file.read, part_bytes), b""))
+            bodies = map(self._body_arguments, iter(partial(file.read, part_bytes), b""))
             parts = [
                 {"PartNumber": n, "ETag": call("upload_part", PartNumber=n, **body)["ETag"]}
                 for n, body in enumerate(bodies, 1)
@@ -162,12 +164,12 @@ class S3Storage(ObjectStorage):
         except BaseException as error:
             with suppress(ShardsError):
                 call("abort_multipart_upload")
-            if isinstance(error, _UploadVoidError):
+            if isinstance(error, _UploadConflictError):
                 raise TransientError("another request came in the way of the upload") from None
             raise
 
-    def _body(self, data: bytes) -> dict[str, Any]:
-        """Buckets with Object Lock need a checksum, and all but directory buckets take MD5."""
+    def _body_arguments(self, data: bytes) -> dict[str, Any]:
+        """Add the MD5 that Object Lock needs, except for directory buckets, which refuse it."""
         if self._is_directory_bucket:
             return {"Body": data}
         digest = hashlib.md5(data, usedforsecurity=False).digest()
@@ -191,7 +193,7 @@ class S3Storage(ObjectStorage):
             try:
                 return action(self._client())
             except exceptions.ClientError as error:
-                raise self._explained(name, error) from None
+                raise self._translate_error(name, error) from None
             except s3_client.NETWORK_ERRORS as error:
                 raise network_failure(self.url(name), error, "AWS_CA_BUNDLE") from None
             except s3_client.CREDENTIAL_SERVICE_ERRORS:
@@ -206,19 +208,19 @@ class S3Storage(ObjectStorage):
 
         return self._retry_policy.run(request, self.url(name))
 
-    def _explained(self, name: str, error: exceptions.ClientError) -> Exception:
-        reply, said = error.response["ResponseMetadata"], error.response.get("Error", {})
-        status, code = reply["HTTPStatusCode"], said.get("Code", "")
+    def _translate_error(self, name: str, error: exceptions.ClientError) -> Exception:
+        reply, details = error.response["ResponseMetadata"], error.response.get("Error", {})
+        status, code = reply["HTTPStatusCode"], details.get("Code", "")
         if status == 412:
             return self.conflict(name)
         if status == 409 and error.operation_name == "CompleteMultipartUpload":
-            return _UploadVoidError(self.url(name))
+            return _UploadConflictError(self.url(name))
         if code in s3_client.EXPIRED_CODES:
             s3_client.forget_credentials()
             self._client.forget()
         transient = code in s3_client.EXPIRED_CODES + s3_client.TRANSIENT_CODES
-        explanation, headers = said.get("Message") or "", reply.get("HTTPHeaders", {})
-        return self._refusal(name, status, code, explanation, headers, transient=transient)
+        explanation, headers = details.get("Message") or "", reply.get("HTTPHeaders", {})
+        return self._error_for_status(name, status, code, explanation, headers, transient=transient)
 
 
 def _stored(reply: dict[str, Any]) -> Stored:

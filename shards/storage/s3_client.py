@@ -34,7 +34,7 @@ TRANSIENT_CODES = (
     "TooManyRequestsException",
 )
 
-# What a look-up found, for all datasets of a process and for the workers that it forks.
+# Credentials that were looked up, shared by all datasets of a process and by its forked workers.
 # Credentials that state when they expire renew themselves.
 _credentials: dict[tuple[Any, ...], Any] = {}
 
@@ -46,7 +46,7 @@ def _service_models() -> Any:
 
 
 def connect(options: Mapping[str, Any]) -> Any:
-    """A client for these storage options."""
+    """Make a client for these storage options."""
     core = botocore.session.get_session()
     core.register_component("data_loader", _service_models())
     session = boto3.Session(

@@ -200,7 +200,7 @@ def test_of_two_editors_the_later_is_told_to_run_again(where, tmp_path, request)
 
 
 def test_a_failure_at_any_write_leaves_a_whole_version_and_no_stray_file(tmp_path, monkeypatch):
-    real, budget = LocalStorage._drafting, [0]
+    real, budget = LocalStorage._write_then_rename, [0]
 
     def drafting(self, name, allowed):
         budget[0] -= 1
@@ -211,7 +211,7 @@ def test_a_failure_at_any_write_leaves_a_whole_version_and_no_stray_file(tmp_pat
 
     numbered(tmp_path, 24, shard_size=20_000)
     before = files_of(tmp_path)
-    monkeypatch.setattr(LocalStorage, "_drafting", drafting)
+    monkeypatch.setattr(LocalStorage, "_write_then_rename", drafting)
     for writes in range(20):
         budget[0] = writes
         try:

@@ -15,7 +15,7 @@ import shards
 from shards import Dataset, Editor, ShardsError, Stream
 from shards.editing import rewriting
 from shards.format import blocks, index, manifest
-from shards.storage import _of_scheme
+from shards.storage import _open_by_scheme
 from shards.writer import leftovers, notes
 from tests.support.common import all_keys
 from tests.support.edits import damage, stored_keys
@@ -182,7 +182,7 @@ def test_on_a_real_store_a_clean_may_come_before_any_write(
     prepare, actor, shows = ACTORS[name]
 
     def interrupted(url, options):
-        storage = _of_scheme(url, options)
+        storage = _open_by_scheme(url, options)
         for method in ("create", "swap", *("names", "size", "delete") * (where == "disk")):
             setattr(storage, method, partial(call, getattr(storage, method), url))
         return storage
@@ -196,7 +196,7 @@ def test_on_a_real_store_a_clean_may_come_before_any_write(
         prepare(url := f"{root}/{turn}")
         calls, done = count(), False
         with monkeypatch.context() as patch, suppress(ShardsError):
-            patch.setattr("shards.storage._of_scheme", interrupted)
+            patch.setattr("shards.storage._open_by_scheme", interrupted)
             actor(url)
             done = True
         assert damage(url) == [] and shows(url) == done and "e" in all_keys(Dataset(url))

@@ -12,7 +12,7 @@ import soundfile
 import shards
 from shards import errors
 from shards.cli.preview import page
-from shards.cli.preview.gathering import Gathered
+from shards.cli.preview.gathering import Selection
 from shards.format import videos
 from shards.reader.tools.export import export
 from tests.support.recordings import film, noise
@@ -239,7 +239,7 @@ def test_a_videos_segment_is_previewed_and_exported(tmp_path):
     (data,) = converted(
         tmp_path, {"f.mkv": film("mkv", "-q:v", 9, "-c:v", "mpeg4"), "f.srt": SRT}
     ).values()
-    html, cards = page.render(Gathered(data, 2, 0), None)
+    html, cards = page.render(Selection(data, 2, 0), None)
     assert html.count(b"<audio") == 2 and b"2.00 s from 6.00 s of f, 50 frames" in html
     assert not any(card.problems for card in cards)
     export(tmp_path / "out", tmp_path / "files")

@@ -159,4 +159,4 @@ def doubled(times):
 )
 def test_a_pickle_of_anything_else_is_refused(data, words):
     with in_little_memory(), pytest.raises(SourceError, match=words):
-        pickles.plain(data)
+        pickles.loads_as_json(data)

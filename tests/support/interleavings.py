@@ -110,7 +110,7 @@ class Stage:
             mock.patch.object(ReadingThreads, "submit", _at_once),
             mock.patch("uuid.uuid4", lambda: uuid.UUID(int=self._chance.getrandbits(128))),
             mock.patch("secrets.randbelow", lambda stop: self._chance.randrange(stop)),
-            mock.patch("shards.storage._of_scheme", lambda *_: CallingStorage(self._ask)),
+            mock.patch("shards.storage._open_by_scheme", lambda *_: CallingStorage(self._ask)),
         ]:
             self._patches.enter_context(patch)
         return self

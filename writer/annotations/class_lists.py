@@ -9,7 +9,7 @@ _NUMBERED = re.compile(r"(\d{1,6})(?:\s*[,;:|=)]|\.|\s+-)?\s*(?<=\D)(\D.*)")
 
 
 def lines(text: str) -> list[str]:
-    """A line for each class, without a header. They may be typed on one line, or in brackets."""
+    """Return a line for each class, without a header. A list on one line is split up."""
     bracketed = _BRACKETED.fullmatch(text)
     found = [" ".join(bracketed[1].split())] if bracketed else text.strip().splitlines()
     found = [line.strip().rstrip(",;|\t ") for line in found]
@@ -24,7 +24,7 @@ def lines(text: str) -> list[str]:
 
 
 def names(text: str) -> list[str]:
-    """The names by their labels. Numbers before them are dropped if they count the lines from 0."""
+    """Return the names in label order. Numbers before them are dropped if they count from 0."""
     found = lines(text)
     matches = list(filter(None, map(_NUMBERED.fullmatch, found)))
     numbered = {int(match[1]): _unquoted(match[2]) for match in matches}

@@ -50,7 +50,7 @@ class Naming:
         return set(matching(files, f"{self.data}|{self.others}|{self.archive}"))
 
     def gather(self, files: Files) -> tuple[Files, list[str]]:
-        """The files, unpacked if need be, and those that hold images."""
+        """Return the files, unpacked if need be, and the names of those that hold images."""
         packed = matching(files, self.archive)
         if packed and not matching(files, self.data):
             files = only(files, packed).unpacked
@@ -60,7 +60,7 @@ class Naming:
                 f"{files.storage.url()} holds no {self.title} file, such as {self.example}. "
                 "Check the path and --format."
             )
-        if len(homes := sorted(set(map(_home, found)))) > 1:
+        if len(homes := sorted(set(map(_home_folder, found)))) > 1:
             raise SourceError(
                 f"{self.title} files lie in each of {names.some([*map(files.storage.url, homes)])}."
                 " Name one of these as the source."
@@ -78,60 +78,60 @@ class Run(NamedTuple):
     """Consecutive records of one file."""
 
     url: str
-    first: int  # The number of the first in that file.
+    first: int  # The number of its first record in that file.
     pixels: np.ndarray  # Image, row, column and, unless they are grey, channel.
     labels: np.ndarray  # As stored.
     columns: Mapping[str, np.ndarray] = {}
 
 
 def matching(files: Files, pattern: str) -> list[str]:
-    """The files whose own names, without their folders, match a pattern."""
+    """Return the files whose base names match a pattern."""
     compiled = re.compile(pattern, re.IGNORECASE)
     return [e.name for e in files.non_images if compiled.fullmatch(posixpath.basename(e.name))]
 
 
 def only(files: Files, kept: Iterable[str]) -> Files:
-    """The files that have one of these names."""
+    """Return the files that have one of these names."""
     return files.without({entry.name for entry in files.entries} - set(kept))
 
 
-def _home(name: str) -> str:
-    """A file's folder, but for one that only holds that file or that split."""
-    folder, own = posixpath.split(name)
+def _home_folder(name: str) -> str:
+    """Return a file's folder, or its parent if the folder only wraps that file or that split."""
+    folder, base_name = posixpath.split(name)
     inner = posixpath.basename(folder)
-    wraps = splits.of_folder(inner) or inner.replace(".", "-") == own.replace(".", "-")
+    wraps = splits.of_folder(inner) or inner.replace(".", "-") == base_name.replace(".", "-")
     return posixpath.dirname(folder) if wraps else folder
 
 
-def beside(files: Files, name: str, *wanted: str) -> str | None:
-    """The first of the wanted files that goes with another, even if SRC named only that one."""
-    for own in wanted:
-        for listed in matching(files, re.escape(own)):
-            if _home(listed) == _home(name):
+def find_beside(files: Files, name: str, *wanted: str) -> str | None:
+    """Find the first of the `wanted` files that goes with `name`, even if SRC does not list it."""
+    for base_name in wanted:
+        for listed in matching(files, re.escape(base_name)):
+            if _home_folder(listed) == _home_folder(name):
                 return listed
-    for own in wanted:
+    for base_name in wanted:
         with suppress(NotFoundError):
-            files.storage.size(path := posixpath.join(posixpath.dirname(name), own))
+            files.storage.size(path := posixpath.join(posixpath.dirname(name), base_name))
             return path
     return None
 
 
 def labels_beside(files: Files, name: str, *wanted: str) -> str:
-    """The file of labels that goes with a file of images."""
-    if found := beside(files, name, *wanted):
+    """Find the file of labels that goes with a file of images."""
+    if found := find_beside(files, name, *wanted):
         return found
     raise SourceError(f"{files.storage.url(name)} has no labels. Put {wanted[0]} beside it.")
 
 
 def names_beside(files: Files, name: str, wanted: str) -> list[str]:
-    """The class names in a text file beside another, one on each line, if there is such a file."""
-    found = beside(files, name, wanted)
+    """Read the class names from a text file beside `name`, if there is such a file."""
+    found = find_beside(files, name, wanted)
     text = text_of(files.storage, found, files.options.encoding) if found else ""
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def damaged(where: str, why: str) -> SourceError:
-    """The error for a file that is not as it was published."""
+    """Return the error for a file that is not as it was published."""
     return SourceError(f"{where}: {why}. Download the file again.")
 
 
@@ -145,7 +145,7 @@ def inflating(where: str) -> Iterator[None]:
 
 
 def count_records(url: str, file_bytes: int, record_bytes: int) -> int:
-    """How many records a file without a header holds."""
+    """Count the records in a file without a header."""
     count, rest = divmod(file_bytes, record_bytes)
     if rest or not count:
         raise damaged(f"{url}, record {count}", f"it has {rest} of its {record_bytes} bytes")
@@ -164,7 +164,7 @@ def check_counts(url: str, count: int, labels_url: str, labels: int) -> None:
 def records(
     file: IO[bytes], url: str, count: int, record_bytes: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """The rest of a file as rows of bytes, a few at a time, each time with the first's number."""
+    """Yield the rest of a file as rows of bytes, in batches, each with its first row's number."""
     step = max(1, RUN_BYTES // (record_bytes + _FIELDS_BYTES))
     for first in range(0, count, step):
         wanted = min(step, count - first) * record_bytes
@@ -185,7 +185,7 @@ def records(
 def column_major(
     file: IO[bytes], url: str, size: tuple[int, int], labels: np.ndarray
 ) -> Iterator[Run]:
-    """The rest of a file as colour images of this height and width, in MATLAB's order."""
+    """Read the rest of a file as colour images of this height and width, in MATLAB's order."""
     height, width = size
     for first, rows in records(file, url, len(labels), 3 * height * width):
         pixels = rows.reshape(-1, 3, width, height).transpose(0, 3, 2, 1)
@@ -199,7 +199,7 @@ def split(
     classes: Mapping[int, int],
     metadata: Mapping[str, Sequence[str]],
 ) -> Split:
-    """A split of PNG images, numbered in order. `classes` gives `cls` for each stored label."""
+    """Make a split of PNG images, numbered in order. `classes` maps stored labels to `cls`."""
 
     def items() -> Iterator[Item]:
         start = 0

@@ -95,7 +95,7 @@ def load(storage: Storage, name: str, encoding: str | None) -> Contents:
 
 
 def categories(storage: Storage, name: str, encoding: str | None) -> list[dict[str, Any]]:
-    """Only the categories in a file."""
+    """Read only the categories of a file."""
     data = text_of(storage, name, encoding).encode()
     return _decode(storage, name, data, _Categories).categories or []
 
@@ -106,7 +106,7 @@ def is_panoptic(contents: Contents) -> bool:
 
 
 def mask_names(contents: Contents) -> Iterator[str]:
-    """The file that each annotation of a panoptic file names."""
+    """Yield the file that each annotation of a panoptic file names."""
     for annotation in contents.annotations:
         try:
             yield msgspec.json.decode(annotation, type=_Panoptic).file_name
@@ -114,8 +114,8 @@ def mask_names(contents: Contents) -> Iterator[str]:
             yield ""
 
 
-def owners(contents: Contents) -> Iterator[Id | None]:
-    """The id of each annotation's image."""
+def image_ids(contents: Contents) -> Iterator[Id | None]:
+    """Yield the id of each annotation's image."""
     decode = msgspec.json.Decoder(_Owned).decode
     for annotation in contents.annotations:
         try:

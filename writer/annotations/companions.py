@@ -13,19 +13,19 @@ from . import corpora, metadata_rows
 
 
 def paths_of(medium: media.Medium, files: Files) -> list[str]:
-    """The files of one medium. Those that are named as videos are sounds if they show nothing."""
+    """Return the files of one medium. A file that is named as a video but has none is a sound."""
     if medium is media.IMAGE:
         return [entry.name for entry in files.entries if names.medium_of(entry.name) is medium]
     media_of = {entry: names.medium_of(entry.name) for entry in files.non_images}
     alike = defaultdict(list)
-    for entry in (entry for entry, own in media_of.items() if own is media.VIDEO):
+    for entry in (entry for entry, named_medium in media_of.items() if named_medium is media.VIDEO):
         alike[names.extension(entry.name)].append(entry)
     for group in alike.values():
         # If there are videos among them, the largest file is likely one.
         probes = dict.fromkeys((group[0], group[-1], max(group, key=lambda entry: entry.size)))
         if all(_is_only_sound(files, entry) for entry in probes):
             media_of |= dict.fromkeys(group, media.AUDIO)
-    return [entry.name for entry, own in media_of.items() if own is medium]
+    return [entry.name for entry, named_medium in media_of.items() if named_medium is medium]
 
 
 def _is_only_sound(files: Files, entry: Entry) -> bool:
@@ -41,7 +41,7 @@ def _is_only_sound(files: Files, entry: Entry) -> bool:
 
 
 def with_descriptions(files: Files, medium: media.Medium = media.IMAGE) -> set[str]:
-    """The medium's files, the texts beside them, and the tables and lists that name them."""
+    """Return the medium's files, the texts beside them, and the tables and lists that name them."""
     paths = paths_of(medium, files)
     beside = names.side_files([entry.name for entry in files.non_images], medium, paths)
     sides = {side for found in beside.values() for side in found.values()}

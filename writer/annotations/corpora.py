@@ -16,16 +16,17 @@ from .metadata_rows import Lines, Row, Rows
 
 _HEAD_BYTES = 8192
 
-Lists = dict[str, Callable[[Files, str], Lines]]  # What reads each, by its name.
+# The function that reads each list, by the list's name.
+Lists = dict[str, Callable[[Files, str], Lines]]
 
 
 def lists_of(medium: media.Medium, files: Files, paths: Sequence[str]) -> Lists:
-    """The files that are such lists for the files of this medium at `paths`."""
+    """Find the lists of transcripts or labels for the files of this medium at `paths`."""
     if medium is media.IMAGE or not paths:
         return {}
     if medium is media.VIDEO:
         return {
-            name: _kinetics
+            name: _read_kinetics
             for name in names.ending_in(files.non_images, "csv")
             if "youtube_id"
             in head_of(files.storage, name, _HEAD_BYTES, files.options.encoding).lower()
@@ -44,15 +45,18 @@ def add_rows(
         name = names.folded(posixpath.basename(path))
         by_name[name].append(path)
         by_name[names.stem(name)].append(path)
-    homes = {""} | {above for f in set(map(names.folder, paths)) for above in _upwards(f)}
+    homes = {""} | {
+        above for f in set(map(names.folder, paths)) for above in _folder_and_parents(f)
+    }
     for name, read in lists.items():
-        # A list speaks of the sounds below it. One in filelists/ speaks of those beside that.
-        home = next(filter(homes.__contains__, _upwards(names.folder(name))), "")
+        # A list describes the sounds below it. One in filelists/ describes those beside that
+        # folder.
+        home = next(filter(homes.__contains__, _folder_and_parents(names.folder(name))), "")
         missing = 0
         for place, wanted, row in read(files, name):
             where = f"{files.storage.url(name)}, {place}"
-            own = (names.folded(posixpath.basename(names.cleaned(each))) for each in wanted)
-            found = next(filter(None, map(by_name.get, own)), [])
+            base_names = (names.folded(posixpath.basename(names.cleaned(each))) for each in wanted)
+            found = next(filter(None, map(by_name.get, base_names)), [])
             if medium is media.AUDIO:
                 found = _closest([path for path in found if path.startswith(home)], wanted[0])
             if isinstance(row, str):
@@ -64,7 +68,7 @@ def add_rows(
                 reason = f"{wanted[0]!r} is " + (
                     f"any of {names.some(found)}" if found else "not among the source's sounds"
                 )
-            elif joined := _joined(rows.by_file.get(found[0], row), row):
+            elif joined := _merge_rows(rows.by_file.get(found[0], row), row):
                 rows.by_file[found[0]] = joined
                 continue
             else:
@@ -74,22 +78,22 @@ def add_rows(
             rows.notes.append(f"{name} lists {missing:,} videos that the source does not have.")
 
 
-def _upwards(folder: str) -> list[str]:
-    """A folder and those above it, each with a final slash."""
+def _folder_and_parents(folder: str) -> list[str]:
+    """Return a folder and those above it, each with a final slash."""
     parts = folder.split("/") if folder else []
     return ["/".join(parts[:depth]) + "/" for depth in range(len(parts), 0, -1)]
 
 
 def _closest(namesakes: list[str], given: str) -> list[str]:
-    """The files that share the most folders with a path, which may start on another machine."""
+    """Pick the files that share the most folders with a path, perhaps from another machine."""
     for ending in endings(names.folder(names.cleaned(given))) if len(namesakes) > 1 else ():
         if found := [n for n in namesakes if ending in endings(names.folder(n))]:
             return found if ending else namesakes
     return namesakes
 
 
-def _joined(earlier: Row, row: Row) -> Row | None:
-    """One row from two on the same file, as a full list and a split's give. None if they differ."""
+def _merge_rows(earlier: Row, row: Row) -> Row | None:
+    """Merge two rows on one file, as from a full list and a split's. None if they disagree."""
     if earlier == row:
         return row
     agree = row.text is not None and row.text == earlier.text
@@ -98,10 +102,10 @@ def _joined(earlier: Row, row: Row) -> Row | None:
     return earlier._replace(split=earlier.split or row.split)
 
 
-def arranged(
+def arrange(
     found: folders.Arrangement, lists: Lists, rows: Rows, answer: splits.Answer
 ) -> folders.Arrangement:
-    """Files as these lists arrange them. Their folders are then speakers, or mere containers."""
+    """Rearrange files by these lists. Their folders are then speakers or mere containers."""
     if not lists:
         return found
     labelled = any(row.label for row in rows.by_file.values())
@@ -113,14 +117,14 @@ def arranged(
         for name, path, label in files:
             row = rows.by_file.get(name, Row())
             if is_librispeech:
-                own = _subset_of(name) or split
+                new_split = _subset_of(name) or split
                 path, label = posixpath.basename(name), None
             else:
-                own = split or (listed_splits and row.split) or ""
+                new_split = split or (listed_splits and row.split) or ""
                 if row.text is not None and namesakes[posixpath.basename(name)] == 1:
                     path = posixpath.basename(name)
                 label = row.label if labelled else label
-            placed[own if answer.splits else ""].append(folders.Placed(name, path, label))
+            placed[new_split if answer.splits else ""].append(folders.Placed(name, path, label))
     if answer.default is not None and any(placed) and "" in placed:
         placed[answer.default] += placed.pop("")
     outside = found.outside + [f.name for f in placed.pop("", [])] if any(placed) else found.outside
@@ -132,13 +136,13 @@ def arranged(
 
 
 def _subset_of(name: str) -> str | None:
-    """The folder above LibriSpeech's speakers and chapters, such as `train-clean-100`."""
+    """Return the folder above LibriSpeech's speakers and chapters, such as `train-clean-100`."""
     subset = "".join(name.split("/")[-4:-3])
     return subset if splits.of_path(subset) else None
 
 
-def _kinetics(files: Files, name: str) -> Lines:
-    """A video is named after its YouTube id, with or without its times."""
+def _read_kinetics(files: Files, name: str) -> Lines:
+    """Read Kinetics' CSV. A video is named after its YouTube id, with or without its times."""
     for number, given in enumerate(rows_of(files.storage, name, files.options), 1):
         row = {column.lower(): value for column, value in given.items()}
         video, times = str(row.get("youtube_id")), [row.get("time_start"), row.get("time_end")]

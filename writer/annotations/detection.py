@@ -27,7 +27,7 @@ _CROWD = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1}
 
 
 def identifier(value: Id) -> Id:
-    """One spelling for an id: 7.0 and "7" are 7, but "007" stays as it is."""
+    """Normalise an id: 7.0 and "7" become 7, but "007" stays as it is."""
     if isinstance(value, str):
         whole = _WHOLE.fullmatch(value)
         return int(whole[1]) if whole else value
@@ -35,7 +35,7 @@ def identifier(value: Id) -> Id:
 
 
 def in_pixels(fractions: Sequence[float], size: tuple[int, int]) -> list[float]:
-    """Positions that are x and y in turn, from fractions of an image's width and height."""
+    """Convert alternating x and y from fractions of an image's size to pixels."""
     for value in fractions:
         if not -0.5 <= value <= 1.5:
             raise SourceError(f"expected fractions of the image, from 0 to 1, but got {value:g}")
@@ -43,7 +43,7 @@ def in_pixels(fractions: Sequence[float], size: tuple[int, int]) -> list[float]:
 
 
 def box_between(left: float, top: float, right: float, bottom: float) -> list[float]:
-    """COCO's `bbox` from its edges."""
+    """Make COCO's `bbox` from its edges."""
     if right < left or bottom < top:
         raise SourceError(
             f"its box ends at ({right:g}, {bottom:g}), before it starts at ({left:g}, {top:g})"
@@ -52,7 +52,7 @@ def box_between(left: float, top: float, right: float, bottom: float) -> list[fl
 
 
 def categories(lists: Iterable[tuple[str, list[dict[str, Any]]]]) -> list[dict[str, Any]]:
-    """One list, sorted by id, from the categories of several files, each given with its URL."""
+    """Merge the categories of several files, each given with its URL, and sort them by id."""
     merged: dict[Id, tuple[str, dict[str, Any]]] = {}
     for url, listed in lists:
         for place, category in enumerate(listed):
@@ -69,31 +69,31 @@ def categories(lists: Iterable[tuple[str, list[dict[str, Any]]]]) -> list[dict[s
     return [merged[n][1] for n in sorted(merged, key=lambda n: (isinstance(n, str), n))]
 
 
-def tidied(annotation: Annotation) -> Annotation:
+def normalise(annotation: Annotation) -> Annotation:
     """Check an object's geometry, and fill in what trainers expect: `bbox`, `area`, `iscrowd`."""
-    done = dict(annotation)
+    result = dict(annotation)
     for name in ("id", "image_id", "category_id"):
-        if isinstance(done.get(name), Id):
-            done[name] = identifier(done[name])
-    if shape := done.get("segmentation"):
-        done["segmentation"] = shape = _segmentation(shape)
-    if done.get("keypoints"):
-        done["keypoints"] = numbers("keypoints", done["keypoints"], 3)
-    if done.get("bbox"):
-        box = done["bbox"] = numbers("bbox", done["bbox"], 4)
+        if isinstance(result.get(name), Id):
+            result[name] = identifier(result[name])
+    if shape := result.get("segmentation"):
+        result["segmentation"] = shape = _segmentation(shape)
+    if result.get("keypoints"):
+        result["keypoints"] = numbers("keypoints", result["keypoints"], 3)
+    if result.get("bbox"):
+        box = result["bbox"] = numbers("bbox", result["bbox"], 4)
         if len(box) != 4 or min(box[2:]) < 0:
             raise SourceError(f"bbox must be x, y, width and height, got {box!r:.80}")
     elif shape:
-        done["bbox"] = _outline(shape)
-    if done.get("area") is not None:
-        done["area"] = numbers("area", [done["area"]], 1)[0]
-    elif done.get("bbox"):
-        done["area"] = done["bbox"][2] * done["bbox"][3]
-    crowd = done.get("iscrowd")
+        result["bbox"] = _bounding_box(shape)
+    if result.get("area") is not None:
+        result["area"] = numbers("area", [result["area"]], 1)[0]
+    elif result.get("bbox"):
+        result["area"] = result["bbox"][2] * result["bbox"][3]
+    crowd = result.get("iscrowd")
     if isinstance(crowd, list | dict) or crowd not in _CROWD:
         raise SourceError(f"iscrowd must be 0 or 1, got {crowd!r:.80}")
-    done["iscrowd"] = _CROWD[crowd]
-    return done
+    result["iscrowd"] = _CROWD[crowd]
+    return result
 
 
 def _segmentation(shape: Any) -> Any:
@@ -103,7 +103,7 @@ def _segmentation(shape: Any) -> Any:
     return [numbers("a polygon", polygon, 2) for polygon in (shape if nested else [shape])]
 
 
-def _outline(shape: Any) -> list[float]:
+def _bounding_box(shape: Any) -> list[float]:
     if isinstance(shape, dict):
         rows, columns = (at.tolist() for at in np.nonzero(run_lengths.decode(shape)))
         xs, ys, pixel = columns, rows, 1
@@ -115,27 +115,27 @@ def _outline(shape: Any) -> list[float]:
     return [min(xs), min(ys), max(xs) - min(xs) + pixel, max(ys) - min(ys) + pixel]
 
 
-def aligned(
+def align(
     annotation: Annotation, header: images.Header, drawn_on: tuple[int, int] | None
 ) -> Annotation:
-    """A tidied annotation on the upright image, given the width and height that its source states.
+    """Map a normalised annotation onto the upright image. `drawn_on` is the size that it states.
 
-    Only that size tells whether it was drawn on the stored pixels. Where it cannot, as for a half
-    turn or a square, the annotation is taken as drawn on the image that viewers show.
+    Only that size shows whether it was drawn on the stored pixels. Where it cannot, as for a half
+    turn or a square, the annotation is taken to be drawn on the image as viewers show it.
     """
     size = (header.width, header.height)
     if drawn_on is None or drawn_on == size:
         return annotation
     if header.orientation > 4 and drawn_on == size[::-1]:
-        return _turned(annotation, header)
+        return _turn_upright(annotation, header)
     raise SourceError(
         f"it was drawn on {drawn_on[0]} x {drawn_on[1]} pixels, but the image has "
         f"{size[0]} x {size[1]}, so the two would not line up"
     )
 
 
-def _turned(annotation: Annotation, header: images.Header) -> Annotation:
-    """Orientations 5 to 8 swap the axes, and then mirror neither, x, both or y."""
+def _turn_upright(annotation: Annotation, header: images.Header) -> Annotation:
+    """Apply an EXIF orientation from 5 to 8: swap the axes, then mirror neither, x, both or y."""
 
     def point(x: float, y: float) -> list[float]:
         return [
@@ -146,25 +146,25 @@ def _turned(annotation: Annotation, header: images.Header) -> Annotation:
     def groups(values: Sequence[float], size: int) -> Iterable[Sequence[float]]:
         return (values[at : at + size] for at in range(0, len(values), size))
 
-    done = dict(annotation)
-    for name, (x, y, width, height) in named(done, BOX, 4):
-        done[name] = [*map(min, point(x, y), point(x + width, y + height)), height, width]
-    for name, keypoints in named(done, KEYPOINTS, 3):
+    result = dict(annotation)
+    for name, (x, y, width, height) in named(result, BOX, 4):
+        result[name] = [*map(min, point(x, y), point(x + width, y + height)), height, width]
+    for name, keypoints in named(result, KEYPOINTS, 3):
         moved = (
             [*point(x, y), seen] if seen or x or y else [x, y, seen]  # 0, 0, 0 is no point.
             for x, y, seen in groups(keypoints, 3)
         )
-        done[name] = [value for keypoint in moved for value in keypoint]
-    if isinstance(shape := done.get("segmentation"), list):
-        done["segmentation"] = [[v for xy in groups(p, 2) for v in point(*xy)] for p in shape]
+        result[name] = [value for keypoint in moved for value in keypoint]
+    if isinstance(shape := result.get("segmentation"), list):
+        result["segmentation"] = [[v for xy in groups(p, 2) for v in point(*xy)] for p in shape]
     elif shape:
         mask = images.upright(Image.fromarray(run_lengths.decode(shape)), header.orientation)
         packed = isinstance(shape["counts"], str)
-        done["segmentation"] = run_lengths.encode(np.asarray(mask), packed=packed)
-    return done | _parts(done, lambda part: _turned(part, header))
+        result["segmentation"] = run_lengths.encode(np.asarray(mask), packed=packed)
+    return result | _move_parts(result, lambda part: _turn_upright(part, header))
 
 
-def _parts(annotation: Annotation, move: Callable[[Annotation], Annotation]) -> Annotation:
+def _move_parts(annotation: Annotation, move: Callable[[Annotation], Annotation]) -> Annotation:
     parts = annotation.get(PARTS)
     if not isinstance(parts, list):
         return {}
@@ -179,7 +179,7 @@ def record(
     captions: Sequence[str] = (),
     more: dict[str, Any] | None = None,
 ) -> Record:
-    """The sample and the columns for an image and its aligned annotations. `more` joins `json`."""
+    """Make the sample and the columns of an annotated image. `more` is added to `json`."""
     described = {"image_id": image_id, "annotations": annotations, "captions": captions}
     described |= {name: value for name, value in (more or {}).items() if name not in described}
     text = msgspec.json.encode(described)  # The usual encoder is slow on polygons.

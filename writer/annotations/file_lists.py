@@ -13,7 +13,7 @@ from ..files.source_files import Files, head_of, text_of
 from ..jobs.tasks import Problem
 
 _EXTENSIONS = (".txt", ".lst", ".list")
-_TELLING = re.compile(r"label|annotation|ground_?truth|split|partition")
+_LIST_NAME = re.compile(r"label|annotation|ground_?truth|split|partition")
 _FIRST_WORD = re.compile(r"([^\s,;]+)[\s,;]*(.*)", re.DOTALL)
 _HEAD_BYTES = 4096
 
@@ -22,19 +22,20 @@ class Lookup:
     """Finds files by the ends of their paths, whatever their extensions and letter case."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._by_ending: dict[str, list[str]] = defaultdict(list)  # Of one or two names.
+        # By the stem, and by the parent folder with the stem.
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
         self._parents = set()
         for path in paths:
-            parent, stem = _last_two(path)
+            parent, stem = _parent_and_stem(path)
             self._parents.add(parent)
             self._by_ending[stem].append(path)
             self._by_ending[f"{parent}/{stem}"].append(path)
 
     def find(self, given: str) -> list[str]:
-        """The files that a path may mean. It may start with folders of another machine."""
+        """Find the files that a path may mean. It may start with folders of another machine."""
         given = names.cleaned(given)
         has_extension = names.medium_of(given) or names.extension(given) == "xml"
-        parent, stem = _last_two(given if has_extension else f"{given}.x")
+        parent, stem = _parent_and_stem(given if has_extension else f"{given}.x")
         # cat/1 is never dog/1, but JPEGImages/1.jpg may stand for Annotations/1.xml.
         is_placed = parent and parent in self._parents
         found = self._by_ending.get(f"{parent}/{stem}" if is_placed else stem, [])
@@ -46,7 +47,7 @@ class Lookup:
         return found
 
     def parse(self, line: str) -> tuple[list[str], str]:
-        """The files that a line may name, and what else it says."""
+        """Return the files that a line may name, and the rest of the line."""
         if (found := self.find(line)) or not (parts := _FIRST_WORD.fullmatch(line)):
             return found, ""
         if (found := self.find(parts[1])) or len(words := line.rsplit(maxsplit=1)) < 2:
@@ -54,7 +55,7 @@ class Lookup:
         return self.find(words[0]), words[1]
 
 
-def _last_two(path: str) -> tuple[str, str]:
+def _parent_and_stem(path: str) -> tuple[str, str]:
     folder, _, stem = names.folded(names.stem(path)).rpartition("/")
     return folder.rpartition("/")[2], stem
 
@@ -67,7 +68,7 @@ class Listed(NamedTuple):
 
 
 def read(files: Files, name: str, lookup: Lookup, noun: str, notes: list[str]) -> Listed:
-    """The files that a list names. Those of a test may be absent: they are published apart."""
+    """Read a list of files. A test list's files may be absent, since they are published apart."""
     listed, absent = Listed({}, []), []
     is_test = splits.kind(splits.of_list(name) or "") == "test"
     lines = text_of(files.storage, name, files.options.encoding).splitlines()
@@ -86,20 +87,20 @@ def read(files: Files, name: str, lookup: Lookup, noun: str, notes: list[str]) -
 
 
 def candidates(files: Files, paths: Iterable[str], taken: Container[str] = ()) -> list[str]:
-    """The text files that are named as lists are, and not after one of the files at `paths`."""
+    """Find the text files that are named like lists, and not after a file at `paths`."""
     found = [
         entry.name
         for entry in files.non_images
         if entry.name not in taken
         and entry.name.lower().endswith(_EXTENSIONS)
-        and (splits.of_list(entry.name) or _TELLING.search(entry.name.rpartition("/")[2].lower()))
+        and (splits.of_list(entry.name) or _LIST_NAME.search(entry.name.rpartition("/")[2].lower()))
     ]
-    stems = {_last_two(path)[1] for path in paths} if found else set()
-    return [name for name in found if _last_two(name)[1] not in stems]
+    stems = {_parent_and_stem(path)[1] for path in paths} if found else set()
+    return [name for name in found if _parent_and_stem(name)[1] not in stems]
 
 
-def naming(files: Files, lists: Iterable[str], lookup: Lookup) -> list[str]:
-    """Those of some text files whose first lines name files."""
+def that_name_files(files: Files, lists: Iterable[str], lookup: Lookup) -> list[str]:
+    """Return those of some text files whose first lines name files."""
     heads = {
         name: head_of(files.storage, name, _HEAD_BYTES, files.options.encoding) for name in lists
     }
@@ -113,11 +114,14 @@ def naming(files: Files, lists: Iterable[str], lookup: Lookup) -> list[str]:
 def of_splits(
     files: Files, lists: Mapping[str, Listed], paths: Iterable[str]
 ) -> dict[str, list[str | Problem]]:
-    """The splits that lists give, each with the problems of its lists and then its files."""
+    """Return each split that the lists give: its lists' problems, and then its files."""
     files.account.use("lists of splits", files.storage, lists)
     members = {name: listed.files for name, listed in lists.items()}
     groups: dict[str, list[str | Problem]] = {}
     for split, found in splits.from_lists(members, paths, files.options.answer).items():
-        own = (listed for name, listed in lists.items() if splits.of_list(name) == split)
-        groups[split] = [*(problem for each in own for problem in each.problems), *sorted(found)]
+        split_lists = (listed for name, listed in lists.items() if splits.of_list(name) == split)
+        groups[split] = [
+            *(problem for each in split_lists for problem in each.problems),
+            *sorted(found),
+        ]
     return {split: group for split, group in groups.items() if group}

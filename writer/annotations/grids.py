@@ -18,7 +18,7 @@ MOST_PLACES = 100_000  # Rows times columns.
 
 
 def unlabelled() -> Table:
-    """What is stored for an image whose structure is not known."""
+    """Return what is stored for an image whose structure is not known."""
     return {"layout": None, "cells": [], "head_rows": [], "body_rows": []}
 
 
@@ -32,7 +32,7 @@ def check_size(rows: int, cols: int) -> None:
 
 
 def table(spans: Sequence[Span], cells: Sequence[Any], head_rows: Sequence[int]) -> Table:
-    """Cells on their grid, numbered in reading order. A place that none covers is an empty cell."""
+    """Place cells on their grid, and number them in reading order. Gaps become empty cells."""
     if not spans:
         raise SourceError("its table has no cells")
     cols, rows = (1 + max(span[at] for span in spans) for at in (2, 3))
@@ -58,7 +58,7 @@ def table(spans: Sequence[Span], cells: Sequence[Any], head_rows: Sequence[int])
     return {
         "layout": layout,
         "cells": [
-            _cell(cells[given], given) if isinstance(given, int) else {"transcript": []}
+            _check_cell(cells[given], given) if isinstance(given, int) else {"transcript": []}
             for given in numbers
         ],
         "head_rows": [row for row in range(rows) if row in head],
@@ -66,15 +66,15 @@ def table(spans: Sequence[Span], cells: Sequence[Any], head_rows: Sequence[int])
     }
 
 
-def _cell(cell: Any, number: int) -> Cell:
+def _check_cell(cell: Any, number: int) -> Cell:
     try:
-        cell = _shape(cell)
+        cell = _check_geometry(cell)
         tokens = cell.get("transcript") or []
         if not isinstance(tokens, list | str) or not all(isinstance(t, str) for t in tokens):
             raise SourceError(f"its text must be a list of tokens, got {tokens!r:.80}")
         cell["transcript"] = list(tokens)
         if lines := cell.pop("sublines", None):
-            cell["sublines"] = [_shape(line) for line in _listed("sublines", lines)]
+            cell["sublines"] = [_check_geometry(line) for line in _require_list("sublines", lines)]
     except SourceError as error:
         raise SourceError(f"cells[{number}]: {error}") from None
     if "bbox" not in cell and (box := bands.cell_box(cell)):
@@ -82,8 +82,8 @@ def _cell(cell: Any, number: int) -> Cell:
     return cell
 
 
-def _shape(given: Any) -> dict[str, Any]:
-    """A cell or subline with its geometry checked, and without geometry that is empty."""
+def _check_geometry(given: Any) -> dict[str, Any]:
+    """Check the geometry of a cell or a subline, and drop any that is empty."""
     if not isinstance(given, dict):
         raise SourceError(f"expected named attributes, got {given!r:.80}")
     shape = dict(given)
@@ -93,19 +93,21 @@ def _shape(given: Any) -> dict[str, Any]:
             raise SourceError(f"bbox must be x1, y1, x2 and y2, got {box!r:.80}")
         shape["bbox"] = [*points[0], *points[1]]
     if polygons := shape.pop("segmentation", None):
-        shape["segmentation"] = [_points("a polygon", p) for p in _listed("segmentation", polygons)]
+        shape["segmentation"] = [
+            _points("a polygon", p) for p in _require_list("segmentation", polygons)
+        ]
     return shape
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def _require_list(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list):
         raise SourceError(f"{name} must be a list, got {values!r:.80}")
     return values
 
 
 def _points(name: str, values: Any) -> list[list[float]]:
-    """Pairs of x and y, from such pairs or from a flat list."""
-    points = _listed(name, values)
+    """Read pairs of x and y, from such pairs or from a flat list."""
+    points = _require_list(name, values)
     if points and not isinstance(points[0], list):
         points = [points[at : at + 2] for at in range(0, len(points), 2)]
     with suppress(msgspec.ValidationError):  # "4" and 4.0 are both 4.

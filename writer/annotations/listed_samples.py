@@ -15,10 +15,10 @@ from . import file_lists
 from .file_lists import Listed
 
 
-def applied(
+def apply_lists(
     files: Files, found: folders.Arrangement, taken: Collection[str], noun: str
 ) -> tuple[folders.Arrangement, list[tuple[str, Problem]]]:
-    """Files as the lists beside them arrange them, and the lists' problems with their splits."""
+    """Rearrange files by the lists beside them, and return the lists' problems by split."""
     paths = [file.name for placed in found.splits.values() for file in placed] + found.outside
     if not (lists := file_lists.candidates(files, paths, taken)):
         return found, []
@@ -29,17 +29,21 @@ def applied(
     if has_classes and all(labels.values()) and any(found.splits) and not adds_splits:
         return found, []
     lookup, notes = file_lists.Lookup(paths), list[str]()
-    said = {
+    contents = {
         name: file_lists.read(files, name, lookup, noun, notes)
-        for name in file_lists.naming(files, lists, lookup)
+        for name in file_lists.that_name_files(files, lists, lookup)
     }
-    # Such a file gives each line its own split, which only a word can be trusted to name.
-    marked = {n: said.pop(n) for n in list(said) if _gives_each_a_split(n, said[n])}
+    # Such a file names a split on each line. Only words are trusted there, not numbers.
+    split_tables = {
+        n: contents.pop(n) for n in list(contents) if _gives_each_a_split(n, contents[n])
+    }
     if files.options.splits and (adds_splits or not any(found.splits)):
-        found = _split(files, found, said, marked, paths)
-    if given := _labels(files, said, labels, found.classes if has_classes else None):
-        origin = names.some([name for name, listed in said.items() if any(listed.files.values())])
-        found = folders.relabelled(found, given, f"{'the folders and ' * has_classes}{origin}")
+        found = _split_by_lists(files, found, contents, split_tables, paths)
+    if given := _labels_from_lists(files, contents, labels, found.classes if has_classes else None):
+        origin = names.some(
+            [name for name, listed in contents.items() if any(listed.files.values())]
+        )
+        found = folders.relabel(found, given, f"{'the folders and ' * has_classes}{origin}")
     if any(file.label is None for placed in found.splits.values() for file in placed):
         files.account.leave_out(
             "that may give classes, in a way that is not understood",
@@ -47,12 +51,14 @@ def applied(
             (n for n in lists if splits.of_list(n) and "label" in posixpath.basename(n).lower()),
             "Write a file's name and its class on each line.",
         )
-    for name in said:  # Food-101 has each list as JSON too.
+    for name in contents:  # Food-101 has each list as JSON too.
         files.account.leave_out(
             "that repeat a list", files.storage, [f"{names.stem(name)}.json"], ""
         )
     found.notes.extend(notes)
-    problems = [(splits.of_list(n) or "", p) for n, listed in said.items() for p in listed.problems]
+    problems = [
+        (splits.of_list(n) or "", p) for n, listed in contents.items() for p in listed.problems
+    ]
     return found, problems
 
 
@@ -61,47 +67,47 @@ def _gives_each_a_split(name: str, listed: Listed) -> bool:
     return bool(is_so_named) and any(listed.files.values())
 
 
-def _split(
+def _split_by_lists(
     files: Files,
     found: folders.Arrangement,
-    said: Mapping[str, Listed],
-    marked: Mapping[str, Listed],
+    contents: Mapping[str, Listed],
+    split_tables: Mapping[str, Listed],
     paths: list[str],
 ) -> folders.Arrangement:
-    for name, listed in marked.items():
+    for name, listed in split_tables.items():
         named = {file: splits.of_folder(rest) for file, rest in listed.files.items()}
-        if all(named.values()) and len(marked) == 1 and not listed.problems:
+        if all(named.values()) and len(split_tables) == 1 and not listed.problems:
             files.account.use("lists of splits", files.storage, [name])
-            return by_words(found, named, files.options.answer)
-    if lists := {name: listed for name, listed in said.items() if splits.of_list(name)}:
+            return split_by_names(found, named, files.options.answer)
+    if lists := {name: listed for name, listed in contents.items() if splits.of_list(name)}:
         unplaced = found.outside if any(found.splits) else paths
         groups = file_lists.of_splits(files, lists, unplaced)
         members = {s: [each for each in g if isinstance(each, str)] for s, g in groups.items()}
         kept = splits.without_unions(members, files.options.split)
-        return folders.regrouped(found, {split: members[split] for split in kept})
+        return folders.regroup(found, {split: members[split] for split in kept})
     return found
 
 
-def by_words(
+def split_by_names(
     found: folders.Arrangement, named: Mapping[str, str | None], answer: splits.Answer
 ) -> folders.Arrangement:
-    """Files in the splits that a column gives them, unless their folders have given them theirs."""
+    """Put files in the splits that a column names, unless their folders already give splits."""
     if any(found.splits) or not answer.splits or len(set(named.values()) - {None}) < 2:
         return found
     groups = defaultdict(list)
     for file in found.splits[""]:
         if split := named.get(file.name) or answer.default:
             groups[split].append(file.name)
-    return folders.regrouped(found, groups)
+    return folders.regroup(found, groups)
 
 
-def _labels(
+def _labels_from_lists(
     files: Files,
     lists: Mapping[str, Listed],
     by_folders: Mapping[str, str | None],
     classes: Collection[str] | None,
 ) -> dict[str, str]:
-    """The class that follows a file's name, for those whose folders give none.
+    """Read the class after each file's name, for the files whose folders give none.
 
     Beside class folders, a number means the class whose files the lists give that number.
     """

@@ -59,14 +59,14 @@ class Classes(NamedTuple):
 
 
 def lists_among(files: Files) -> list[str]:
-    """The files that are named as lists of classes are."""
+    """Find the files that are named like lists of classes."""
     return [e.name for e in files.entries if _FILE.fullmatch(posixpath.basename(e.name).lower())]
 
 
 def read(files: Files, mask_url: str) -> Classes:
-    """The classes in a source's lists, which must agree, or else those of a well-known set."""
+    """Read the classes from a source's lists, which must agree, or use a well-known set's."""
     listed = lists_among(files)
-    found = {name: _parsed(files, name) for name in listed}
+    found = {name: _read_list(files, name) for name in listed}
     files.account.use("class names", files.storage, listed)
     best = max(found.values(), key=lambda each: (len(each.colours), len(each.names)), default=None)
     for name, classes in found.items():
@@ -83,7 +83,7 @@ def read(files: Files, mask_url: str) -> Classes:
     return Classes(_VOC.split(",") if re.search(r"/voc20\d\d/", mask_url.lower()) else [], {})
 
 
-def _parsed(files: Files, name: str) -> Classes:
+def _read_list(files: Files, name: str) -> Classes:
     text = text_of(files.storage, name, files.options.encoding)
     tabular = _HEADER.search(text) and re.search(r"[,;\t|]", text)
     if _HEADER.search(text) and _has_one_row(text):
@@ -91,7 +91,7 @@ def _parsed(files: Files, name: str) -> Classes:
             f"{files.storage.url(name)} seems to have only a header, {text.strip()!r:.80}, and no "
             "classes. Write a line for each class, or remove the file."
         )
-    entries = _rows(files, name) if tabular else _lines(text)
+    entries = _table_entries(files, name) if tabular else _line_entries(text)
     named: dict[int, str] = {}
     colours: dict[int, int] = {}
     for place, (title, numbers) in enumerate(entries):
@@ -115,16 +115,16 @@ def _has_one_row(text: str) -> bool:
     return sum(bool(line.strip(",;|\t ")) for line in text.splitlines()) == 1
 
 
-def _rows(files: Files, name: str) -> Iterator[tuple[Any, list[Any]]]:
-    """Each class's name, and its label and colour if it has them, from a table with a header."""
+def _table_entries(files: Files, name: str) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each class's name, with any label and colour, from a table with a header."""
     for row in rows_of(files.storage, name, files.options):
         found = (next((c for c in row if re.fullmatch(p, c, re.I)), None) for p in _COLUMNS)
         title, *numbers = found
         yield row.get(title or ""), [row[column] for column in numbers if column]
 
 
-def _lines(text: str) -> Iterator[tuple[str, list[str]]]:
-    """The same from lines. Only if most have numbers are those more than a part of the name."""
+def _line_entries(text: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the same from plain lines. Numbers count as labels only if most lines have them."""
     kept = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
     lines = [line for line in class_lists.lines("\n".join(kept)) if line not in ("", "__ignore__")]
     if len(lines) > 1 and _TITLES.fullmatch(lines[0]):

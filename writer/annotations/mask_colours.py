@@ -1,4 +1,4 @@
-"""Whether a set's masks go by their values or by their colours, and each colour's label."""
+"""Deciding whether masks hold labels or colours, and which label each colour gets."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,28 +17,32 @@ _GREYS = {0x010101 * value: value for value in range(256)}
 
 
 def find(storage: Storage, masks: Sequence[str]) -> tuple[Colours, bool]:
-    """The labels of the masks' colours, and whether they had to be made up."""
-    probes = [image for _, image in _each(storage, paired.probes(masks), mask_pixels.opened)]
+    """Return the labels of the masks' colours, and whether they had to be made up."""
+    probes = [
+        image for _, image in _inspect_masks(storage, paired.probes(masks), mask_pixels.decode)
+    ]
     if any(map(mask_pixels.is_coloured, probes)):
-        return _numbered(_used(storage, masks)), True
+        return _number_colours(_used_colours(storage, masks)), True
     if all(image.mode == "L" for image in probes):
         return Colours(_GREYS), False  # An optimiser may have given some a palette of greys.
     if not any(image.mode == "P" for image in probes):
         return Colours({}), False
     # Any one file may have its palette in another order.
-    palettes = dict(_each(storage, masks, mask_pixels.palette_of))
+    palettes = dict(_inspect_masks(storage, masks, mask_pixels.palette_of))
     counts = Counter(palettes.values())
     if len(counts) == 1:
         return Colours({}), False
     with_palette = [name for name, palette in palettes.items() if palette is not None]
-    found = _each(storage, with_palette, lambda data: mask_pixels.indexed(mask_pixels.opened(data)))
+    found = _inspect_masks(
+        storage, with_palette, lambda data: mask_pixels.palette_in_use(mask_pixels.decode(data))
+    )
     shown = {pair for _, colours in found for pair in colours.items()}
     indices = {colour: index for index, colour in shown}
     if None in counts and indices.keys() <= _GREYS.keys() and counts[None] > len(with_palette):
         return Colours(_GREYS), False
     if len(dict(shown)) == len(shown):  # No index has two colours.
         return Colours(indices if len(indices) == len(shown) else {}), False
-    used = _used(storage, masks)
+    used = _used_colours(storage, masks)
     usual, count = counts.most_common(1)[0]
     if usual is not None and 2 * count > len(masks):
         entries = [int.from_bytes(usual[at : at + 3], "little") for at in range(0, len(usual), 3)]
@@ -46,18 +50,18 @@ def find(storage: Storage, masks: Sequence[str]) -> tuple[Colours, bool]:
         labels = {colour: index for index, colour in meant}
         if labels.keys() == used and len(labels) == len(meant):
             return Colours(labels, has_greys=True), False
-    return _numbered(used), True
+    return _number_colours(used), True
 
 
-def _numbered(used: set[int]) -> Colours:
+def _number_colours(used: set[int]) -> Colours:
     order = sorted(used, key=lambda colour: colour.to_bytes(3, "little"))
     return Colours({colour: label for label, colour in enumerate(order)}, has_greys=True)
 
 
-def _used(storage: Storage, masks: Sequence[str]) -> set[int]:
+def _used_colours(storage: Storage, masks: Sequence[str]) -> set[int]:
     used: set[int] = set()
-    for name, found in _each(
-        storage, masks, lambda data: mask_pixels.colours_of(mask_pixels.opened(data))
+    for name, found in _inspect_masks(
+        storage, masks, lambda data: mask_pixels.colours_of(mask_pixels.decode(data))
     ):
         used |= found
         if len(used) > mask_pixels.MOST_COLOURS:
@@ -68,16 +72,16 @@ def _used(storage: Storage, masks: Sequence[str]) -> set[int]:
     return used
 
 
-def _each(
-    storage: Storage, masks: Sequence[str], look: Callable[[bytes], T]
+def _inspect_masks(
+    storage: Storage, masks: Sequence[str], inspect: Callable[[bytes], T]
 ) -> Iterator[tuple[str, T]]:
-    """What `look` finds in each mask. A bad one is reported when its sample is made."""
+    """Yield what `inspect` finds in each mask. A bad one is reported when its sample is made."""
 
     def attempt(name: str) -> list[T]:
         with suppress(SampleError):
-            return [look(storage.read(name))]
+            return [inspect(storage.read(name))]
         return []
 
-    for name, found in paired.surveyed(storage, masks, attempt):
+    for name, found in paired.inspect_files(storage, masks, attempt):
         if isinstance(found, list) and found:
             yield name, found[0]

@@ -1,4 +1,4 @@
-"""Which files of a segmentation set are masks, and of which images, by their names alone."""
+"""Pairing a segmentation set's masks with their images, by their names alone."""
 
 import posixpath
 import re
@@ -34,26 +34,26 @@ _SECOND_CHOICE = re.compile(r"gtcoarse|segmentationclass(?:aug|raw)")
 
 
 class Pairs(NamedTuple):
-    masks: dict[str, dict[str, str]]  # Of each image that has any, by field.
+    masks: dict[str, dict[str, str]]  # For each image that has any, its masks by field.
     bare: list[str]  # Images without a mask.
     orphans: dict[str, str]  # Masks without an image, each with what is wrong.
     spare: list[str]  # Drawings of masks, and second choices.
 
 
 def may_be_mask(name: str) -> bool:
-    """A quick test that no mask fails, for a listing of millions."""
+    """A quick filter that every mask's name passes, for listings of millions."""
     return _HINT.search(name.lower()) is not None
 
 
 def _is_mask(name: str) -> bool:
     """Whether an image file's name, or that of a folder above it, calls it a mask."""
-    folder, _, own = name.lower().rpartition("/")
-    return _holds_masks(folder) or _MASK_STEM.search(own.rpartition(".")[0]) is not None
+    folder, _, base_name = name.lower().rpartition("/")
+    return _holds_masks(folder) or _MASK_STEM.search(base_name.rpartition(".")[0]) is not None
 
 
 @lru_cache(maxsize=4096)
 def _holds_masks(folder: str) -> bool:
-    for part in reversed(folder.split("/")):  # The innermost folder that tells counts.
+    for part in reversed(folder.split("/")):  # The innermost folder with such a word decides.
         if _MASK_FOLDER.search(part):
             return True
         if re.search(_IMAGE_WORDS, part):
@@ -73,7 +73,7 @@ def names_leave_no_doubt(image: str, mask: str) -> bool:
 
 
 def place_of(name: str) -> str:
-    """What is left of a file's folders without the words for images and masks."""
+    """Return a file's folders without the words for images and masks."""
     return _FOLDER_WORDS.sub("", posixpath.dirname(name).lower())
 
 
@@ -86,7 +86,7 @@ def are_side_by_side(images: Sequence[str], masks: Sequence[str]) -> bool:
 
 
 def pair_up(files: Sequence[str]) -> Pairs:
-    """Match each mask to the image of its name. Of several, that in the like folder counts."""
+    """Match each mask to the image of its name. Of several, that in the matching folder counts."""
     pairs = Pairs({}, [], {}, [])
     masks, photos = [], []
     # A folder above them all, such as `brain-segmentation`, makes none of them a mask.
@@ -100,11 +100,11 @@ def pair_up(files: Sequence[str]) -> Pairs:
             photos.append(name)
     by_stem, by_place = defaultdict(list), defaultdict(list)
     for name in photos if masks else ():
-        by_stem[stem := _stem(name)].append(name)
+        by_stem[stem := _pairing_stem(name)].append(name)
         by_place[stem, place_of(name)].append(name)
     places = {place for _, place in by_place}
     for mask in sorted(masks, key=lambda name: bool(_SECOND_CHOICE.search(name.lower()))):
-        stem, place = _stem(mask), place_of(mask)
+        stem, place = _pairing_stem(mask), place_of(mask)
         if place not in places:  # MVTec's masks are those of its test images.
             place = place_of(mask.replace("ground_truth/", "test/"))
         found = by_place.get((stem, place), []) if place in places else by_stem.get(stem, [])
@@ -122,7 +122,7 @@ def pair_up(files: Sequence[str]) -> Pairs:
     return pairs
 
 
-def _stem(name: str) -> str:
-    own = names.folded(names.stem(posixpath.basename(name)))
-    own = names.stem(own) if names.is_image(own) else own  # As in a.jpg.png.
-    return _IMAGE_STEM.sub("", _MASK_STEM.sub("", own))
+def _pairing_stem(name: str) -> str:
+    stem = names.folded(names.stem(posixpath.basename(name)))
+    stem = names.stem(stem) if names.is_image(stem) else stem  # As in a.jpg.png.
+    return _IMAGE_STEM.sub("", _MASK_STEM.sub("", stem))

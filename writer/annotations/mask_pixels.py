@@ -10,7 +10,7 @@ from shards.errors import SampleError
 from shards.format import images, label_maps
 
 MOST_COLOURS = 4096
-FEW_COLOURS = 64  # With no more, a file that may be a mask is one.
+FEW_COLOURS = 64  # A possible mask with at most this many colours counts as a mask.
 _JPEG_NOISE = 48  # How far from black or white nearly all pixels of a two-tone JPEG lie.
 
 
@@ -18,18 +18,18 @@ class Colours(NamedTuple):
     """The label of each colour, which is R + 256 G + 65,536 B."""
 
     labels: Mapping[int, int]
-    has_greys: bool = False  # Whether the values of a grey mask are colours too, and no labels.
+    has_greys: bool = False  # Whether a grey mask's values are colours too, and not labels.
 
 
 def palette_of(data: bytes) -> bytes | None:
-    """A mask's palette, if it has one, without decoding it."""
+    """Read a mask's palette, if it has one, without decoding the pixels."""
     with images.reading():
         image = images.opened(data)
         return bytes(image.palette.palette) if image.mode == "P" and image.palette else None
 
 
-def opened(data: bytes) -> Image.Image:
-    """A mask's pixels, unless decoding would alter them."""
+def decode(data: bytes) -> Image.Image:
+    """Decode a mask, and refuse one whose labels would be altered."""
     if data.startswith(b"\x89PNG") and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06"):
         raise SampleError("it has several channels of 16 bits. Save its labels as 16-bit grey")
     image = images.decode(data, None)
@@ -52,7 +52,7 @@ def opened(data: bytes) -> Image.Image:
 
 
 def colours_of(image: Image.Image) -> set[int]:
-    """The colours that a mask uses, as R + 256 G + 65,536 B."""
+    """Return the colours that a mask uses, as R + 256 G + 65,536 B."""
     counted = image.convert("RGB").getcolors(MOST_COLOURS)
     if counted is None:
         raise SampleError(
@@ -67,17 +67,17 @@ def is_coloured(image: Image.Image) -> bool:
     return image.mode == "RGB" and not _is_grey(image)
 
 
-def indexed(image: Image.Image) -> dict[int, int]:
-    """The colour of each index that a mask with a palette uses."""
+def palette_in_use(image: Image.Image) -> dict[int, int]:
+    """Return the colour of each index that a mask with a palette uses."""
     palette = bytes(image.getpalette() or [])
     used = np.flatnonzero(image.histogram()).tolist()
     return {index: int.from_bytes(palette[3 * index : 3 * index + 3], "little") for index in used}
 
 
-def stored(data: bytes, photo: images.Header, colours: Colours) -> bytes:
-    """A mask to store: the file itself if it is a PNG of labels already, and else a new one."""
-    image, header = opened(data), images.read_header(data)
-    labels = _labels(image, colours)
+def to_png(data: bytes, photo: images.Header, colours: Colours) -> bytes:
+    """Return the PNG of labels to store, which is the file itself if it is one already."""
+    image, header = decode(data), images.read_header(data)
+    labels = _to_labels(image, colours)
     turned = label_maps.aligned(labels, photo)
     same = header.extension == "png" and turned is labels and header.orientation == 1
     if (
@@ -94,7 +94,7 @@ def _is_grey(image: Image.Image) -> bool:
     return bool((pixels[..., :1] == pixels[..., 1:]).all())
 
 
-def _labels(image: Image.Image, known_colours: Colours) -> np.ndarray:
+def _to_labels(image: Image.Image, known_colours: Colours) -> np.ndarray:
     colours, has_greys = known_colours
     if image.mode not in ("RGB", "P") and not has_greys:
         return label_maps.labels_of(image)
@@ -104,7 +104,9 @@ def _labels(image: Image.Image, known_colours: Colours) -> np.ndarray:
         places = known.searchsorted(label_maps.labels_of(image.convert("RGB")))
         return np.array([colours[colour] for colour in known.tolist()], np.int32)[places]
     if image.mode == "P":
-        if all(colours.get(colour, index) == index for index, colour in indexed(image).items()):
+        if all(
+            colours.get(colour, index) == index for index, colour in palette_in_use(image).items()
+        ):
             return np.asarray(image)
     elif _is_grey(image):
         return np.asarray(image)[..., 0]

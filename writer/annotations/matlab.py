@@ -60,7 +60,7 @@ class _Element(io.RawIOBase):
     def __init__(self, file: IO[bytes], stored_bytes: int, compressed: bool) -> None:
         self._file, self._stored = file, stored_bytes
         self._inflater = zlib.decompressobj() if compressed else None
-        self.left: float = math.inf  # How much more to give.
+        self.left: float = math.inf  # How many more bytes it may give.
 
     def readable(self) -> bool:
         return True
@@ -100,16 +100,16 @@ class _Element(io.RawIOBase):
 def array(storage: Storage, name: str, variable: str) -> Iterator[Array]:
     """Open the array of numbers that has this name."""
     with storage.open(name) as file:
-        yield _variable(storage, name, file, variable, _array)
+        yield _find_variable(storage, name, file, variable, _read_array)
 
 
 def structs(storage: Storage, name: str, variable: str) -> list[dict[str, str | int | None]]:
-    """A small array of structs. A member that is neither text nor one whole number is None."""
+    """Read a small array of structs. A member that is neither text nor an integer is None."""
     with storage.open(name) as file:
-        return _variable(storage, name, file, variable, _structs)
+        return _find_variable(storage, name, file, variable, _read_structs)
 
 
-def _variable(
+def _find_variable(
     storage: Storage,
     name: str,
     file: IO[bytes],
@@ -135,12 +135,12 @@ def _variable(
             if found:
                 return found
     cut = f"it is cut short: it has {length:,} bytes of at least {at:,}"
-    what = "array of numbers" if read is _array else "structs"
+    what = "array of numbers" if read is _read_array else "structs"
     raise classic.damaged(url, cut if at > length else f"it has no {what} named {variable}")
 
 
-def _tag(file: Any, order: str) -> tuple[int, int, int]:
-    """The type, size and padding of the next field. A small one has a tag of 4 bytes."""
+def _read_tag(file: Any, order: str) -> tuple[int, int, int]:
+    """Read the type, size and padding of the next field. A small one has a tag of 4 bytes."""
     (first,) = struct.unpack(f"{order}I", file.read(4))
     if first >> 16:
         return first & 0xFFFF, first >> 16, -(first >> 16) % 4
@@ -148,64 +148,64 @@ def _tag(file: Any, order: str) -> tuple[int, int, int]:
     return first, size, -size % 8
 
 
-def _field(file: Any, order: str) -> tuple[int, bytes]:
-    code, size, padding = _tag(file, order)
+def _read_field(file: Any, order: str) -> tuple[int, bytes]:
+    code, size, padding = _read_tag(file, order)
     if size > _LONGEST_FIELD:
         raise ValueError(size)
     return code, file.read(size + padding)[:size]
 
 
-def _heading(file: Any, order: str) -> tuple[int, tuple[int, ...], bytes]:
-    """An array's class, shape and name."""
-    (flags,) = struct.unpack_from(f"{order}I", _field(file, order)[1])
+def _read_array_header(file: Any, order: str) -> tuple[int, tuple[int, ...], bytes]:
+    """Read an array's class, shape and name."""
+    (flags,) = struct.unpack_from(f"{order}I", _read_field(file, order)[1])
     if flags & 0xFF not in (*_NUMBER_CLASSES, _STRUCT, _TEXT):
         return 0, (), b""
-    shape = tuple(np.frombuffer(_field(file, order)[1], f"{order}u4").tolist())
-    return flags & 0xFF, shape, _field(file, order)[1]
+    shape = tuple(np.frombuffer(_read_field(file, order)[1], f"{order}u4").tolist())
+    return flags & 0xFF, shape, _read_field(file, order)[1]
 
 
-def _array(element: _Element, order: str, kind: int, variable: str) -> Array | None:
-    if kind == _COMPRESSED and _tag(element, order)[0] != _MATRIX:
+def _read_array(element: _Element, order: str, kind: int, variable: str) -> Array | None:
+    if kind == _COMPRESSED and _read_tag(element, order)[0] != _MATRIX:
         return None
-    holds, shape, name = _heading(element, order)
+    holds, shape, name = _read_array_header(element, order)
     if holds not in _NUMBER_CLASSES or name != variable.encode():
         return None
-    code, element.left, _ = _tag(element, order)
+    code, element.left, _ = _read_tag(element, order)
     found = Array(shape, np.dtype(order + _TYPES[code]), io.BufferedReader(element))
     if found.size * found.dtype.itemsize != element.left:
         raise ValueError(shape)
     return found
 
 
-def _structs(
+def _read_structs(
     element: _Element, order: str, kind: int, variable: str
 ) -> list[dict[str, str | int | None]] | None:
-    if kind == _COMPRESSED and _tag(element, order)[0] != _MATRIX:
+    if kind == _COMPRESSED and _read_tag(element, order)[0] != _MATRIX:
         return None
-    holds, shape, name = _heading(element, order)
+    holds, shape, name = _read_array_header(element, order)
     if holds != _STRUCT or name != variable.encode():
         return None
-    (width,) = struct.unpack(f"{order}I", _field(element, order)[1])
-    text = _field(element, order)[1]
+    (width,) = struct.unpack(f"{order}I", _read_field(element, order)[1])
+    text = _read_field(element, order)[1]
     members = [text[at : at + width].strip(b"\0").decode() for at in range(0, len(text), width)]
     if not 0 < math.prod(shape) * len(members) <= _MOST_MEMBERS:
         raise ValueError(shape)
     return [
-        {member: _plain(_field(element, order)[1], order) for member in members}
+        {member: _member_value(_read_field(element, order)[1], order) for member in members}
         for _ in range(math.prod(shape))
     ]
 
 
-def _plain(data: bytes, order: str) -> str | int | None:
+def _member_value(data: bytes, order: str) -> str | int | None:
     if not data:
         return None
-    holds, shape, _ = _heading(file := io.BytesIO(data), order)
+    holds, shape, _ = _read_array_header(file := io.BytesIO(data), order)
     if holds == _TEXT and all(shape):
-        code, text = _field(file, order)
+        code, text = _read_field(file, order)
         wide = "utf-16-le" if order == "<" else "utf-16-be"
         return text.decode(wide if code in _WIDE_TEXT else "utf-8", "replace")
     if holds in _NUMBER_CLASSES and set(shape) == {1}:
-        code, value = _field(file, order)
+        code, value = _read_field(file, order)
         (number,) = np.frombuffer(value, order + _TYPES[code]).tolist()
         return int(number) if float(number).is_integer() else None
     return None

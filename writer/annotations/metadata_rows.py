@@ -17,7 +17,7 @@ from ..files.source_files import Files, head_of
 from ..jobs.tasks import Problem
 from ..options import Options
 from ..tables import times
-from ..tables.media_columns import holds_words
+from ..tables.media_columns import is_transcript_column
 from ..tables.table_files import rows_of
 
 _TABLE = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)(\.(gz|bz2|xz|zstd?))?", re.IGNORECASE)
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     columns: dict[str, Any] | None = None
 
 
-# The place of a line, the names that its file may have, and its row or what is wrong with it.
+# For each line: its place, the names that its file may have, and its row or an error message.
 Lines = Iterator[tuple[str, list[str], Row | str]]
 
 
@@ -51,7 +51,7 @@ def is_table(name: str) -> bool:
     return _TABLE.fullmatch(posixpath.basename(name)) is not None
 
 
-def names_segments(files: Files, options: Options) -> bool:
+def lists_segments(files: Files, options: Options) -> bool:
     """Whether the first of these tables has times, which make it a list of segments."""
     for name in [entry.name for entry in files.non_images if is_table(entry.name)][:1]:
         is_plain = names.extension(name) in ("csv", "tsv", "jsonl")
@@ -63,7 +63,7 @@ def names_segments(files: Files, options: Options) -> bool:
 
 
 def _has_times(row: dict[str, Any]) -> bool:
-    found = times.among(row)
+    found = times.find_columns(row)
     return found is not None and found.start is not None
 
 
@@ -88,13 +88,15 @@ def read(
             below[names.folded("/".join(folders[:at] + folders[at + 1 :]))].append(name)
     for table in tables:
         folder, url = posixpath.dirname(table), storage.url(table)
-        for number, row in enumerate(rows_of(storage, table, options, rows.notes, holds_words), 1):
+        for number, row in enumerate(
+            rows_of(storage, table, options, rows.notes, is_transcript_column), 1
+        ):
             if number == 1 and medium is not media.IMAGE and options.segments and _has_times(row):
                 raise SourceError(
                     f"{url} has times. For those parts of its files, give --format table, and for "
                     "the whole files --no-segments."
                 )
-            column = _column(row, medium, url, number)
+            column = _file_name_column(row, medium, url, number)
             given = row[column]
             path = names.cleaned(posixpath.join(folder, str(given or "").strip()))
             file = exact.get(path) or loosely.get(names.folded(path))
@@ -106,8 +108,8 @@ def read(
                 reason = f"an earlier row names {given!r} too"
             else:
                 row[column] = posixpath.relpath(f"/{file}", f"/{folder}")
-                said = None if medium is media.IMAGE else row.get(text_column(row) or "")
-                text = None if said is None else str(said).strip()
+                cell = None if medium is media.IMAGE else row.get(text_column(row) or "")
+                text = None if cell is None else str(cell).strip()
                 rows.by_file[file] = Row(codecs.encode("json", row), text, split=_split_in(row))
                 continue
             rows.problems.append((file or path, Problem(f"{url}, row {number}", reason)))
@@ -119,7 +121,7 @@ def _split_in(row: dict[str, Any]) -> str | None:
     return splits.of_folder(cell.strip()) if isinstance(cell, str) else None
 
 
-def _column(row: dict[str, Any], medium: media.Medium, url: str, number: int) -> str:
+def _file_name_column(row: dict[str, Any], medium: media.Medium, url: str, number: int) -> str:
     column = "file_name" if "file_name" in row else next(filter(FILE_NAME.fullmatch, row), None)
     if column is None and medium is not media.IMAGE:
         naming = [

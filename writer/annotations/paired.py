@@ -25,18 +25,18 @@ _READS_AHEAD = 1024
 
 
 def probes(paths: Sequence[str]) -> Sequence[str]:
-    """A few files from all over a list, by which to recognise a format."""
+    """Pick a few files from all over a list, by which to recognise a format."""
     return paths[:: -(-len(paths) // _PROBES) or 1]
 
 
-def surveyed(
-    storage: Storage, paths: Sequence[str], look: Callable[[str], T]
+def inspect_files(
+    storage: Storage, paths: Sequence[str], inspect: Callable[[str], T]
 ) -> Iterator[tuple[str, T | SourceError]]:
-    """What `look` finds in each of many small files, or what is wrong with it."""
+    """Yield what `inspect` finds in each of many small files, or the error that it raises."""
 
     def attempt(path: str) -> T | SourceError:
         try:
-            return look(path)
+            return inspect(path)
         except SourceError as error:
             return error.with_traceback(None)
 
@@ -47,7 +47,7 @@ def surveyed(
 
 
 def images_of(gallery: Gallery, stated: Mapping[str, str]) -> dict[str, Entry]:
-    """The image of each annotation file that has one, given the path that it states, or "".
+    """Find the image of each annotation file. `stated` has the path that each gives, or "".
 
     The file's own name counts first, since renaming a pair leaves the stated path stale.
     """
@@ -57,10 +57,10 @@ def images_of(gallery: Gallery, stated: Mapping[str, str]) -> dict[str, Entry]:
     claims = defaultdict(list)
     for folder, group in by_folder.items():
         split = next(filter(None, map(splits.of_folder, reversed(folder.split("/")))), "")
-        wanted = [_as_image(names.stem(name), stated[name]) for name in group]
+        wanted = [_with_image_extension(names.stem(name), stated[name]) for name in group]
         found = dict(zip(group, gallery.find(wanted, group[0], split, stems=True), strict=True))
         if rest := [name for name in group if found[name] is None and stated[name]]:
-            wanted = [_as_image(stated[name], "") for name in rest]
+            wanted = [_with_image_extension(stated[name], "") for name in rest]
             found |= zip(rest, gallery.find(wanted, rest[0], split, stems=True), strict=True)
         for name, image in found.items():
             if image is not None:
@@ -68,14 +68,14 @@ def images_of(gallery: Gallery, stated: Mapping[str, str]) -> dict[str, Entry]:
     return {name: image for image, rivals in claims.items() for name in _closest(image, rivals)}
 
 
-def _as_image(path: str, like: str) -> str:
+def _with_image_extension(path: str, like: str) -> str:
     if names.is_image(path):
         return path
     return f"{path}{posixpath.splitext(like)[1] if names.is_image(like) else '.jpg'}"
 
 
 def _closest(image: Entry, rivals: list[str]) -> list[str]:
-    """Of the files that claim one image, that whose path is most like the image's."""
+    """Of the files that claim one image, pick the one whose path is most like the image's."""
     if len(rivals) == 1:
         return rivals
     parts = set(names.folded(names.stem(image.name)).split("/")) | {"labels", "annotations"}
@@ -90,7 +90,7 @@ def _closest(image: Entry, rivals: list[str]) -> list[str]:
 
 
 def by_folders(paths: Collection[str], answer: splits.Answer) -> dict[str, list[str]]:
-    """The files in each split's folder, or all under "" if the folders are no splits."""
+    """Group files by their splits' folders, or all under "" if the folders are no splits."""
     return {split: [*found] for split, found in splits.of_samples([*paths], answer).splits.items()}
 
 
@@ -99,7 +99,8 @@ class Maker:
     """Makes the sample of an image and its annotation file, in a worker."""
 
     pictures: Storage
-    objects: Callable[[str, images.Header], list[Annotation]]  # Tidied and aligned.
+    # Reads a file's annotations, normalised and aligned.
+    objects: Callable[[str, images.Header], list[Annotation]]
 
     def __call__(self, value: tuple[str, str, str | None] | Problem) -> Iterator[Record | Problem]:
         if isinstance(value, Problem):
@@ -119,7 +120,7 @@ def split_of(
     make: Maker,
     categories: list[dict[str, Any]],
 ) -> Split:
-    """A split of images, each with its annotation file if it has one."""
+    """Make a split of images, each with its annotation file if it has one."""
 
     def items() -> Iterator[Item]:
         for problem in problems:

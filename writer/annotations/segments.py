@@ -25,7 +25,7 @@ _SEGMENT_BYTES = 6 * tar.RECORD
 _FOLDERS_ABOVE = 4
 
 
-class Named(NamedTuple):
+class ListedRecording(NamedTuple):
     """A recording, as a list names it."""
 
     key: str
@@ -36,69 +36,72 @@ class Named(NamedTuple):
 class Segment(NamedTuple):
     where: str  # For messages: its file and line.
     key: str
-    recording: Named
+    recording: ListedRecording
     start: float
-    end: float | None  # None stands for the recording's.
+    end: float | None  # None stands for the end of the recording.
     fields: Mapping[str, Any]
     columns: Mapping[str, Any]
     channels: tuple[int, ...] | None = None
-    rounds_ends: bool = False  # Whether its end is rounded to a sample, and not its length.
+    rounds_ends: bool = False  # Whether its end, and not its length, is rounded to a whole sample.
 
 
 def split_names(groups: Sequence[str], options: Options) -> list[str]:
-    """A split for each folder or set of lists, named by the words in which their paths differ.
+    """Name a split for each folder or set of lists, by the words in which their paths differ.
 
-    So `train_clean_100` and `test_other` stay apart from their like, as their recipe has them.
+    So `train_clean_100` and `train_clean_360` stay separate splits, as in their recipe.
     """
     if len(groups) < 2 or not options.splits:
         return [""] * len(groups)
     words = [re.split("[/_.]", group) for group in groups]
-    while all(own[1:] and own[0] == words[0][0] and not splits.kind(own[0]) for own in words):
-        words = [own[1:] for own in words]
-    return ["_".join(filter(None, own)) or "all" for own in words]
+    while all(
+        group_words[1:] and group_words[0] == words[0][0] and not splits.kind(group_words[0])
+        for group_words in words
+    ):
+        words = [group_words[1:] for group_words in words]
+    return ["_".join(filter(None, group_words)) or "all" for group_words in words]
 
 
 def splits_of(
     files: Files,
     listed: Mapping[str, Sequence[Segment | Problem]],
-    known: Iterable[Named],
+    known: Iterable[ListedRecording],
     **more: Any,
 ) -> list[Split]:
-    """A split for each list. The `known` recordings need have no segment. `more` goes to each."""
-    grouped: dict[str, dict[Named, list[Segment]]] = {name: defaultdict(list) for name in listed}
-    for name, own in listed.items():
-        for segment in (each for each in own if isinstance(each, Segment)):
+    """Make a split of each list. `known` recordings may lack segments. `more` goes to `Split`."""
+    grouped: dict[str, dict[ListedRecording, list[Segment]]] = {
+        name: defaultdict(list) for name in listed
+    }
+    for name, entries in listed.items():
+        for segment in (each for each in entries if isinstance(each, Segment)):
             grouped[name][segment.recording].append(segment)
-    used = [named for own in grouped.values() for named in own]
-    linked, account = (
-        _linked_for(files, dict.fromkeys([*used, *(known := list(known))])),
-        files.account,
-    )
+    used = [named for entries in grouped.values() for named in entries]
+    linked = _locate_recordings(files, dict.fromkeys([*used, *(known := list(known))]))
+    account = files.account
 
-    def urls(recordings: Iterable[Named]) -> list[str]:
+    def urls(recordings: Iterable[ListedRecording]) -> list[str]:
         return [u for _, at, paths in recordings for u in linked.urls(at, (p for _, p in paths))]
 
     account.use_listed("recordings", urls(used))
     account.revise("of which no segment is listed", account.unclaimed(urls(known)), "")
     found = []
-    for name, own in listed.items():
-        problems = [Item(each.where, 0, each, 0) for each in own if isinstance(each, Problem)]
-        items, count = _items(problems, grouped[name], linked), len(own) - len(problems)
+    for name, entries in listed.items():
+        problems = [Item(each.where, 0, each, 0) for each in entries if isinstance(each, Problem)]
+        items, count = _items(problems, grouped[name], linked), len(entries) - len(problems)
         found.append(
             Split(name=name, items=items, make=partial(_make, linked), count=count, **more)
         )
     return found
 
 
-def _linked_for(files: Files, recordings: Iterable[Named]) -> Linked:
-    """What finds the recordings. Recipes name them from their own folder, above the lists."""
-    firsts: dict[str, list[str]] = defaultdict(list)
+def _locate_recordings(files: Files, recordings: Iterable[ListedRecording]) -> Linked:
+    """Find where the recordings lie. Recipes name them from a folder above the lists."""
+    paths_by_list: dict[str, list[str]] = defaultdict(list)
     for named in recordings:
-        firsts[named.listed_in] += [path for _, path in named.paths]
-    linked = Linked.of(files, dict(firsts), in_memory=False)
+        paths_by_list[named.listed_in] += [path for _, path in named.paths]
+    linked = Linked.of(files, dict(paths_by_list), in_memory=False)
     roots = [*("../" * count for count in range(1, _FOLDERS_ABOVE + 1)), os.getcwd()]
     if os.path.isabs(files.storage.url()) and not files.options.images:
-        for name, paths in firsts.items():
+        for name, paths in paths_by_list.items():
             trials = (replace(linked, below={**linked.below, name: root}) for root in roots)
             if linked.none_found({name: paths}):
                 linked = next((t for t in trials if not t.none_found({name: paths})), linked)
@@ -106,7 +109,7 @@ def _linked_for(files: Files, recordings: Iterable[Named]) -> Linked:
 
 
 def _items(
-    problems: list[Item], by_recording: Mapping[Named, list[Segment]], linked: Linked
+    problems: list[Item], by_recording: Mapping[ListedRecording, list[Segment]], linked: Linked
 ) -> Iterator[Item]:
     yield from problems
     for (_, listed_in, paths), segments in by_recording.items():
@@ -140,7 +143,7 @@ def _make(linked: Linked, value: tuple[list[Segment], Any] | Problem) -> Iterato
                     or span.channels
                     or not times.covers(span, file.header.duration)
                 ):
-                    file = _part(whole, span)
+                    file = _cut_segment(whole, span)
                 sample[whole.medium.name] = file
         except SampleError as error:
             yield Problem(segment.where, str(error))
@@ -162,6 +165,6 @@ def _span(segment: Segment, header: Any) -> Span:
     return Span(start, end, None if has_all else segment.channels)
 
 
-def _part(whole: Excerpt, span: Span) -> media_fields.Recording:
+def _cut_segment(whole: Excerpt, span: Span) -> media_fields.Recording:
     part = replace(whole, span=span)
     return media_fields.Recording(part, part.header())

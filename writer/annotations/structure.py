@@ -31,7 +31,7 @@ _ITEM_BYTES = 1 << 20
 _FIELDS_BYTES = 2048
 
 
-class Described(NamedTuple):
+class RawRecord(NamedTuple):
     """A record, for a worker to parse."""
 
     where: str
@@ -43,36 +43,36 @@ class Part(NamedTuple):
     """The records of one split in one file or folder."""
 
     name: str
-    paths: list[str]  # Of each record's image.
-    records: Iterable[Described | Problem]  # Read lazily. A Problem has no place in `paths`.
+    paths: list[str]  # The path of each record's image.
+    records: Iterable[RawRecord | Problem]  # Read lazily. A Problem has no place in `paths`.
     stems: bool = False  # Whether an image may have another extension than its path.
     unreadable: int = 0  # How many of the records are Problems.
 
 
 Parse = Callable[[Any], grids.Table]
-_Located = tuple[Described, str, str] | Problem  # A record, its key and its image.
+_Located = tuple[RawRecord, str, str] | Problem  # A record, its key and its image.
 
 
 def source(
     format: str, files: Files, gallery: Gallery, parts: Mapping[str, list[Part]], parse: Parse
 ) -> Source:
-    """A sample for each record of the splits that are wanted."""
-    made, bad_records = Source(format=format, splits=[]), 0
+    """Make a source with a sample for each record of the wanted splits."""
+    result, bad_records = Source(format=format, splits=[]), 0
     for split in splits.select(sorted(parts), files.options.split):
-        entries = [e for part in parts[split] for e in _find(gallery, part, split, files)]
+        entries = [e for part in parts[split] for e in _find_images(gallery, part, split, files)]
         found = list(dict.fromkeys(entry.name for entry in entries if entry))
         bad_records += len(entries) - len(found) + sum(part.unreadable for part in parts[split])
         folder = posixpath.commonpath([posixpath.dirname(name) for name in found] or [""])
         relative = [name[len(folder) :].lstrip("/") for name in found]
         keys = dict(zip(found, names.keys_of(relative), strict=True))
-        made.notes.append(
+        result.notes.append(
             f"Read {names.some([part.name or '.' for part in parts[split]])}, "
             f"with images in {gallery.storage.url(folder)}."
         )
-        made.splits.append(
+        result.splits.append(
             Split(
                 name=split,
-                items=_items(_located(parts[split], entries, keys, gallery.storage)),
+                items=_items(_pair_with_images(parts[split], entries, keys, gallery.storage)),
                 make=partial(_make, gallery.storage, parse),
                 count=len(entries),
                 schema=SCHEMA,
@@ -82,13 +82,13 @@ def source(
     gallery.leave_out_others(
         "that no record describes",
         gallery.sizes,
-        all_splits=len(made.splits) == len(parts),
+        all_splits=len(result.splits) == len(parts),
         bad_records=bad_records,
     )
-    return made
+    return result
 
 
-def _find(gallery: Gallery, part: Part, split: str, files: Files) -> list[Entry | None]:
+def _find_images(gallery: Gallery, part: Part, split: str, files: Files) -> list[Entry | None]:
     entries = gallery.find(part.paths, part.name, split, stems=part.stems) if part.paths else []
     if entries and not any(entries):
         raise SourceError(
@@ -98,7 +98,7 @@ def _find(gallery: Gallery, part: Part, split: str, files: Files) -> list[Entry 
     return entries
 
 
-def _located(
+def _pair_with_images(
     parts: list[Part], entries: list[Entry | None], keys: dict[str, str], storage: Storage
 ) -> Iterator[_Located]:
     pictures = zip((path for part in parts for path in part.paths), entries, strict=True)

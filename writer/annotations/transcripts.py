@@ -11,7 +11,7 @@ from shards.format.features import text_column
 
 from ..files import names
 from ..files.source_files import Files, head_of, text_of
-from ..tables.layout import filled
+from ..tables.layout import filled_width
 from .metadata_rows import FILE_NAME, Lines, Row
 
 _HEAD_BYTES = 8192
@@ -28,10 +28,10 @@ _NUMBER = re.compile(r"\d+(\.\d*)?")
 def reader_of(
     files: Files, name: str, stems: Collection[str]
 ) -> Callable[[Files, str], Lines] | None:
-    """What reads a file, if it is a list of transcripts for the sounds with these folded stems."""
+    """Return the reader for a list of transcripts of the sounds with these stems, or None."""
     base = names.folded(posixpath.basename(name))
     if base.endswith(".trans.txt"):
-        return _spaced
+        return _read_spaced
     is_own_text = base.partition(".")[0] in stems or names.stem(base) in stems
     if names.extension(base) not in _LIST_EXTENSIONS or (is_own_text and base.endswith(".txt")):
         return None
@@ -44,27 +44,28 @@ def reader_of(
     head = head_of(files.storage, name, _HEAD_BYTES, files.options.encoding)
     lines = [line.strip() for line in re.sub("[\0\ufffd]", "", head).splitlines() if line.strip()]
     for mark in _MARKS:
-        rows = [row for line in lines[:_HEAD_LINES] if len(row := _cells(line, mark)) > 1]
+        rows = [row for line in lines[:_HEAD_LINES] if len(row := _split_cells(line, mark)) > 1]
         places = [n for n in (0, 1) for row in rows if is_sound(row[n])]
         if mark != "|":
             # These also separate the cells of tables, and files from their labels.
             is_spoken = 2 * sum(" " in "".join(row[1:]) for row in rows) > len(rows)
             is_free = base == "metadata.csv" or not base.endswith((".csv", ".tsv"))
             if is_spoken and is_free and is_sound(rows[0][0]) and files.options.header is None:
-                return partial(_separated, mark, 0)
+                return partial(_read_delimited, mark, 0)
         elif rows and (places or (base == "metadata.csv" and _BARRED.match(lines[0]))):
             names_files = any(names.medium_of(cell) for row in rows for cell in row)
             is_table = _is_header(rows[0]) and names_files and base.endswith((".csv", ".tsv"))
-            return None if is_table else partial(_separated, mark, min(places, default=0))
+            return None if is_table else partial(_read_delimited, mark, min(places, default=0))
     words = lines[0].split() if lines and _NAMED_AS_TEXTS.fullmatch(base) else []
     is_spaced = len(words) > 1 and is_sound(words[0]) and not base.endswith((".csv", ".tsv"))
-    return _spaced if is_spaced else None
+    return _read_spaced if is_spaced else None
 
 
-def spoken(text: str, sound: sounds.Header, is_aligned: bool) -> str:
-    """A sound's own transcript, without the first and last sample's numbers that TIMIT puts first.
+def strip_timit_span(text: str, sound: sounds.Header, is_aligned: bool) -> str:
+    """Remove the first and last sample numbers that TIMIT puts before a transcript.
 
-    Two numbers are such if a file of phones or words lies beside it, or if they span the sound.
+    Two leading numbers count as such if a file of phones or words lies beside the sound, or if they
+    span the sound.
     """
     if not (span := _SPAN.fullmatch(text)):
         return text
@@ -78,8 +79,8 @@ def _lines(files: Files, name: str) -> Iterator[tuple[str, str]]:
     return ((f"line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
 
 
-def _spaced(files: Files, name: str) -> Lines:
-    """Each line has an utterance's id, and then its text."""
+def _read_spaced(files: Files, name: str) -> Lines:
+    """Read a list in which each line has an utterance's id, a space, and its text."""
     for place, line in _lines(files, name):
         utterance, *text = line.split(maxsplit=1)
         numbers = _UTTERANCE.fullmatch(utterance)
@@ -87,15 +88,17 @@ def _spaced(files: Files, name: str) -> Lines:
         yield place, [utterance], Row(text="".join(text), columns=columns)
 
 
-def _separated(mark: str, id_place: int, files: Files, name: str) -> Lines:
-    """Each line is id|text|normalised text, or one of the forms that speech synthesisers take."""
-    lines = [(place, own) for place, line in _lines(files, name) if (own := _cells(line, mark))]
+def _read_delimited(mark: str, id_place: int, files: Files, name: str) -> Lines:
+    """Read a list of id|text|normalised text, or of a form that speech synthesisers take."""
+    lines = [
+        (place, own) for place, line in _lines(files, name) if (own := _split_cells(line, mark))
+    ]
     for _, cells in lines:
         cells[: id_place + 1] = cells[id_place::-1]
     if lines and _is_header(lines[0][1]):
         members = lines.pop(0)[1]
     else:
-        members = _members([cells for _, cells in lines])
+        members = _infer_columns([cells for _, cells in lines])
     split = splits.of_path(posixpath.basename(name))
     for place, cells in lines:
         if not 2 <= len(cells) <= len(members):
@@ -114,8 +117,8 @@ def _is_header(cells: list[str]) -> bool:
     return is_name and text_column(cells[1:]) is not None
 
 
-def _members(lines: list[list[str]]) -> list[str]:
-    """The names of the cells of a list without a header."""
+def _infer_columns(lines: list[list[str]]) -> list[str]:
+    """Guess the names of the cells in a list without a header."""
     if 2 * len(wide := [cells for cells in lines if len(cells) == 4]) > len(lines):
         if all(_NUMBER.fullmatch(cells[3]) for cells in wide):
             return ["id", "text", "normalized_text", "duration"]
@@ -130,7 +133,7 @@ def _members(lines: list[list[str]]) -> list[str]:
 
 
 def _are_speakers(cells: list[str], others: list[str]) -> bool:
-    """Speakers repeat where texts do not. In a short list they are single words among sentences."""
+    """Whether `cells` are speakers: they repeat, or are single words beside sentences."""
     if 2 * len(set(others)) <= len(set(cells)):
         return False
     are_words = not any(" " in cell for cell in cells) and all(" " in cell for cell in others)
@@ -138,8 +141,8 @@ def _are_speakers(cells: list[str], others: list[str]) -> bool:
     return 2 * len(set(cells)) <= len(set(others)) or (are_words and are_several)
 
 
-def _cells(line: str, mark: str) -> list[str]:
-    """Between bars or tabs, quotation marks are text unless even the id is quoted."""
+def _split_cells(line: str, mark: str) -> list[str]:
+    """Split a line. Between bars or tabs, quotation marks are text unless the id is quoted too."""
     if line[0] == '"' or (mark in ",;" and f'{mark}"' in line):
         cells = next(csv.reader([line], delimiter=mark))
     elif mark in ",;":  # Within a sentence, a space follows it.
@@ -147,4 +150,4 @@ def _cells(line: str, mark: str) -> list[str]:
         cells = [first, *re.split(f"{mark}(?! )", rest)]
     else:
         cells = line.split(mark)
-    return [cell.strip() for cell in cells[: filled(cells)]]
+    return [cell.strip() for cell in cells[: filled_width(cells)]]

@@ -21,11 +21,11 @@ from . import mask_pairs, mask_pixels, paired
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _MOST_NAMESAKES = 6  # An image and a mask in each of three splits.
-_MATTE_SHARE = 0.8  # Of its pixels are black or white.
+_MATTE_SHARE = 0.8  # At least this share of a matte's pixels are black or white.
 
 
 def pair_up(storage: Storage, listed: Sequence[str]) -> mask_pairs.Pairs | None:
-    """The pairs among these files, if at least half of the images are photos and their masks."""
+    """Pair these files, if at least half of the images are photos and their masks."""
     few = filter(names.is_image, [*listed[:2], *paired.probes(listed), *listed[-2:]])
     exact = [name for name in few if not mask_pairs.is_jpeg(name)]
     lines = "\n".join(listed).lower() + "\n" if exact else ""
@@ -34,7 +34,7 @@ def pair_up(storage: Storage, listed: Sequence[str]) -> mask_pairs.Pairs | None:
             if not _is_mask_of(storage, image, mask):
                 continue
             files = list(filter(names.is_image, listed))
-            pairs = _alike(image, mask, files)
+            pairs = _pairs_like(image, mask, files)
             probes = ((i, pairs.masks[i][label_maps.FIELD]) for i in paired.probes([*pairs.masks]))
             if 4 * len(pairs.masks) >= len(files) and _are_masks(storage, list(probes)):
                 return pairs
@@ -46,27 +46,29 @@ def _words(name: str) -> list[str]:
 
 
 def _namesakes(name: str, listed: Sequence[str], lines: str) -> list[str]:
-    """The images whose names have the numbers of this one, or else its first or its last word."""
+    """Find the images whose names have this one's numbers, or else its first or last word."""
     words = _words(posixpath.basename(name))
     numbers = [word for word in words if word.isdecimal()]
     for wanted in filter(None, [numbers] if numbers else [words[:1], words[-1:]]):
-        near = (n for n in _having(max(wanted, key=len), listed, lines) if names.is_image(n))
+        near = (
+            n for n in _files_with_word(max(wanted, key=len), listed, lines) if names.is_image(n)
+        )
         alike = (n for n in near if n != name and {*wanted} <= {*_words(posixpath.basename(n))})
         if 0 < len(found := list(islice(alike, _MOST_NAMESAKES))) < _MOST_NAMESAKES:
             return found
     return []
 
 
-def _having(word: str, listed: Sequence[str], lines: str) -> Iterator[str]:
-    """The files with a word in their own names. One search of all lines is quick for millions."""
+def _files_with_word(word: str, listed: Sequence[str], lines: str) -> Iterator[str]:
+    """Yield the files with a word in their base names. One search of `lines` is quick."""
     number = at = 0
     for match in re.finditer(rf"{word}(?<!\d{word})(?!\d)[^/\n]*\n", lines):
         number, at = number + lines.count("\n", at, match.start()), match.start()
         yield from listed[number : number + 1]
 
 
-def _alike(image: str, mask: str, files: Sequence[str]) -> mask_pairs.Pairs:
-    """All pairs whose paths differ as these two do."""
+def _pairs_like(image: str, mask: str, files: Sequence[str]) -> mask_pairs.Pairs:
+    """Find all pairs whose paths differ as these two do."""
     of_images, of_masks = {*_words(image)} - {*_words(mask)}, {*_words(mask)} - {*_words(image)}
     photos, masks = {}, {}
     for name in files:
@@ -92,14 +94,14 @@ def _alike(image: str, mask: str, files: Sequence[str]) -> mask_pairs.Pairs:
 
 
 def _are_masks(storage: Storage, probes: list[tuple[str, str]]) -> bool:
-    """A blank photo or a damaged file among them decides nothing."""
+    """Whether most probed pairs are an image and its mask, so that one odd file decides nothing."""
     return sum(_is_mask_of(storage, *pair) for pair in probes) > 0.8 * len(probes)
 
 
 def _is_mask_of(storage: Storage, image: str, mask: str) -> bool:
-    """Whether one is flat or a matte, and the other of its size with far more colours."""
+    """Whether `mask` has few colours or is a matte, and `image` has its size and far more."""
     with suppress(SampleError):
-        shown = mask_pixels.opened(storage.read(mask))
+        shown = mask_pixels.decode(storage.read(mask))
         count = len(mask_pixels.colours_of(shown))
         is_matte = shown.mode == "L" and np.isin(np.asarray(shown), (0, 255)).mean() > _MATTE_SHARE
         if count <= mask_pixels.FEW_COLOURS or is_matte:

@@ -35,8 +35,10 @@ def looks_right(storage: Storage, name: str, encoding: str | None) -> bool:
 
 
 def load(storage: Storage, name: str, encoding: str | None) -> Contents | None:
-    """Read a file, or give None for XML of another kind. Errors do not name the file."""
-    root = _parsed((text_of(storage, name, encoding) if encoding else storage.read(name)).lstrip())
+    """Read a file, or return None for XML of another kind. Errors do not name the file."""
+    root = _parse_xml(
+        (text_of(storage, name, encoding) if encoding else storage.read(name)).lstrip()
+    )
     if root.tag != "annotation":
         return None
     objects = []
@@ -47,7 +49,7 @@ def load(storage: Storage, name: str, encoding: str | None) -> Contents | None:
             annotation = _annotation(element, "name")
             if not (annotation.get("bbox") or annotation.get("segmentation")):
                 raise SourceError("it has neither a <bndbox> nor a <polygon>")
-            objects.append((label, detection.tidied(annotation)))
+            objects.append((label, detection.normalise(annotation)))
         except SourceError as error:
             raise SourceError(f"object {number}: {error}") from None
     width, height = (
@@ -74,7 +76,7 @@ class _Builder(TreeBuilder):
         return super().end(tag.rpartition("}")[2].lower())
 
 
-def _parsed(data: bytes | str) -> Element:
+def _parse_xml(data: bytes | str) -> Element:
     parser = XMLParser(target=_Builder())
     position = parser.parser
     try:
@@ -91,22 +93,22 @@ def _parsed(data: bytes | str) -> Element:
 
 
 def _annotation(element: Element, *without: str) -> Annotation:
-    """An object, or a part of one, in COCO's terms."""
+    """Convert an object, or a part of one, to COCO's terms."""
     shapes = ("bndbox", "robndbox", "polygon", "point", "part")
-    done = _members([child for child in element if child.tag not in (*shapes, *without)])
+    result = _members([child for child in element if child.tag not in (*shapes, *without)])
     if len(boxes := element.findall("bndbox")) > 1:
         raise SourceError("it has more than one <bndbox>")
     for box in boxes:
         corners = [_number(box, tag) for tag in ("xmin", "ymin", "xmax", "ymax")]
-        done["bbox"] = detection.box_between(*corners)
+        result["bbox"] = detection.box_between(*corners)
     polygons = [*map(_polygon, element.iterfind("polygon"))]
-    if polygons := [*filter(None, polygons), *map(_rotated, element.iterfind("robndbox"))]:
-        done["segmentation"] = polygons
+    if polygons := [*filter(None, polygons), *map(_rotated_box, element.iterfind("robndbox"))]:
+        result["segmentation"] = polygons
     if points := element.findall("point"):
-        done["keypoints"] = [v for p in points for v in (_number(p, "x"), _number(p, "y"), 2)]
+        result["keypoints"] = [v for p in points for v in (_number(p, "x"), _number(p, "y"), 2)]
     if parts := element.findall("part"):
-        done[detection.PARTS] = list(map(_annotation, parts))
-    return done
+        result[detection.PARTS] = list(map(_annotation, parts))
+    return result
 
 
 def _members(children: list[Element]) -> dict[str, Any]:
@@ -118,17 +120,17 @@ def _members(children: list[Element]) -> dict[str, Any]:
 
 
 def _polygon(element: Element) -> list[float]:
-    """LabelMe writes <pt><x/><y/></pt>, and Roboflow <x1/><y1/><x2/>."""
+    """Read a polygon. LabelMe writes <pt><x/><y/></pt>, and Roboflow <x1/><y1/><x2/>."""
     if points := element.findall("pt"):
         return [_number(point, axis) for point in points for axis in "xy"]
     by_tag = {child.tag: (child.text or "").strip() for child in element}
     count = sum(tag.startswith("x") for tag in by_tag)
     tags = [f"{axis}{n}" for n in range(1, count + 1) for axis in "xy"]
-    return [_value(tag, by_tag.get(tag, "")) for tag in tags]
+    return [_parse_pixels(tag, by_tag.get(tag, "")) for tag in tags]
 
 
-def _rotated(element: Element) -> list[float]:
-    """The corners of roLabelImg's box, whose angle is in radians."""
+def _rotated_box(element: Element) -> list[float]:
+    """Return the corners of roLabelImg's box, whose angle is in radians."""
     x, y, width, height, angle = (_number(element, tag) for tag in ("cx", "cy", "w", "h", "angle"))
     turn = complex(math.cos(angle), math.sin(angle))
     signs = ((-1, -1), (1, -1), (1, 1), (-1, 1))
@@ -141,10 +143,10 @@ def _text(element: Element, path: str) -> str:
 
 
 def _number(element: Element, path: str) -> float:
-    return _value(path, _text(element, path))
+    return _parse_pixels(path, _text(element, path))
 
 
-def _value(tag: str, text: str) -> float:
+def _parse_pixels(tag: str, text: str) -> float:
     try:
         value = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:

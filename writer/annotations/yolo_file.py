@@ -55,7 +55,7 @@ def is_label(storage: Storage, name: str, encoding: str | None) -> bool:
 def config(storage: Storage, name: str, encoding: str | None) -> Config:
     """Read the YAML."""
     try:
-        given = _loaded(text_of(storage, name, encoding))
+        given = _load_yaml(text_of(storage, name, encoding))
         listed = {
             key.lower(): [paths] if isinstance(paths, str) else paths
             for key, paths in given.items()
@@ -75,7 +75,7 @@ def config(storage: Storage, name: str, encoding: str | None) -> Config:
         raise SourceError(f"{storage.url(name)}: {error}. Mend it.") from None
 
 
-def _loaded(text: str) -> dict[Any, Any]:
+def _load_yaml(text: str) -> dict[Any, Any]:
     if len(text) > _MOST_YAML_BYTES:
         raise ValueError("it is longer than the limit of 1 MiB")
     try:
@@ -138,7 +138,7 @@ def _keypoints(shape: Any) -> tuple[int, int] | None:
 def rows(
     storage: Storage, name: str, encoding: str | None
 ) -> Iterator[tuple[str, int, list[float]]]:
-    """The place, the class and the other numbers of each line in a label file."""
+    """Yield the place, the class and the other numbers of each line in a label file."""
     for number, line in enumerate(text_of(storage, name, encoding).splitlines(), 1):
         where = f"{storage.url(name)}, line {number}"
         try:
@@ -152,7 +152,7 @@ def rows(
 
 
 def _numbers(line: str) -> list[float]:
-    """Commas are decimal marks where there is no point and spaces alone separate the numbers."""
+    """Parse a line. Commas are decimal marks if it has no point and spaces separate the numbers."""
     text = line.partition("#")[0]
     decimal_commas = "." not in text and len(text.split()) > 4 and ", " not in text
     return list(map(float, text.replace(",", "." if decimal_commas else " ").split()))
@@ -161,14 +161,14 @@ def _numbers(line: str) -> list[float]:
 def objects(
     storage: Storage, encoding: str | None, config: Config, name: str, header: Header
 ) -> list[Annotation]:
-    """The annotations in a label file. Its fractions are of the upright image."""
+    """Read the annotations in a label file. Its fractions refer to the upright image."""
     found = []
     for where, label, values in rows(storage, name, encoding):
         try:
             if label not in config.names:
                 raise SourceError(f"class {label} is not among the {len(config.names)} names")
             shape = _shape(values, config.keypoints, (header.width, header.height))
-            found.append(detection.tidied({"category_id": label} | shape))
+            found.append(detection.normalise({"category_id": label} | shape))
         except SourceError as error:
             raise SourceError(f"{where}: {error}") from None
     return found

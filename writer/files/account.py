@@ -1,4 +1,4 @@
-"""What became of each file of a source. Data that no format speaks for stops the conversion."""
+"""The account of what became of each source file. Data that nothing uses stops a conversion."""
 
 import re
 from collections import defaultdict
@@ -79,28 +79,31 @@ class FileGroup:
         return f"{self} {self.remedy} Or go on without them: {exclusions.as_flags(self.exclude)}"
 
 
-class _End(NamedTuple):
+class _Fate(NamedTuple):
+    """What became of a file, or why it was left out."""
+
     used: bool
     what: str
     split: str | None = None
-    remedy: str | None = None  # None leaves it to the kind of file, and "" means no alarm.
+    # None takes the remedy for the file's kind. "" means that no data is lost.
+    remedy: str | None = None
     is_listed: bool = True
 
 
-_UNCLAIMED = _End(False, "of another kind")
-_UNWANTED = _End(False, "at --images that nothing names", remedy="")
-_HIDDEN = _End(False, "of a hidden kind", remedy="")
-_EXCLUDED = _End(False, "that --exclude names", remedy="")
-_OTHER_SPLIT = _End(False, "of another split", remedy="")
-_UNREADABLE = _End(False, "that could not be read", remedy="")  # They are listed one by one.
+_UNCLAIMED = _Fate(False, "of another kind")
+_UNWANTED = _Fate(False, "at --images that nothing names", remedy="")
+_HIDDEN = _Fate(False, "of a hidden kind", remedy="")
+_EXCLUDED = _Fate(False, "that --exclude names", remedy="")
+_OTHER_SPLIT = _Fate(False, "of another split", remedy="")
+_UNREADABLE = _Fate(False, "that could not be read", remedy="")  # They are listed one by one.
 
 
 class Account:
-    """The files that were listed for a conversion, by URL, and what formats have said of them."""
+    """The files that were listed for a conversion, by URL, and the fate of each."""
 
     def __init__(self, exclude: Sequence[str] = (), root: str = "") -> None:
         self.exclusions = exclusions.Exclusions(exclude, root)
-        self._ends: dict[str, _End] = {}
+        self._fates: dict[str, _Fate] = {}
 
     def admit(
         self,
@@ -110,17 +113,18 @@ class Account:
         *,
         is_source: bool = True,
     ) -> list[Entry]:
-        """Note files that must be accounted for, and give those that `--exclude` does not name.
+        """Add files to the account, and return those that `--exclude` does not name.
 
-        Unless they are the source's own, they are only a place where its files are looked for.
+        With `is_source=False`, they are only a place where the source's files are looked for, so
+        leaving one unused loses nothing.
         """
         urls = [storage.url(entry.name) for entry in entries]
-        excluded = self.exclusions.among(urls)
-        self._ends |= dict.fromkeys(sorted(excluded), _EXCLUDED)
+        excluded = self.exclusions.excluded_among(urls)
+        self._fates |= dict.fromkeys(sorted(excluded), _EXCLUDED)
         listed = _UNCLAIMED if is_source else _UNWANTED
-        for each, end in ((urls, listed), (map(storage.url, hidden), _HIDDEN)):
+        for each, fate in ((urls, listed), (map(storage.url, hidden), _HIDDEN)):
             for url in each:
-                self._ends.setdefault(url, end)
+                self._fates.setdefault(url, fate)
         if excluded:
             return [entry for entry, url in zip(entries, urls, strict=True) if url not in excluded]
         return entries
@@ -128,57 +132,65 @@ class Account:
     def use(
         self, what: str, storage: Storage, used: Iterable[str], split: str | None = None
     ) -> None:
-        """Say what some files become, and in which split if they belong to one."""
-        end = _End(True, what, split)
+        """Record what some files become, and in which split if they belong to one."""
+        fate = _Fate(True, what, split)
         for url in map(storage.url, used):
-            earlier = self._ends.get(url, _UNCLAIMED)
+            earlier = self._fates.get(url, _UNCLAIMED)
             shared = earlier.used and earlier.split != split
-            self._ends[url] = end._replace(split=None) if shared else end
+            self._fates[url] = fate._replace(split=None) if shared else fate
 
     def leave_out(
         self, why: str, storage: Storage, unused: Iterable[str], remedy: str | None = None
     ) -> None:
-        """Say why some files give nothing, unless something else has been said of them.
+        """Record why some files are unused, unless they already have a fate.
 
-        Without a remedy, they get that of their kind. With "", they do not stop the conversion.
+        Without a `remedy`, they get the one for their kind. With "", they do not stop the
+        conversion.
         """
-        end = _End(False, why, remedy=remedy)
+        fate = _Fate(False, why, remedy=remedy)
         for url in map(storage.url, unused):
-            if (earlier := self._ends.get(url)) is _UNCLAIMED or earlier is _UNWANTED:
-                self._ends[url] = end
+            if (earlier := self._fates.get(url)) is _UNCLAIMED or earlier is _UNWANTED:
+                self._fates[url] = fate
 
     def use_listed(self, what: str, urls: Iterable[str]) -> None:
-        """Say what some files become, as far as they were listed."""
-        self._ends |= dict.fromkeys(self._ends.keys() & urls, _End(True, what))
+        """Record what some files become. URLs that were never listed are ignored."""
+        self._fates |= dict.fromkeys(self._fates.keys() & urls, _Fate(True, what))
 
-    def lack(self, why: str, storage: Storage, absent: Iterable[str], remedy: str) -> None:
-        """Say that the dataset would lack something that is not among the listed files."""
+    def report_missing(
+        self, why: str, storage: Storage, absent: Iterable[str], remedy: str
+    ) -> None:
+        """Record that the dataset would lack something that is not among the listed files."""
         for url in map(storage.url, absent):
-            self._ends.setdefault(url, _End(False, why, remedy=remedy, is_listed=False))
+            self._fates.setdefault(url, _Fate(False, why, remedy=remedy, is_listed=False))
 
     def revise(self, why: str, urls: Iterable[str], remedy: str) -> None:
         """Give some of the `unused` files another reason and remedy."""
-        self._ends |= dict.fromkeys(urls, _End(False, why, remedy=remedy))
+        self._fates |= dict.fromkeys(urls, _Fate(False, why, remedy=remedy))
 
     def used(self, what: str | None = None) -> list[str]:
-        """The URLs of the files that go into a dataset, or only of those that become `what`."""
-        return [url for url, end in self._ends.items() if end.used and what in (None, end.what)]
+        """Return the URLs of the used files, or only of those that become `what`."""
+        return [url for url, fate in self._fates.items() if fate.used and what in (None, fate.what)]
 
     def unused(self) -> list[str]:
-        """The URLs of the listed files that give nothing, unless that is known to do no harm."""
-        ends = self._ends.items()
-        return [url for url, end in ends if not end.used and end.remedy != "" and end.is_listed]
+        """Return the URLs of the unused listed files, except those known to be harmless."""
+        fates = self._fates.items()
+        return [
+            url for url, fate in fates if not fate.used and fate.remedy != "" and fate.is_listed
+        ]
 
     def unclaimed(self, urls: Iterable[str]) -> list[str]:
-        """Those of some files of which nothing has been said."""
-        return [url for url in urls if self._ends.get(url) in (_UNCLAIMED, _UNWANTED)]
+        """Return those of some files that have no fate yet."""
+        return [url for url in urls if self._fates.get(url) in (_UNCLAIMED, _UNWANTED)]
 
     def check(self, chosen: Collection[str] | None) -> None:
-        """Stop if data would be passed over, given the splits if only some are converted."""
+        """Stop if data would be passed over.
+
+        `chosen` has the splits, if only some are converted.
+        """
         if not any(
-            self._settled(url, end, chosen).remedy
-            for url, end in self._ends.items()
-            if not end.used and end.remedy != ""
+            self._final_fate(url, fate, chosen).remedy
+            for url, fate in self._fates.items()
+            if not fate.used and fate.remedy != ""
         ):
             return
         lost = [group for group in self.groups(chosen, ()) if group.remedy]
@@ -192,22 +204,22 @@ class Account:
         )
 
     def groups(self, chosen: Collection[str] | None, failed: Iterable[str]) -> list[FileGroup]:
-        """The account, given the splits if only some were converted, and the places of errors."""
-        ends = self._ends | {url: _UNREADABLE for url in failed if url in self._ends}
+        """Group the files by fate. `chosen` is as in `check`, and `failed` has unreadable files."""
+        fates = self._fates | {url: _UNREADABLE for url in failed if url in self._fates}
         grouped: dict[tuple[bool, str, str | None, bool], list[str]] = defaultdict(list)
         root = self.exclusions.root
-        for url, end in ends.items():
-            if chosen is not None or not end.used:
-                end = self._settled(url, end, chosen)
-            key = end.used, end.what, end.remedy or None, end.is_listed
+        for url, fate in fates.items():
+            if chosen is not None or not fate.used:
+                fate = self._final_fate(url, fate, chosen)
+            key = fate.used, fate.what, fate.remedy or None, fate.is_listed
             grouped[key].append(url.removeprefix(root))
         any_lost = any(remedy for _, _, remedy, _ in grouped)
         staying = (n for key, found in grouped.items() if any_lost and not key[2] for n in found)
-        offers = exclusions.Offers(n for n in staying if not names.is_hidden(n))
-        made = []
+        offers = exclusions.Suggestions(n for n in staying if not names.is_hidden(n))
+        groups = []
         for (used, what, remedy, is_listed), found in grouped.items():
             offer = offers.to_exclude if is_listed else exclusions.for_unused
-            made.append(
+            groups.append(
                 FileGroup(
                     used=used,
                     what=what,
@@ -217,38 +229,38 @@ class Account:
                     exclude=offer(found) if remedy else [],
                 )
             )
-        return sorted(made, key=lambda group: not group.used)
+        return sorted(groups, key=lambda group: not group.used)
 
-    def _settled(self, url: str, end: _End, chosen: Collection[str] | None) -> _End:
-        """A file's end, with a remedy only if it stops the conversion."""
+    def _final_fate(self, url: str, fate: _Fate, chosen: Collection[str] | None) -> _Fate:
+        """Return a file's fate, with a remedy only if it stops the conversion."""
         name = url.removeprefix(self.exclusions.root)
-        if chosen is not None and _of_another_split(name, end, chosen):
+        if chosen is not None and _of_another_split(name, fate, chosen):
             return _OTHER_SPLIT
-        if end.used or end.remedy == "":
-            return end
-        return end._replace(remedy="" if self.exclusions.allow(url) else _remedy_for(name, end))
+        if fate.used or fate.remedy == "":
+            return fate
+        return fate._replace(remedy="" if self.exclusions.allow(url) else _remedy_for(name, fate))
 
 
-def _of_another_split(name: str, end: _End, chosen: Collection[str]) -> bool:
-    if end.used:
-        return end.split is not None and end.split not in chosen
+def _of_another_split(name: str, fate: _Fate, chosen: Collection[str]) -> bool:
+    if fate.used:
+        return fate.split is not None and fate.split not in chosen
     kind = splits.kind(splits.of_path(name) or "")
     return kind is not None and kind not in {splits.kind(splits.of_path(s) or "") for s in chosen}
 
 
 def is_mask(name: str) -> bool:
-    """Whether a file is named as the masks are that come with another kind of annotation."""
+    """Whether a file is named like the masks that come with another kind of annotation."""
     return names.is_image(name) and _MASKS.search(name.lower()) is not None
 
 
 def remedy_by_kind(name: str) -> str | None:
-    """What to do about a file that gives nothing, or None if it is of no known kind of data."""
+    """Return the advice for an unused file, or None if it is no known kind of data."""
     return _REMEDIES.get(names.extension(names.uncompressed(name)))
 
 
-def _remedy_for(name: str, end: _End) -> str | None:
+def _remedy_for(name: str, fate: _Fate) -> str | None:
     if names.is_paperwork(name):
         return None
-    if end is _UNCLAIMED and is_mask(name):
+    if fate is _UNCLAIMED and is_mask(name):
         return "To convert the masks, give --format segmentation."
-    return end.remedy or remedy_by_kind(name)
+    return fate.remedy or remedy_by_kind(name)

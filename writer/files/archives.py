@@ -41,21 +41,21 @@ class Zipped(NamedTuple):
 class Member(NamedTuple):
     storage: Storage
     file: str  # The archive in that storage, or a scratch file.
-    start: int  # Of the contents; in a zip file, of the header before them.
+    start: int  # The offset of its contents or, in a zip file, of the header before them.
     size: int
     zipped: Zipped | None = None
 
 
 class TarEntry(NamedTuple):
     name: bytes  # As it is stored.
-    begin: int  # Of its first header.
-    start: int  # Of its contents.
+    begin: int  # The offset of its first header.
+    start: int  # The offset of its contents.
     size: int
-    target: str | None  # Of a link.
+    target: str | None  # Where it points, if it is a link.
 
 
 class Forwards(Protocol):
-    """A file that is only ever read further on."""
+    """A file that is only read forwards."""
 
     def seek(self, offset: int, /) -> int: ...
 
@@ -63,7 +63,7 @@ class Forwards(Protocol):
 
 
 class _TooLargeError(Exception):
-    """Its argument is the limit."""
+    """Nested archives expand past the limit, which is this error's argument."""
 
 
 class Scratch:
@@ -94,7 +94,7 @@ class Scratch:
             raise _TooLargeError(self._room)
 
     def spend(self, size: int) -> None:
-        """Count an archive's members."""
+        """Count an archive's expanded bytes against the limit."""
         self.check(size)
         self._expanded += size
 
@@ -135,7 +135,7 @@ def reading(url: str) -> Iterator[None]:
 def members(
     storage: Storage, name: str, scratch: Scratch, encoding: str | None
 ) -> dict[str, Member]:
-    """The files in an archive by their relative paths. Of two with one path, the later counts."""
+    """Locate an archive's files, by relative path. Of two with one path, the later counts."""
     with reading(storage.url(name)):
         if name.lower().endswith(".zip"):
             found = dict(_zip_members(storage, name, scratch, encoding))
@@ -158,7 +158,7 @@ def _zip_members(
     storage: Storage, name: str, scratch: Scratch, encoding: str | None
 ) -> Iterator[tuple[str, Member]]:
     url = storage.url(name)
-    with storage.open(name) as file, _opened_zip(file, url, encoding) as archive:
+    with storage.open(name) as file, _open_zip(file, url, encoding) as archive:
         total = sum(info.file_size + tar.RECORD for info in archive.infolist())
         scratch.check(total)
         for info in archive.infolist():
@@ -185,7 +185,7 @@ def _zip_members(
         scratch.spend(total)
 
 
-def _opened_zip(file: IO[bytes], url: str, encoding: str | None) -> zipfile.ZipFile:
+def _open_zip(file: IO[bytes], url: str, encoding: str | None) -> zipfile.ZipFile:
     try:  # zipfile assumes code page 437, but macOS and Linux write UTF-8 without saying so.
         return zipfile.ZipFile(file, metadata_encoding=encoding or "utf-8")
     except UnicodeDecodeError as error:
@@ -220,14 +220,14 @@ def _tar_members(storage: Storage, name: str, scratch: Scratch) -> dict[str, Mem
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
-    """A tar's plain bytes, to be read forwards. It is `file` itself if that is not compressed."""
+    """Return a tar's plain bytes, to be read forwards. An uncompressed `file` is returned as is."""
     head = file.read(tar.RECORD)
     file.seek(0)
     return file if _is_header(head) else compression.decompressed(file)
 
 
 def walk_tar(file: IO[bytes], length: int) -> Iterator[tuple[str, int, int, str | None]]:
-    """The path, start and size of each file in a plain tar, and for a link its target's path."""
+    """Yield each file's path, start and size in a plain tar, and for a link its target."""
     for name, _, start, size, target in tar_entries(file):
         path = _relative(os.fsdecode(name))
         if start + size > length:
@@ -236,7 +236,7 @@ def walk_tar(file: IO[bytes], length: int) -> Iterator[tuple[str, int, int, str 
 
 
 def tar_entries(file: Forwards) -> Iterator[TarEntry]:
-    """The files and links in a plain tar, each given before its contents are passed over."""
+    """Yield the files and links of a plain tar, each before its contents are skipped."""
     at = begin = 0
     extended: dict[bytes, bytes] = {}
     name = b""

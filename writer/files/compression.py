@@ -33,7 +33,7 @@ _BY_MAGIC: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
-    """The plain bytes of a file, by its first ones. It is `file` itself if that is plain."""
+    """Decompress a file according to its magic bytes. An uncompressed `file` is returned as is."""
     head = file.read(8)
     file.seek(0)
     return next((opener(file) for m, opener in _BY_MAGIC.items() if head.startswith(m)), file)

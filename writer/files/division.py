@@ -18,8 +18,9 @@ from .source_files import Files
 
 R = TypeVar("R")
 
-_EXPANSION = 4  # About how many times its size a compressed file holds.
-_MOST_SMALL_SECTIONS, _SMALLEST_SHARE = 256, 64  # Of a source, and of a shard.
+_EXPANSION = 4  # The assumed compression ratio of a compressed file.
+# Small spans are joined into at most about 256 sections, of at least 1/64 of a shard.
+_MOST_SMALL_SECTIONS, _SMALLEST_SHARE = 256, 64
 _MARGIN_BYTES = 4096  # Copied around a span, since its last line may reach beyond it.
 
 
@@ -27,12 +28,12 @@ class Span(NamedTuple):
     """A file, or a stretch of one that can be read by itself."""
 
     name: str
-    at: range | None = None  # Its bytes, unless it needs the whole file.
+    at: range | None = None  # Its byte range, or None for the whole file.
     groups: range | None = None  # Its row groups in a Parquet file, or its records in a shard.
-    weight: int = 0  # About how many bytes it unpacks to, if its size does not tell.
+    weight: int = 0  # Its estimated uncompressed bytes, or 0 to estimate them from its size.
 
 
-class Stretch(NamedTuple):
+class SectionSpans(NamedTuple):
     """The spans of one section."""
 
     split: str
@@ -41,7 +42,7 @@ class Stretch(NamedTuple):
 
 
 class Division:
-    """The files of some splits. Whoever knows their format calls `cut` before reading them."""
+    """A source's files by split. The format calls `cut` to make sections, before reading."""
 
     def __init__(
         self,
@@ -54,14 +55,14 @@ class Division:
         self.storage, self.sizes, self.shard_bytes = storage, sizes, shard_bytes
         self.team, self._groups = team or Team(), groups
         self.names = [name for group in groups.values() for name in group]
-        self.stretches: list[Stretch] = []
+        self.sections: list[SectionSpans] = []
         self.spans: list[Span] = []
-        self.sampled: list[Span] = []  # Those at which to look, to learn what the columns hold.
-        self._own: list[int] = []
+        self.sampled: list[Span] = []  # The spans from which the columns' contents are inferred.
+        self._assigned: list[int] = []
 
     @classmethod
     def of(cls, files: Files, groups: Mapping[str, Sequence[str]]) -> "Division":
-        """The files of each split of a source, for the team that converts it."""
+        """Make the division of a source's files, for the team that converts it."""
         team, packing = files.team, files.options.packing
         team.name = fingerprints.of_values((team.options, files.seen))
         sizes = {entry.name: entry.size for entry in files.entries}
@@ -69,12 +70,12 @@ class Division:
         return cls(files.storage, groups, sizes, shard_bytes, team)
 
     @classmethod
-    def alone(cls, storage: Storage, name: str) -> "Division":
-        """One file, which this process reads."""
+    def of_one_file(cls, storage: Storage, name: str) -> "Division":
+        """Make the division of one file, which this process reads alone."""
         return cls(storage, {"": [name]}, {name: storage.size(name)})
 
     def byte_spans(self, name: str) -> list[Span]:
-        """A file as equal spans of at most a shard's size."""
+        """Cut a file into equal spans of at most a shard's size."""
         size = self.sizes[name]
         count = int(-(-size // self.shard_bytes))
         ends = [size * n // count for n in range(count + 1)]
@@ -85,62 +86,71 @@ class Division:
         spans_of: Callable[[str], Iterable[Span]] = lambda name: [Span(name)],
         always_read: Callable[[str], range] = lambda name: range(0),
     ) -> None:
-        """Make the sections, and share them out. `always_read` gives a file's footer, say."""
+        """Group the spans into sections, and assign those to the parts.
+
+        `always_read` gives the bytes of a file that every reader of it needs, such as a footer.
+        """
         spans = {s: list(chain(*map(spans_of, group))) for s, group in self._groups.items()}
         self.sampled = self.spans = list(chain(*spans.values()))
-        share = sum(map(self.weight, self.spans)) / _MOST_SMALL_SECTIONS
-        most = min(self.shard_bytes, max(share, self.shard_bytes / _SMALLEST_SHARE))
-        sections = [(split, run) for split, own in spans.items() for run in self._runs(own, most)]
+        even_bytes = sum(map(self.weight, self.spans)) / _MOST_SMALL_SECTIONS
+        max_bytes = min(self.shard_bytes, max(even_bytes, self.shard_bytes / _SMALLEST_SHARE))
+        sections = [
+            (split, run)
+            for split, of_split in spans.items()
+            for run in self._group_spans(of_split, max_bytes)
+        ]
         weights = [sum(map(self.weight, run)) for _, run in sections]
-        readers = self.team.readers(weights, self.shard_bytes)
-        self.stretches = [Stretch(*each, r) for each, r in zip(sections, readers, strict=True)]
+        readers = self.team.assign_readers(weights, self.shard_bytes)
+        self.sections = [SectionSpans(*each, r) for each, r in zip(sections, readers, strict=True)]
         if self.team.part is not None and not self.team.shares_tasks:
-            self._take_share(self.team.part[0], always_read)
+            self._select_share(self.team.part[0], always_read)
 
-    def by_split(self) -> dict[str, list[Stretch]]:
-        """The sections of each split."""
-        found: dict[str, list[Stretch]] = {split: [] for split in self._groups}
-        for each in self.stretches:
+    def by_split(self) -> dict[str, list[SectionSpans]]:
+        """Return the sections of each split."""
+        found: dict[str, list[SectionSpans]] = {split: [] for split in self._groups}
+        for each in self.sections:
             found[each.split].append(each)
         return found
 
-    def findings(self, topic: Any, look: Callable[[Span], R], kind: Any) -> dict[Span, R]:
-        """What `look` gives for each span. A part may lack some of the others'."""
-        return self.team.findings(repr(topic), self.spans, self._own, look, kind)
+    def gather_findings(self, topic: Any, inspect: Callable[[Span], R], kind: Any) -> dict[Span, R]:
+        """Inspect each span, and return the results. A part may lack other parts' results."""
+        return self.team.gather_findings(repr(topic), self.spans, self._assigned, inspect, kind)
 
-    def _take_share(self, part: int, always_read: Callable[[str], range]) -> None:
-        team, own = self.team, [each for each in self.stretches if part in each.readers]
-        mine = {span for each in own for span in each.spans}
-        if not mine:  # There are more parts than sections, but these may name other files.
-            mine = {min(self.spans, key=self.weight)}
+    def _select_share(self, part: int, always_read: Callable[[str], range]) -> None:
+        """Limit inspection and sampling to one part's sections, and copy those to local disk."""
+        team, sections = self.team, [each for each in self.sections if part in each.readers]
+        selected = {span for each in sections for span in each.spans}
+        if not selected:
+            # There are more parts than sections, but this part must still learn the columns.
+            selected = {min(self.spans, key=self.weight)}
         if team.scope is Scope.SPLIT_STARTS:
-            mine |= {*{each.split: each.spans[0] for each in reversed(self.stretches)}.values()}
-        self._own = [number for number, span in enumerate(self.spans) if span in mine]
+            selected |= {*{each.split: each.spans[0] for each in reversed(self.sections)}.values()}
+        self._assigned = [number for number, span in enumerate(self.spans) if span in selected]
         if team.scope < Scope.ALL_SAMPLED:
-            self.sampled = [self.spans[number] for number in self._own]
+            self.sampled = [self.spans[number] for number in self._assigned]
         if team.copies is None and not team.on_ray:
-            alone = [span for each in own if len(each.readers) == 1 for span in each.spans]
-            wanted = [(span.name, self._bytes(span, _MARGIN_BYTES)) for span in alone]
-            wanted += [(span.name, always_read(span.name)) for span in alone]
+            unshared = [span for each in sections if len(each.readers) == 1 for span in each.spans]
+            wanted = [(span.name, self._byte_range(span, _MARGIN_BYTES)) for span in unshared]
+            wanted += [(span.name, always_read(span.name)) for span in unshared]
             team.copies = LocalCopies.of(self.storage, wanted, team.stack)
         self.storage = team.copies or self.storage
 
-    def _bytes(self, span: Span, margin: int = 0) -> range:
+    def _byte_range(self, span: Span, margin: int = 0) -> range:
         size = self.sizes[span.name]
         at = range(size) if span.at is None else span.at
         return range(max(at.start - margin, 0), min(at.stop + margin, size))
 
     def weight(self, span: Span) -> int:
-        """About how many bytes a span unpacks to."""
+        """Estimate a span's uncompressed bytes."""
         compressed = span.name != names.uncompressed(span.name)
-        return span.weight or len(self._bytes(span)) * (_EXPANSION if compressed else 1)
+        return span.weight or len(self._byte_range(span)) * (_EXPANSION if compressed else 1)
 
-    def _runs(self, spans: list[Span], most: float) -> list[list[Span]]:
-        """Consecutive spans, joined while they are small."""
+    def _group_spans(self, spans: list[Span], max_bytes: float) -> list[list[Span]]:
+        """Group consecutive spans into runs of at most `max_bytes`. A larger span is alone."""
         runs: list[list[Span]] = []
         size = 0
         for span in spans:
-            if not runs or size + self.weight(span) > most:
+            if not runs or size + self.weight(span) > max_bytes:
                 runs.append([])
                 size = 0
             runs[-1].append(span)

@@ -10,7 +10,7 @@ from shards.errors import OptionError
 
 from . import names
 
-UNUSED = "unused:"  # Before a pattern that spares the files which the conversion can use.
+UNUSED = "unused:"  # Prefixes a pattern that only excludes files which the conversion cannot use.
 
 _MOST_OFFERED = 4
 _TOKEN = re.compile(r"\*\*/|\*+|\?|\[!?\]?[^\]]*\]|.", re.DOTALL)
@@ -26,16 +26,16 @@ class Exclusions:
     def __init__(self, patterns: Sequence[str] = (), root: str = "") -> None:
         self.root = root  # The source's URL, with its last slash.
         plain = [each for each in patterns if not each.startswith(UNUSED)]
-        self._plain = {each: self._compiled(each) for each in plain}
-        self._all = [self._compiled(each.removeprefix(UNUSED)) for each in patterns]
-        self._idle = dict.fromkeys(plain)
+        self._plain = {each: self._compile(each) for each in plain}
+        self._all = [self._compile(each.removeprefix(UNUSED)) for each in patterns]
+        self._unmatched = dict.fromkeys(plain)
 
-    def among(self, urls: Collection[str]) -> set[str]:
-        """The files that are to be treated as if they were not there."""
+    def excluded_among(self, urls: Collection[str]) -> set[str]:
+        """Return the files that are to be treated as if they were not there."""
         found: set[str] = set()
         for pattern, compiled in self._plain.items():
             if matched := {url for url in urls if compiled.match(url.removeprefix(self.root))}:
-                self._idle.pop(pattern, None)
+                self._unmatched.pop(pattern, None)
                 found |= matched
         return found
 
@@ -45,70 +45,70 @@ class Exclusions:
 
     def check(self) -> None:
         """Refuse a pattern that has matched nothing, since a misspelt one would let data in."""
-        for pattern in self._idle:
+        for pattern in self._unmatched:
             raise OptionError(
                 f"--exclude {shlex.quote(pattern)} matches no file. Check it: its paths start at "
                 f"{self.root or 'the source'}."
             )
 
-    def _compiled(self, pattern: str) -> re.Pattern[str]:
+    def _compile(self, pattern: str) -> re.Pattern[str]:
         path = pattern.rstrip("/")
         start = "/?" if "/" in path else "(?:.*/)?"
         path = path.removeprefix(self.root).removeprefix("./").lstrip("/")
         try:
-            body = "".join(map(_translated, _TOKEN.findall(path)))
+            body = "".join(map(_glob_token_to_regex, _TOKEN.findall(path)))
             return re.compile(rf"{start}{body}(?:/|\Z)", re.DOTALL)
         except re.error as error:
             raise OptionError(f"--exclude {pattern!r} is no pattern: {error.msg}.") from None
 
 
-def _translated(token: str) -> str:
+def _glob_token_to_regex(token: str) -> str:
     if token[0] == "[" and len(token) > 2:
         inside = re.sub(r"[\\^\[\]&~|]", r"\\\g<0>", token[1:-1])
         return f"[^{inside[1:]}]" if inside[0] == "!" else f"[{inside}]"
     return _WILDCARDS.get(token) or ("[^/]*" if token[0] == "*" else re.escape(token))
 
 
-class Offers:
-    """Patterns that match some files, and none of those that must stay."""
+class Suggestions:
+    """Suggests patterns that match some files, and none of those that must stay."""
 
     def __init__(self, staying: Iterable[str]) -> None:
         self._kinds = {(names.folder(name), _ending(name)) for name in staying}
         self._endings = {ending for _, ending in self._kinds}
-        self._folders = {above for folder, _ in self._kinds for above in _down_to(folder)}
+        self._folders = {above for folder, _ in self._kinds for above in _folders_down_to(folder)}
 
     def to_exclude(self, lost: Sequence[str]) -> list[str]:
-        """A few patterns that name the files, or else one that names whatever is unused there."""
+        """Suggest a few patterns for the files, or else one for whatever is unused there."""
         found: dict[str, None] = {}
         for name in lost:
-            found[self._widest(name, len(lost) > 1)] = None
+            found[self._widest_pattern(name, len(lost) > 1)] = None
             if len(found) > _MOST_OFFERED or name.startswith("/") or "://" in name:
                 return for_unused(lost)
         return list(found)
 
-    def _widest(self, name: str, is_one_of_many: bool) -> str:
+    def _widest_pattern(self, name: str, is_one_of_many: bool) -> str:
         folder, ending = names.folder(name), _ending(name)
-        if free := next((f for f in _down_to(folder) if f not in self._folders), None):
-            return _anchored(_escaped(free))
+        if free := next((f for f in _folders_down_to(folder) if f not in self._folders), None):
+            return _anchored(_escape(free))
         if ending and is_one_of_many and ending not in self._endings:
-            return f"*{_escaped(ending)}"
+            return f"*{_escape(ending)}"
         if ending and is_one_of_many and (folder, ending) not in self._kinds:
-            return _anchored(posixpath.join(_escaped(folder), f"*{_escaped(ending)}"))
-        return _anchored(_escaped(name))
+            return _anchored(posixpath.join(_escape(folder), f"*{_escape(ending)}"))
+        return _anchored(_escape(name))
 
 
 def for_unused(lost: Collection[str]) -> list[str]:
-    """Patterns that let files like these be passed over, and spare any that are used."""
+    """Suggest patterns that let files like these be passed over, and spare any that are used."""
     folder = posixpath.commonprefix([f"{names.folder(name)}/" for name in lost]).rpartition("/")[0]
     if folder:
-        return [UNUSED + _anchored(_escaped(folder))]
+        return [UNUSED + _anchored(_escape(folder))]
     endings = sorted(set(map(_ending, lost)))
     are_few = all(endings) and len(endings) <= _MOST_OFFERED
-    return [f"{UNUSED}*{_escaped(ending)}" for ending in (endings if are_few else [""])]
+    return [f"{UNUSED}*{_escape(ending)}" for ending in (endings if are_few else [""])]
 
 
 def as_flags(patterns: Iterable[str]) -> str:
-    """Patterns as they are typed in a shell."""
+    """Format patterns as flags for a shell."""
     return " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in dict.fromkeys(patterns))
 
 
@@ -116,13 +116,13 @@ def _ending(name: str) -> str:
     return name[len(names.stem(name)) :]
 
 
-def _down_to(folder: str) -> list[str]:
+def _folders_down_to(folder: str) -> list[str]:
     parts = folder.split("/")
     return ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)] if folder else []
 
 
-def _escaped(path: str) -> str:
-    """A pattern for one path. What a terminal would not show as it is becomes a wildcard."""
+def _escape(path: str) -> str:
+    """Make a pattern for one path. Unprintable characters become wildcards."""
     return "".join(each if each.isprintable() else "?" for each in glob.escape(path))
 
 

@@ -1,4 +1,4 @@
-"""A second look at the files that a format has left: which of them are data, and which are not."""
+"""Reviewing the files that a format has left unused, to decide which of them are data."""
 
 import posixpath
 import re
@@ -32,7 +32,7 @@ _MANY_FILES, _MANY_BYTES = 20, 1 << 20
 
 
 def review(files: Files, has_splits: bool) -> None:
-    """Excuse what only comes with a download, and object to data that is of no known kind."""
+    """Excuse the files that merely come with a download, and flag data of an unknown kind."""
     unused = [url for url in files.account.unused() if not names.is_paperwork(url)]
     if files.options.format and files.account.used("images"):
         others = files.account.unclaimed(
@@ -48,7 +48,7 @@ def review(files: Files, has_splits: bool) -> None:
         apart = (url for url in shown if names.folder(url) not in of_samples)
         files.account.revise("of illustrations", apart, "")
     if packed := {url for url in unused if archives.SUFFIX.search(url)}:
-        files.account.revise("whose contents lie beside it", _copies(files, packed), "")
+        files.account.revise("whose contents lie beside it", _unpacked_archives(files, packed), "")
     unknown = files.account.unclaimed(u for u in unused if account.remedy_by_kind(u) is None)
     if files.options.splits and not has_splits:
         files.account.revise(
@@ -59,7 +59,7 @@ def review(files: Files, has_splits: bool) -> None:
         )
     files.account.revise(
         "of a kind that is not read, but that is most of the source",
-        _bulk(files, [url for url in unknown if names.extension(url) not in _NO_DATA]),
+        _dominant_files(files, [url for url in unknown if names.extension(url) not in _NO_DATA]),
         "Name them in a table, and store them with --field FIELD=COLUMN.",
     )
 
@@ -75,7 +75,7 @@ def _may_list_a_split(url: str) -> bool:
 
 
 def illustrations(files: Files, pictures: list[str]) -> list[str]:
-    """Of some images' URLs, the few that are named as figures are, or that a README shows."""
+    """Pick the images that are named like figures or shown in a README, if they are few."""
     if not pictures:
         return []
     readmes = [e.name for e in files.non_images if e.name.lower().endswith("readme.md")][:8]
@@ -90,8 +90,8 @@ def illustrations(files: Files, pictures: list[str]) -> list[str]:
     return found if len(found) <= MOST_ILLUSTRATIONS else []
 
 
-def _copies(files: Files, packed: set[str]) -> Iterator[str]:
-    """The archives that have been unpacked among the source's files."""
+def _unpacked_archives(files: Files, packed: set[str]) -> Iterator[str]:
+    """Yield the archives whose contents also lie unpacked among the source's files."""
     loose = [entry for entry in files.entries if not archives.SUFFIX.search(entry.name)]
     known = {(posixpath.basename(entry.name), entry.size) for entry in loose}
     folders = {part for f in {names.folder(entry.name) for entry in loose} for part in f.split("/")}
@@ -100,20 +100,22 @@ def _copies(files: Files, packed: set[str]) -> Iterator[str]:
         if (url := files.storage.url(entry.name)) in packed and entry.size <= room:
             with suppress(SourceError), archives.reading(url):
                 inside = [
-                    e for e in _members(files.storage, entry.name) if not names.is_hidden(e.name)
+                    e
+                    for e in _list_archive(files.storage, entry.name)
+                    if not names.is_hidden(e.name)
                 ]
-                own = [(posixpath.basename(each.name), each.size) for each in inside]
+                members = [(posixpath.basename(each.name), each.size) for each in inside]
                 # ImageNet's tar holds a tar for each class, and those become folders.
-                if own and all(
+                if members and all(
                     each in known
                     or (archives.SUFFIX.search(each[0]) and names.stem(each[0]) in folders)
-                    for each in own
+                    for each in members
                 ):
                     yield url
 
 
-def _members(storage: Storage, name: str) -> list[Entry]:
-    """All the files of a zip, or the first of a tar."""
+def _list_archive(storage: Storage, name: str) -> list[Entry]:
+    """List all the files of a zip, or the first files of a tar."""
     with storage.open(name) as file:
         if not archives.is_tar(name):
             listed = zipfile.ZipFile(file).infolist()
@@ -128,8 +130,8 @@ def _members(storage: Storage, name: str) -> list[Entry]:
         ]
 
 
-def _bulk(files: Files, unknown: list[str]) -> list[str]:
-    """The files of an extension that makes up most of the source, by their number or their size.
+def _dominant_files(files: Files, unknown: list[str]) -> list[str]:
+    """Return the files of an extension that makes up most of the source, by count or by size.
 
     Those that are named after a sample's file, as TIMIT's `.phn` are, only describe it.
     """
@@ -146,9 +148,9 @@ def _bulk(files: Files, unknown: list[str]) -> list[str]:
         if len(sizes) > max(_MANY_FILES, len(files.entries) // 2)
         or sum(sizes.values()) > max(_MANY_BYTES, half)
     ]
-    stems = {_own_stem(url) for url in files.account.used()} if large else set()
-    return [url for sizes in large for url in sizes if _own_stem(url) not in stems]
+    stems = {_base_stem(url) for url in files.account.used()} if large else set()
+    return [url for sizes in large for url in sizes if _base_stem(url) not in stems]
 
 
-def _own_stem(url: str) -> str:
+def _base_stem(url: str) -> str:
     return names.stem(posixpath.basename(url))

@@ -16,8 +16,8 @@ _NO_CLASS = (
 
 
 class Placed(NamedTuple):
-    name: str  # Of the image's file.
-    path: str  # Within its split.
+    name: str  # The file's name in the source.
+    path: str  # Its path within its split.
     label: str | None
 
 
@@ -35,20 +35,20 @@ def arrange(images: Sequence[str], answer: splits.Answer) -> Arrangement:
             apart = arrange(images, splits.UNANSWERED)
             if all(map(splits.kind, apart.splits)) and not apart.outside:
                 joined = (f._replace(path=f.name) for found in apart.splits.values() for f in found)
-                return _described({"": sorted(joined)}, [], "the folders' names")
+                return _make_arrangement({"": sorted(joined)}, [], "the folders' names")
     placement = splits.of_samples(images, answer)
-    placed = {split: _labelled(found) for split, found in placement.splits.items()}
+    placed = {split: _label_by_folder(found) for split, found in placement.splits.items()}
     labels = {name: {i.label for i in found if i.label} for name, found in placed.items()}
     real = {label for found in labels.values() if len(found) > 1 for label in found}
     for name, found in labels.items():
         # A lone folder, as in val/images or test/unknown, only holds the images.
         if len(found) == 1 and not found <= real and (real or _is_container(*found)):
             placed[name] = [image._replace(label=None) for image in placed[name]]
-    return _described(placed, placement.outside, "the folders' names")
+    return _make_arrangement(placed, placement.outside, "the folders' names")
 
 
-def regrouped(found: Arrangement, groups: Mapping[str, Collection[str]]) -> Arrangement:
-    """The files in the splits that lists give. Any other stays in its folder's split, if any."""
+def regroup(found: Arrangement, groups: Mapping[str, Collection[str]]) -> Arrangement:
+    """Move files to the splits that lists give. Any other file stays in its folder's split."""
     every = {name: Placed(name, name, None) for name in found.outside}
     every |= {file.name: file for files in found.splits.values() for file in files}
     listed = set[str]().union(*groups.values())
@@ -61,22 +61,24 @@ def regrouped(found: Arrangement, groups: Mapping[str, Collection[str]]) -> Arra
     for split, group in groups.items():
         placed[split] = sorted([*placed.get(split, ()), *map(every.__getitem__, group)])
     placed = {split: files for split, files in sorted(placed.items()) if files}
-    return _described(placed, outside, "the folders' names")
+    return _make_arrangement(placed, outside, "the folders' names")
 
 
-def relabelled(found: Arrangement, labels: Mapping[str, str], origin: str) -> Arrangement:
-    """The files with the classes that `origin` gives to some of them."""
+def relabel(found: Arrangement, labels: Mapping[str, str], origin: str) -> Arrangement:
+    """Give some files the classes in `labels`. `origin` names their source, for the notes."""
     placed = {
         split: [f._replace(label=labels[f.name]) if f.name in labels else f for f in files]
         for split, files in found.splits.items()
     }
-    relabelled = _described(placed, found.outside, origin)
+    relabelled = _make_arrangement(placed, found.outside, origin)
     if not found.classes and all(map(str.isdecimal, relabelled.classes)):
         relabelled.classes.sort(key=lambda number: (len(number), number))  # So that 10 stays 10.
     return relabelled
 
 
-def _described(placed: dict[str, list[Placed]], outside: list[str], origin: str) -> Arrangement:
+def _make_arrangement(
+    placed: dict[str, list[Placed]], outside: list[str], origin: str
+) -> Arrangement:
     notes = [f"Splits: {', '.join(placed)}."] if any(placed) else []
     labels = {file.label for found in placed.values() for file in found}
     if classes := sorted(filter(None, labels)):
@@ -99,9 +101,9 @@ def _by_folder(images: Sequence[str], prefix: str) -> dict[str, list[str]]:
     return dict(grouped)
 
 
-def _labelled(paths: Mapping[str, str]) -> list[Placed]:
-    """The class is the first folder in which the images' paths differ, or the one they are in."""
-    shared = _above_classes(list(paths.values()))
+def _label_by_folder(paths: Mapping[str, str]) -> list[Placed]:
+    """Label each file by the first folder in which the paths differ, or else by its own."""
+    shared = _prefix_above_classes(list(paths.values()))
     placed = []
     for name, path in paths.items():
         folder, slash, _ = path[len(shared) :].partition("/")
@@ -109,8 +111,8 @@ def _labelled(paths: Mapping[str, str]) -> list[Placed]:
     return placed
 
 
-def _above_classes(paths: Sequence[str]) -> str:
-    """The folders that hold the classes' folders. A few loose images on the way do not count."""
+def _prefix_above_classes(paths: Sequence[str]) -> str:
+    """Return the path above the class folders. A few loose files on the way do not count."""
     if len(folders := set(map(names.folder, paths))) == 1:
         return ""
     if len({folder.partition("/")[0] for folder in folders} - {""}) > 1:

@@ -16,7 +16,7 @@ from .names import Tally
 _METADATA = re.compile(r"__[^/]*__(?:/|\Z)")  # What webdataset keeps apart from the samples.
 _CHUNK_BYTES = 4 << 20
 _GAP_BYTES = 16 << 20  # Of members that belong to no sample. No more of them is held in memory.
-_REMEMBERED_KEYS = 1000  # Of each tar. In one that is sorted by extension, the first come again.
+_REMEMBERED_KEYS = 1000  # Of each tar. If it is sorted by extension, its first keys recur.
 
 
 class Run(NamedTuple):
@@ -42,7 +42,7 @@ class Leftovers:
 
 
 class _Tape:
-    """A stream that keeps what was read or passed over, until it is dropped."""
+    """A stream that buffers what has been read or skipped, until it is dropped."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -63,7 +63,7 @@ class _Tape:
         return bytes(self._kept[start - self._base : end - self._base])
 
     def drop(self, offset: int) -> None:
-        """Forget what lies before an offset, which may be still to come."""
+        """Forget the bytes before an offset, which may lie ahead of what has been read."""
         self._wanted = offset
         count = min(offset - self._base, len(self._kept))
         del self._kept[:count]
@@ -81,7 +81,7 @@ class _Tape:
 def runs(
     plain: IO[bytes], url: str, run_bytes: int, left: Leftovers, allowed: Exclusions
 ) -> Iterator[Run]:
-    """A tar's samples, in runs of at most `run_bytes`. A larger sample is a run of its own.
+    """Yield a tar's samples in runs of at most `run_bytes`. A larger sample is a run of its own.
 
     A member that is part of no sample, and may be data, is an error unless it is `allowed`.
     """
@@ -89,7 +89,7 @@ def runs(
     found: list[str] = []
     start = end = 0
     with archives.reading(url):
-        for key, begin, stop in _samples(tape, url, left, allowed):
+        for key, begin, stop in _sample_ranges(tape, url, left, allowed):
             if found and (key is None or stop - start > run_bytes):
                 yield Run(start, tape.between(start, end), found)
                 found = []
@@ -113,10 +113,10 @@ def runs(
         yield Run(start, last, found)
 
 
-def _samples(
+def _sample_ranges(
     tape: _Tape, url: str, left: Leftovers, allowed: Exclusions
 ) -> Iterator[tuple[str | None, int, int]]:
-    """Each sample's key, start and end. A long stretch without any has the key None."""
+    """Yield each sample's key, start and end. A long stretch without samples has the key None."""
     key = ""
     fields: set[str] = set()
     begin = end = 0
@@ -127,7 +127,7 @@ def _samples(
         stem, is_reference, field = entry.name.decode(errors="replace").partition(".__")
         if is_reference and stem == key and field.lower() in fields:
             continue  # Our own shards have one after each long recording.
-        parts = _parts(entry, url, left, allowed)
+        parts = _key_and_field(entry, url, left, allowed)
         if parts is None:
             if stop - end > _GAP_BYTES:
                 if not closed:
@@ -158,7 +158,11 @@ def _samples(
 
 
 class _Adjacency:
-    """A key may repeat. But if many come again with wholly other fields, samples lie in pieces."""
+    """Detects a tar whose samples' members are not adjacent.
+
+    A key may repeat. But if many keys recur with wholly different fields, the samples have been
+    scattered.
+    """
 
     def __init__(self, url: str) -> None:
         self._url, self._pieces = url, 0
@@ -177,7 +181,7 @@ class _Adjacency:
                 )
 
 
-def _parts(
+def _key_and_field(
     entry: archives.TarEntry, url: str, left: Leftovers, allowed: Exclusions
 ) -> tuple[str, str] | None:
     try:

@@ -25,9 +25,9 @@ class Gallery:
     def __init__(self, files: Files) -> None:
         self._given, self._account = files.options.images is not None, files.account
         self._annotations_in = ""  # The source's folder, seen from the gallery's.
-        found = self._look(files)
+        found = self._find_image_files(files)
         self.storage = found.storage
-        self._is_in_source = not self._given and _has_images(_down_to_images(files))
+        self._is_in_source = not self._given and _has_images(_unpack_until_images(files))
         self.on_web = found.place is not None and found.place.on_web and not _has_images(found)
         self.sizes = {e.name: e.size for e in found.entries if names.is_image(e.name)}
         self._by_ending: dict[str, list[str]] = defaultdict(list)  # Without the extension.
@@ -35,7 +35,7 @@ class Gallery:
             for ending in endings(names.stem(name)):
                 self._by_ending[ending].append(name)
 
-    def _look(self, files: Files) -> Files:
+    def _find_image_files(self, files: Files) -> Files:
         options, place = files.options, files.place
         if self._given:
             place = listing.Place.of(options.images)
@@ -44,8 +44,8 @@ class Gallery:
                     open_files(options.images, options, account=files.account)
                 )
                 files.seen.extend(given.seen)
-                return _down_to_images(given)
-        elif _has_images(inside := _down_to_images(files)) or place is None:
+                return _unpack_until_images(given)
+        elif _has_images(inside := _unpack_until_images(files)) or place is None:
             return inside
         elif (folder := posixpath.basename(place.path)).lower().startswith(_ANNOTATION_FOLDERS):
             place, self._annotations_in = place.parent, folder
@@ -59,7 +59,7 @@ class Gallery:
     ) -> None:
         """Account for images without annotations. After --split, they may be another split's.
 
-        Each bad record may be that of one of them, and is an error of its own.
+        Each of the `bad_records` may have described one of them, and is reported by itself.
         """
         remedy = "Add their annotations, or convert them with --format images."
         if not all_splits:
@@ -72,7 +72,7 @@ class Gallery:
         self._account.leave_out(why, self.storage, unused, remedy)
 
     def unlabelled(self, described: Collection[str]) -> dict[str, list[str]]:
-        """The source's test images, by split, if their split is none of those that are described.
+        """Return the test images, by split, of the splits that are not among those `described`.
 
         Their labels are withheld, and they become samples without annotations.
         """
@@ -87,7 +87,7 @@ class Gallery:
     def find(
         self, wanted: Sequence[str], source: str, split: str, *, stems: bool = False
     ) -> list[Entry | None]:
-        """The file for each path that the annotation file `source` gives, or None.
+        """Find the file for each path that the annotation file `source` gives, or None.
 
         A path may start with folders of another machine. All are looked up in one folder, so that a
         missing image is not mistaken for its namesake in another. With `stems`, any extension fits.
@@ -102,17 +102,20 @@ class Gallery:
         kind = splits.kind(split)
         # Label Studio writes its paths as in URLs.
         choices = [
-            self._choices(p, kind, stems) or self._choices(unquote(p), kind, stems) for p in wanted
+            self._candidates(p, kind, stems) or self._candidates(unquote(p), kind, stems)
+            for p in wanted
         ]
         if all(len(found) < 2 for found in choices):
             paths = [next(iter(found.values()), None) for found in choices]
         else:
-            folder = self._best(Counter(f for found in choices for f in found), home, split, source)
+            folder = self._best_folder(
+                Counter(f for found in choices for f in found), home, split, source
+            )
             paths = [found.get(folder) for found in choices]
         return [None if path is None else Entry(path, self.sizes[path], "") for path in paths]
 
-    def _choices(self, path: str, kind: str | None, stems: bool) -> dict[str, str]:
-        """The files that share the longest ending with a path, by the folder before that."""
+    def _candidates(self, path: str, kind: str | None, stems: bool) -> dict[str, str]:
+        """Find the files that share the longest ending with a path, by the folder before that."""
         for ending in endings(names.stem(path)):
             found: dict[str, str] = {}
             for name in self._by_ending.get(ending, ()):
@@ -126,7 +129,7 @@ class Gallery:
                 return found
         return {}
 
-    def _best(self, counts: Counter[str], home: str, split: str, source: str) -> str:
+    def _best_folder(self, counts: Counter[str], home: str, split: str, source: str) -> str:
         def merit(folder: str) -> tuple[int, ...]:
             parts = folder.lower().split("/")
             shared = posixpath.commonpath([folder, home])
@@ -165,13 +168,13 @@ class Gallery:
 
 
 def nearby(files: Files, storage: Storage) -> list[Entry]:
-    """The files of a folder that SRC does not name, less those that `--exclude` does."""
+    """List a folder that SRC does not name, without the files that `--exclude` names."""
     entries = {storage.url(entry.name): entry for entry in listing.visible(storage)}
-    excluded = files.account.exclusions.among(entries)
+    excluded = files.account.exclusions.excluded_among(entries)
     return [entry for url, entry in entries.items() if url not in excluded]
 
 
-def _down_to_images(files: Files) -> Files:
+def _unpack_until_images(files: Files) -> Files:
     while not _has_images(files) and files.has_archives:
         files = files.unpacked
     return files
@@ -182,7 +185,7 @@ def _has_images(files: Files) -> bool:
 
 
 def endings(path: str) -> list[str]:
-    """A folded path, and what is left as its folders are dropped one by one."""
+    """Return a folded path, and each suffix of it that starts at a folder."""
     parts = names.folded(path).split("/")
     return ["/".join(parts[at:]) for at in range(len(parts))]
 

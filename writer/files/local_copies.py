@@ -1,4 +1,4 @@
-"""A source of which some stretches have been fetched once, to be read several times."""
+"""Local copies of the byte ranges of a source that a part reads several times."""
 
 import io
 import shutil
@@ -22,8 +22,8 @@ class LocalCopies(Storage):
 
     @classmethod
     def of(cls, source: Storage, wanted: Iterable[tuple[str, range]], stack: ExitStack) -> Storage:
-        """The source with copies until `stack` closes, or as it is if they would fill the disk."""
-        stretches = _joined(wanted)
+        """Copy the `wanted` ranges until `stack` closes, unless they would fill the disk."""
+        stretches = _merge_ranges(wanted)
         if 2 * sum(len(at) for _, at in stretches) > shutil.disk_usage(tempfile.gettempdir()).free:
             return source
         folder = stack.enter_context(tempfile.TemporaryDirectory("-shards"))
@@ -46,14 +46,14 @@ class LocalCopies(Storage):
         return self._source.list(recursive=recursive)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        at, copy = self.copy_from(name, start)
+        at, copy = self.locate_copy(name, start)
         data = self._folder.read(copy, at.start, min(size, len(at))) if size and at else b""
         if len(data) == size:
             return data
         return data + self._source.read(name, start + len(data), size and size - len(data))
 
-    def copy_from(self, name: str, start: int) -> tuple[range, str]:
-        """Where a copy holds a file's bytes from `start` on, as far as it goes, and its name."""
+    def locate_copy(self, name: str, start: int) -> tuple[range, str]:
+        """Return the range and the name of the copy that holds a file's bytes from `start` on."""
         for at, copy in self._copies.get(name, ()):
             if start in at:
                 return range(start - at.start, len(at)), copy
@@ -72,15 +72,15 @@ class _CopyReader(RangeReader):
     _ahead = _LEAST_AHEAD_BYTES
 
     def readinto(self, buffer: Any) -> int:
-        if size := len(self._storage.copy_from(self._name, self._at)[0]):
+        if size := len(self._storage.locate_copy(self._name, self._at)[0]):
             self._ahead = _LEAST_AHEAD_BYTES
         else:  # As for a long line that goes on beyond the copy.
             size, self._ahead = self._ahead, min(2 * self._ahead, _PIECE_BYTES)
         return super().readinto(memoryview(buffer)[:size])
 
 
-def _joined(stretches: Iterable[tuple[str, range]]) -> list[tuple[str, range]]:
-    """The same bytes, with the stretches that touch one another as one."""
+def _merge_ranges(stretches: Iterable[tuple[str, range]]) -> list[tuple[str, range]]:
+    """Merge the ranges of a file that touch or overlap."""
     found: list[tuple[str, range]] = []
     for name, at in sorted(stretches, key=lambda each: (each[0], each[1].start)):
         if found and found[-1][0] == name and at.start <= (last := found[-1][1]).stop:

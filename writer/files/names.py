@@ -37,7 +37,7 @@ class Tally:
 
 
 def is_paperwork(name: str) -> bool:
-    """Whether a file is named as those are that describe a download, and hold no samples."""
+    """Whether a file is named like a README, a licence or the like, which holds no samples."""
     return _PAPERWORK.fullmatch(name.rpartition("/")[2].lower()) is not None
 
 
@@ -74,23 +74,23 @@ def is_image(name: str) -> bool:
 
 
 def medium_of(name: str) -> media.Medium | None:
-    """Whether a file is named as an image, a sound or a video."""
+    """Return the medium that a file's name suggests: image, sound or video."""
     before, _, after = name.rpartition(".")
     return media.BY_EXTENSION.get(after.lower()) if before else None
 
 
 def cleaned(path: str) -> str:
-    """A path that was written on any system, with forward slashes and without `./`."""
+    """Normalise a path from any system to forward slashes, without `./`."""
     return posixpath.normpath(path.replace("\\", "/"))
 
 
 def folded(path: str) -> str:
-    """The same for all paths that Windows or macOS take for one file."""
+    """Normalise a path so that those which Windows or macOS take for one file are equal."""
     return unicodedata.normalize("NFC", path).lower()
 
 
 def keys_of(paths: Sequence[str]) -> list[str]:
-    """Each path without its extension. Paths that would then share a key keep theirs."""
+    """Make a key of each path by dropping its extension, unless two would then be equal."""
     stems = list(map(stem, paths))
     counts = Counter(stems)
     counts.update(counts.keys() & paths)
@@ -98,7 +98,7 @@ def keys_of(paths: Sequence[str]) -> list[str]:
 
 
 def one_of_each_series(paths: Iterable[str]) -> list[str]:
-    """The first of each set of files whose names differ only in their numbers."""
+    """Return the first of each set of files whose names differ only in their numbers."""
     found: dict[str, str] = {}
     for path in paths:
         found.setdefault(re.sub(r"\d+", "0", path), path)
@@ -106,7 +106,7 @@ def one_of_each_series(paths: Iterable[str]) -> list[str]:
 
 
 def some(names: Collection[str], most: int = 3) -> str:
-    """The first few of some names, for a message."""
+    """Join the first few names, for a message."""
     shown = ", ".join(list(names)[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
@@ -114,19 +114,22 @@ def some(names: Collection[str], most: int = 3) -> str:
 def side_files(
     paths: Sequence[str], medium: media.Medium = media.IMAGE, mains: Iterable[str] | None = None
 ) -> dict[str, dict[str, str]]:
-    """For each of a medium's files that has them, its `txt` and `json`: `a.txt`, or `a.jpg.txt`.
+    """Find the `txt` and `json` files beside each media file, such as `a.txt` or `a.jpg.txt`.
 
-    A sound may also have TIMIT's phones and words. `mains` are the files, if names do not tell.
+    A sound may also have TIMIT's phones and words. `mains` lists the media files, if their names do
+    not show the medium.
     """
     mains = (path for path in paths if medium_of(path) is medium) if mains is None else mains
     found = {(stem(p), extension(p)): p for p in paths if p.lower().endswith(_SIDE_ENDINGS)}
     beside: dict[str, dict[str, str]] = {}
     for path in mains if found else ():
-        own = stem(path)
+        main_stem = stem(path)
         for field in ("txt", "json", "phn", "wrd") if medium is media.AUDIO else ("txt", "json"):
-            side = found.get((path, field)) or found.get((own, field))
+            side = found.get((path, field)) or found.get((main_stem, field))
             if not side and field == "txt" and medium is media.AUDIO:  # LibriTTS's, and aligners'.
-                side = found.get((f"{own}.normalized", "txt")) or found.get((own, "lab"))
+                side = found.get((f"{main_stem}.normalized", "txt")) or found.get(
+                    (main_stem, "lab")
+                )
             if side:
                 beside.setdefault(path, {})[field] = side
     return beside

@@ -21,11 +21,11 @@ _REFUSED = (
 )
 _MOST_ARGUMENTS = 5
 _MOST_DEPTH = 32
-_VALUES_PER_BYTE = 16  # A pickle can name one value many times, and so unfold without end.
+_VALUES_PER_BYTE = 16  # A pickle can refer to one value many times, and so expand without bound.
 
 
 def loads(data: bytes) -> Any:
-    """The value in a pickle of Python 2 or 3. A SourceError says why not, but not where."""
+    """Read a pickle of Python 2 or 3. A SourceError gives the reason, but not the file."""
     file = io.BytesIO(data)
     try:
         value = _Unpickler(file, len(data)).load()
@@ -39,8 +39,8 @@ def loads(data: bytes) -> Any:
     return value
 
 
-def plain(data: bytes) -> Any:
-    """The value in a pickle as JSON can hold it: arrays and tuples become lists."""
+def loads_as_json(data: bytes) -> Any:
+    """Read a pickle as values that JSON can hold: arrays and tuples become lists."""
     left = _VALUES_PER_BYTE * len(data)
 
     def unfold(value: Any, depth: int) -> Any:

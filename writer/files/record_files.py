@@ -11,14 +11,14 @@ _STEP_BYTES = 16 << 20
 
 @dataclass
 class Forwards:
-    """A file that is read further and further on, and that must have all that is asked for."""
+    """A file that is read forwards only. Reading past its end raises ValueError."""
 
     file: IO[bytes]
     can_seek: bool = True
     at: int = 0
 
     def read(self, size: int) -> bytes:
-        """It is read in steps, so that a damaged size takes no more memory than there are bytes."""
+        """Read in steps, so that a damaged size takes no more memory than the file has bytes."""
         parts, end = [], self.at + size
         while self.at < end:
             parts.append(self.file.read(min(end - self.at, _STEP_BYTES)))
@@ -36,13 +36,13 @@ class Forwards:
             self.read(min(offset - self.at, _STEP_BYTES))
 
     def offsets(self, wanted: range) -> tuple[int, ...]:
-        """Where some records start and the last one ends, from the table that begins here."""
+        """Read the offsets of some records and of their end, from the table that begins here."""
         self.go_to(self.at + 4 * wanted.start)
         return struct.unpack(f"<{len(wanted) + 1}I", self.read(4 * len(wanted) + 4))
 
 
 def records(file: Forwards, count: int, wanted: range) -> Iterator[bytes]:
-    """Some of the records in a file that starts with their number and their offsets."""
+    """Yield some of the records in a file that starts with their number and their offsets."""
     if (stated := int.from_bytes(file.read(4), "little")) != count:
         raise ValueError(f"it holds {stated:,} samples, but the index says {count:,}")
     offsets = file.offsets(wanted)

@@ -25,22 +25,23 @@ _COLLECTIONS = re.compile(
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(?:[-_]of[-_]\d+)?")
 
 
-class _Look(NamedTuple):
-    fields: list[frozenset[str]]  # Of each sample. Any plain image extension counts as MAIN.
+class _Findings(NamedTuple):
+    # The fields of each sample. Any plain image extension counts as MAIN.
+    fields: list[frozenset[str]]
     in_folders: bool
     whole: bool  # Whether that is all that the tar holds.
-    scattered: bool  # Whether most keys come again, further on.
+    scattered: bool  # Whether most keys recur further on.
 
 
 def are_shards(storage: Storage, tars: Sequence[str]) -> bool:
-    """SourceError if they could as well be another format."""
+    """Whether some tars are WebDataset shards. SourceError if another format fits as well."""
     series = _is_series(tars)
     rivals = {}
     for name in dict.fromkeys((tars[0], tars[-1])):
-        look = _look(storage, name)
-        if not look.fields and look.whole and len(tars) > 1:
+        found = _inspect(storage, name)
+        if not found.fields and found.whole and len(tars) > 1:
             continue
-        if not (formats := _formats(look, series)):
+        if not (formats := _fitting_formats(found, series)):
             return False
         rivals[name] = formats[1:]
     for name, others in rivals.items():
@@ -53,30 +54,32 @@ def are_shards(storage: Storage, tars: Sequence[str]) -> bool:
     return bool(rivals)
 
 
-def _formats(look: _Look, series: bool) -> list[str]:
-    """Nothing for a packed folder. Else "webdataset", and then any format that fits as well."""
-    counts = Counter(field for fields in look.fields for field in fields)
-    usual = {field for field, count in counts.items() if 2 * count > len(look.fields)}
-    if look.scattered and (series or "cls" in counts):
-        return ["webdataset"]  # Which then says that a sample's members must be adjacent.
+def _fitting_formats(found: _Findings, series: bool) -> list[str]:
+    """Return "webdataset" and any format that fits as well, or nothing for a packed folder."""
+    counts = Counter(field for fields in found.fields for field in fields)
+    usual = {field for field, count in counts.items() if 2 * count > len(found.fields)}
+    if found.scattered and (series or "cls" in counts):
+        return ["webdataset"]  # That format then reports that a sample's members must be adjacent.
     if not usual:
         return []
-    if 2 * sum(len(fields) > 1 for fields in look.fields) > len(look.fields):
+    if 2 * sum(len(fields) > 1 for fields in found.fields) > len(found.fields):
         sides = usual - {images.MAIN}
         if series or images.MAIN not in usual or not sides or not sides <= _SIDE_FILES.keys():
             return ["webdataset"]
-        strays = any(images.MAIN not in fields for fields in look.fields)  # As metadata.csv.
+        strays = any(images.MAIN not in fields for fields in found.fields)  # As metadata.csv.
         rival = max(_SIDE_FILES[side] for side in sides)
-        return ["webdataset", rival][: 1 + (look.in_folders or strays or rival != "images")]
+        return ["webdataset", rival][: 1 + (found.in_folders or strays or rival != "images")]
     if images.MAIN in counts:
-        return ["webdataset", "images"][: 1 + look.in_folders] if series else []
+        return ["webdataset", "images"][: 1 + found.in_folders] if series else []
     if any(map(_COLLECTIONS.search, counts)) or len(counts) > 1:
         return []
-    if look.in_folders and not series and all(map(media.of_field, counts)):  # Classes of sounds.
+    if found.in_folders and not series and all(map(media.of_field, counts)):  # Classes of sounds.
         return []
     packed = all(field.endswith(".gz") for field in usual)  # As only a writer of shards makes them.
     return (
-        ["webdataset"] if series or packed or (look.whole and usual.isdisjoint(_SIDE_FILES)) else []
+        ["webdataset"]
+        if series or packed or (found.whole and usual.isdisjoint(_SIDE_FILES))
+        else []
     )
 
 
@@ -96,7 +99,7 @@ def _is_series(tars: Sequence[str]) -> bool:
     return True
 
 
-def _look(storage: Storage, name: str) -> _Look:
+def _inspect(storage: Storage, name: str) -> _Findings:
     parts = []
     whole = False
     # Damage is reported by whichever format then reads the tar.
@@ -116,7 +119,7 @@ def _look(storage: Storage, name: str) -> _Look:
     ]
     if not whole and len(fields) > 1:
         fields.pop()  # It may have more fields.
-    return _Look(
+    return _Findings(
         fields,
         any("/" in names.cleaned(key) for key, _ in parts),
         whole,

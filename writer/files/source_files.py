@@ -29,13 +29,14 @@ class Files:
 
     storage: Storage  # The folder that holds them all. Other files in it can be read too.
     entries: list[Entry]  # Sorted by name, without hidden files.
-    place: listing.Place | None = None  # Of that folder, unless it is inside an archive.
+    place: listing.Place | None = None  # That folder's location. None inside an archive.
     options: Options = field(default_factory=Options)
     stack: ExitStack = field(default_factory=ExitStack)  # Closes when the conversion ends.
-    seen: list[Entry] = field(default_factory=list)  # All that was listed for it, anywhere.
+    # Every file that was listed for the source, anywhere.
+    seen: list[Entry] = field(default_factory=list)
     account: Account = field(default_factory=Account)
     team: Team = field(default_factory=Team)
-    is_source: bool = True  # Or else they are those at `--images`.
+    is_source: bool = True  # False for the files at `--images`.
     is_choice: bool = False  # As in a Listing.
     is_sealed: bool = False
     depth: int = 0  # How many archives, one inside another, have been opened to reach these files.
@@ -43,7 +44,7 @@ class Files:
 
     @cached_property
     def non_images(self) -> list[Entry]:
-        """The files among which to look for anything else. Of a million, they may be a handful."""
+        """The files that are not images. Among a million files, they may be only a handful."""
         return [entry for entry in self.entries if not names.is_image(entry.name)]
 
     @property
@@ -70,7 +71,7 @@ class Files:
             )
         self.account.use("archives", self.storage, (entry.name for entry in packed))
         self.account.admit(self.storage, [], storage.hidden)
-        entries = _admitted(self.account, storage, entries, (), self.is_source)
+        entries = _admit(self.account, storage, entries, (), self.is_source)
         room = min(self.room, _FREE_BYTES + _MOST_EXPANSION * sum(entry.size for entry in packed))
         return replace(
             self,
@@ -88,7 +89,7 @@ class Files:
         return replace(self, is_sealed=True) if self.has_archives else self
 
     def without(self, unwanted: Collection[str]) -> "Files":
-        """The files that have none of these names."""
+        """Return the files that have none of these names."""
         return replace(
             self, entries=[entry for entry in self.entries if entry.name not in unwanted]
         )
@@ -100,8 +101,8 @@ def open_files(
 ) -> Iterator[Files]:
     """List a file, folder, glob or brace pattern, or a list of them. Each must name some file.
 
-    A folder within the source that has the URL `without` is left out. With an `account`, the
-    files are those among which another source's are looked for.
+    A folder within the source that has the URL `without` is left out. With an `account`, the files
+    are only searched for those of another source, as with `--images`.
     """
     place, storage, entries, hidden, is_choice = listing.gather(src, options.storage_options)
     if without.startswith(root := storage.url().rstrip("/") + "/"):
@@ -110,7 +111,7 @@ def open_files(
         hidden = [name for name in hidden if not name.startswith(inside)]
     is_source = account is None
     account = account or Account(options.exclude, root)
-    entries = _admitted(account, storage, entries, hidden, is_source)
+    entries = _admit(account, storage, entries, hidden, is_source)
     with ExitStack() as stack:
         yield Files(
             storage=listing.seekable(storage, entries, stack),
@@ -125,7 +126,7 @@ def open_files(
         )
 
 
-def _admitted(
+def _admit(
     account: Account, storage: Storage, entries: list[Entry], hidden: Iterable[str], is_source: bool
 ) -> list[Entry]:
     if kept := account.admit(storage, entries, hidden, is_source=is_source):
@@ -134,12 +135,12 @@ def _admitted(
 
 
 def head_of(storage: Storage, name: str, size: int, encoding: str | None) -> str:
-    """The text in a file's first bytes, by which to recognise it. UTF-16 shows as NULs."""
+    """Decode a file's first bytes, for recognising it. UTF-16 shows as NULs."""
     return storage.read(name, 0, size).decode(encoding or "utf-8-sig", "replace")
 
 
 def text_of(storage: Storage, name: str, encoding: str | None) -> str:
-    """The text in a file."""
+    """Read a file as text."""
     try:
         return storage.read(name).decode(encoding or "utf-8-sig")
     except UnicodeError as error:

@@ -12,8 +12,8 @@ NO_SPLIT = "Add them to a split's list or folder, or name their split with --def
 
 
 @contextmanager
-def asking() -> Iterator[None]:
-    """Add the ways to answer to an error that says what is in doubt."""
+def explaining_doubts() -> Iterator[None]:
+    """Turn an UnsureError about splits into an error that names the options which settle it."""
     try:
         yield
     except splits.UnsureError as error:
@@ -25,7 +25,7 @@ def asking() -> Iterator[None]:
 
 
 def by_split(files: Files, paths: Collection[str], what: str) -> dict[str, list[str]]:
-    """Group files that each hold many samples, and say in the account that they become `what`."""
+    """Group files that each hold many samples by split, and record that they become `what`."""
     groups = splits.group(paths, files.options.answer)
     for split, group in groups.items():
         files.account.use(what, files.storage, group, split)
@@ -34,6 +34,6 @@ def by_split(files: Files, paths: Collection[str], what: str) -> dict[str, list[
 
 
 def check_series(files: Files, absent: Collection[str]) -> None:
-    """Account for the missing files of a numbered series, unless the others were picked from it."""
+    """Record the missing files of a numbered series, unless the user picked the others."""
     remedy = "" if files.is_choice else "Download them."
-    files.account.lack("missing from a numbered series", files.storage, absent, remedy)
+    files.account.report_missing("missing from a numbered series", files.storage, absent, remedy)

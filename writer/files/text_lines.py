@@ -23,10 +23,10 @@ def read(
     count: int = 0,
     sniffing: bool = False,
 ) -> Iterator[str]:
-    """Every line with its own ending, or else pieces of `most` characters.
+    """Yield each line with its ending, or else pieces of `most` characters.
 
-    With `at`, only the lines that start within those bytes, before which there are `count`. A
-    caller that is `sniffing` takes only the first few.
+    With `at`, yield only the lines that start within those bytes. `count` lines precede them.
+    `sniffing` means that the caller takes only the first few.
     """
     with (storage.open_start if sniffing else storage.open)(name) as file:
         data: Any = file if name == names.uncompressed(name) else compression.decompressed(file)
@@ -58,7 +58,7 @@ def read(
 
 
 def _line_start(file: IO[bytes], offset: int) -> int:
-    """Where the first line starts that does not start before an offset."""
+    """Find the first line that starts at or after an offset."""
     if offset:
         file.seek(offset - 1)
         return offset - 1 + len(file.readline())

@@ -18,11 +18,14 @@ class UniqueKeys:
         self._changed = Tally()
 
     def reserve(self, taken: KeySet) -> None:
-        """Before any key is given out, keep clear of those of the dataset that is appended to."""
+        """Reserve the keys of the dataset that is appended to.
+
+        Call it before any key is assigned.
+        """
         self._seen = copy.deepcopy(taken)
 
     def of(self, keys: list[str], prefix: str = "") -> list[str]:
-        return [key if self._claim(key) else self._another(key, prefix) for key in keys]
+        return [key if self._claim(key) else self._new_key(key, prefix) for key in keys]
 
     def notes(self) -> list[str]:
         if not self._changed.count:
@@ -32,7 +35,7 @@ class UniqueKeys:
             f"unique by the tar's name or a number: {self._changed}."
         ]
 
-    def _another(self, key: str, prefix: str) -> str:
+    def _new_key(self, key: str, prefix: str) -> str:
         new = base = f"{prefix}/{key}" if prefix else key
         while not self._claim(new):
             self._numbers[base] += 1

@@ -19,10 +19,10 @@ _ZIP_SLACK_BYTES = 1024  # Fetched with a member, so that its header needs no re
 
 
 class Unpacked(Storage):
-    """The files of a folder, with the members of its archives in place of those.
+    """The files of a folder, with each archive replaced by its members.
 
-    An archive that is alone is the folder itself, and so is the one folder that it may hold. Of
-    several, each is a folder named like it, unless it holds just one.
+    A lone archive becomes the folder itself, without any single top folder inside it. Of several
+    archives, each becomes a folder of its name, unless it has a single top folder.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Unpacked(Storage):
             found = {path: member for path, member in every.items() if not names.is_hidden(path)}
             self.hidden += [f"{archive}/{path}" for path in every if path not in found]
             for name, (path, member) in zip(
-                self._names(archive, found), found.items(), strict=True
+                self._member_names(archive, found), found.items(), strict=True
             ):
                 if name in self._members or name in taken:
                     raise SourceError(
@@ -48,7 +48,7 @@ class Unpacked(Storage):
                     )
                 self._members[name] = archive, path, member
 
-    def _names(self, archive: str, found: dict[str, Member]) -> list[str]:
+    def _member_names(self, archive: str, found: dict[str, Member]) -> list[str]:
         tops = {"".join(path.partition("/")[:2]) for path in found}
         top = tops.pop() if len(tops) == 1 else ""
         wrapped = top.endswith("/")
@@ -76,7 +76,9 @@ class Unpacked(Storage):
             data = _unzip(member, member.zipped)[start : start + size]
         else:
             header = member.storage.read(member.file, member.start, _ZIP_HEADER.size)
-            data = member.storage.read(member.file, member.start + _skip(header) + start, size)
+            data = member.storage.read(
+                member.file, member.start + _contents_offset(header) + start, size
+            )
         if len(data) != size:
             raise SourceError(f"{self.url(name)} is damaged. Copy the archive again.")
         return data
@@ -86,7 +88,7 @@ class Unpacked(Storage):
         if member is None:
             return self._folder.open(name)
         if member.zipped is None:
-            return io.BufferedReader(_Stretch(member))
+            return io.BufferedReader(_TarMemberFile(member))
         return super().open(name)
 
     def size(self, name: str) -> int:
@@ -104,7 +106,7 @@ class Unpacked(Storage):
         return (entry for entry in (*self._loose, *packed) if recursive or "/" not in entry.name)
 
 
-class _Stretch(io.RawIOBase):
+class _TarMemberFile(io.RawIOBase):
     """A member of a plain tar as a file, which reads no further ahead than the tar's own does."""
 
     def __init__(self, member: Member) -> None:
@@ -133,16 +135,16 @@ class _Stretch(io.RawIOBase):
         super().close()
 
 
-def _skip(header: bytes) -> int:
-    """How far a zip member's contents lie from the start of its header."""
+def _contents_offset(header: bytes) -> int:
+    """Return how far a zip member's contents lie from the start of its header."""
     name_bytes, extra_bytes = _ZIP_HEADER.unpack_from(header.ljust(_ZIP_HEADER.size))
     return _ZIP_HEADER.size + name_bytes + extra_bytes
 
 
 def _unzip(member: Member, zipped: Zipped) -> bytes:
-    """A zip member's contents, or nothing if they fail their checksum."""
+    """Read a zip member. The result is empty if it fails its checksum."""
     data = member.storage.read(member.file, member.start, zipped.stored_size + _ZIP_SLACK_BYTES)
-    skip = _skip(data[: _ZIP_HEADER.size])
+    skip = _contents_offset(data[: _ZIP_HEADER.size])
     if skip > _ZIP_SLACK_BYTES:
         data += member.storage.read(member.file, member.start + len(data), skip)
     data = data[skip : skip + zipped.stored_size]

@@ -26,8 +26,8 @@ class Format:
     evidence: str  # What `recognise` looks for, as the reason why the format was chosen.
     recognise: Callable[[Files, Options], bool]
     read: Callable[[Files, Options], Source]
-    options: Collection[str] = ()  # Those that it takes, besides those that all formats do.
-    # The files that then say nothing for a later format.
+    options: Collection[str] = ()  # The options that it takes, besides those that all formats take.
+    # The files that later formats must ignore once this one has recognised the source.
     claimed: Callable[[Files, Options], Collection[str]] = lambda files, options: ()
     medium: Medium | None = None  # If each file of this medium is a sample by itself.
     media_only: bool = False  # Whether media files alone make it, so that archives may hold more.
@@ -35,7 +35,7 @@ class Format:
 
 @cache
 def by_name() -> dict[str, Format]:
-    """Every format, in the order of their priorities."""
+    """Return every format, in the order of their priorities."""
     modules = (
         importlib.import_module(module.name)
         for module in pkgutil.iter_modules(__path__, f"{__name__}.")

@@ -48,7 +48,10 @@ def recognise(files: Files, options: Options) -> bool:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each image. CIFAR-100's fine label is `cls`, and its coarse one a column."""
+    """Make a sample for each image.
+
+    CIFAR-100's fine label is `cls`, and its coarse one a column.
+    """
     files, found = _NAMING.gather(files)
     if len({_version(name) for name in found}) > 1:
         raise SourceError(
@@ -81,8 +84,8 @@ def read(files: Files, options: Options) -> Source:
 
 def _version(name: str) -> tuple[bool, bool]:
     """Whether a file is of CIFAR-100, and whether it is binary."""
-    own = posixpath.basename(name).lower()
-    return bool(re.fullmatch(_HUNDRED, own)), own.endswith(".bin")
+    base_name = posixpath.basename(name).lower()
+    return bool(re.fullmatch(_HUNDRED, base_name)), base_name.endswith(".bin")
 
 
 def _text_names(files: Files, name: str, hundred: bool) -> dict[str, list[str]]:
@@ -95,7 +98,7 @@ def _text_names(files: Files, name: str, hundred: bool) -> dict[str, list[str]]:
 
 
 def _pickled_names(files: Files, name: str, hundred: bool) -> dict[str, list[str]]:
-    meta = classic.beside(files, name, "meta" if hundred else "batches.meta")
+    meta = classic.find_beside(files, name, "meta" if hundred else "batches.meta")
     if meta is None:
         return {"classes": []}
     members = {"classes": "fine_label_names", "coarse_classes": "coarse_label_names"}
@@ -109,7 +112,7 @@ def _pickled_names(files: Files, name: str, hundred: bool) -> dict[str, list[str
 
 
 def _text(value: Any) -> Any:
-    """Who loads a batch with `encoding="bytes"` and saves it again leaves bytes for its text."""
+    """Decode bytes, which a batch has for text if it was resaved after `encoding="bytes"`."""
     return value.decode("latin1") if isinstance(value, bytes) else value
 
 
@@ -142,7 +145,8 @@ def _pickled_runs(storage: Storage, name: str, hundred: bool) -> Iterator[classi
     table = np.array(labels, np.int64).T
     for first in range(0, len(data), _RUN_RECORDS):
         part = slice(first, first + _RUN_RECORDS)
-        yield _run(url, first, data[part].copy(), table[part])  # A view would hold on to the batch.
+        # A view would hold on to the batch.
+        yield _make_run(url, first, data[part].copy(), table[part])
 
 
 def _binary_runs(storage: Storage, name: str, hundred: bool) -> Iterator[classic.Run]:
@@ -150,11 +154,11 @@ def _binary_runs(storage: Storage, name: str, hundred: bool) -> Iterator[classic
     count = classic.count_records(url, storage.size(name), label_bytes + _IMAGE_BYTES)
     with storage.open(name) as file:
         for first, rows in classic.records(file, url, count, label_bytes + _IMAGE_BYTES):
-            yield _run(url, first, rows[:, label_bytes:], rows[:, :label_bytes])
+            yield _make_run(url, first, rows[:, label_bytes:], rows[:, :label_bytes])
 
 
-def _run(url: str, first: int, data: np.ndarray, labels: np.ndarray) -> classic.Run:
-    """`labels` has a column of coarse labels, if there are any, and then one of fine labels."""
+def _make_run(url: str, first: int, data: np.ndarray, labels: np.ndarray) -> classic.Run:
+    """Make a Run. `labels` has a column of any coarse labels, and then one of fine labels."""
     pixels = data.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     columns = {"coarse_cls": labels[:, 0]} if labels.shape[1] > 1 else {}
     return classic.Run(url, first, pixels, labels[:, -1], columns)

@@ -27,14 +27,14 @@ from . import Format
 _MOST_FILES_IN_FOLDER = 64  # More JSON files than this each describe one thing, not a dataset.
 
 
-class _Listed(NamedTuple):
+class _ImageInFile(NamedTuple):
     """What one file says about an image."""
 
     url: str
     size: tuple[int, int] | None
-    places: list[int]  # Of its annotations in the file.
+    places: list[int]  # The positions of its annotations in the file.
     annotations: list[Any]  # As JSON: views of the file until they go to a worker.
-    members: dict[str, Any]  # Of the image's record, beyond COCO's own.
+    members: dict[str, Any]  # The members of the image's record beyond COCO's own.
     masks: list[str]  # The files of its panoptic annotations.
 
 
@@ -43,7 +43,7 @@ class _Image:
     name: str
     size: int
     image_id: Id
-    listed: list[_Listed] = field(default_factory=list)
+    listed: list[_ImageInFile] = field(default_factory=list)
 
 
 def recognise(files: Files, options: Options) -> bool:
@@ -70,12 +70,12 @@ def _candidates(files: Files) -> list[str]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each image that the files list."""
+    """Make a sample for each image that the files list."""
     every = [entry.name for entry in files.entries if names.extension(entry.name) == "json"]
     sources = [
         name for name in every if coco_file.looks_right(files.storage, name, options.encoding)
     ]
-    if not sources and len(files.entries) == 1:  # Reading it says best what is wrong with it.
+    if not sources and len(files.entries) == 1:  # Reading it gives the best error message.
         sources = [files.entries[0].name]
     if not sources:
         raise SourceError(
@@ -98,13 +98,13 @@ def read(files: Files, options: Options) -> Source:
         for name in sources
     )
     metadata: dict[str, Any] = {"categories": categories}
-    drawings = gallery
+    mask_gallery = gallery
     if any(map(coco_file.is_panoptic, loaded.values())):
         metadata[label_maps.METADATA] = [label_maps.FIELD]
         if options.images is not None:
-            drawings = Gallery(replace(files, options=replace(options, images=None)))
+            mask_gallery = Gallery(replace(files, options=replace(options, images=None)))
     known = frozenset(category["id"] for category in categories)
-    make = partial(_make, gallery.storage, drawings.storage, known)
+    make = partial(_make, gallery.storage, mask_gallery.storage, known)
     source = Source(format="coco", splits=[])
     folders, bad_records = set[str](), 0
     for split in chosen:
@@ -114,7 +114,9 @@ def read(files: Files, options: Options) -> Source:
         }
         problems: list[Problem] = []
         for name in grouped[split]:
-            problems += _gather(found, loaded.pop(name), files, name, split, gallery, drawings)
+            problems += _add_file(
+                found, loaded.pop(name), files, name, split, gallery, mask_gallery
+            )
         bad_records += sum(", images[" in problem.where for problem in problems)
         files.account.use("images", gallery.storage, found)
         folders |= set(map(posixpath.dirname, found))
@@ -142,21 +144,21 @@ def read(files: Files, options: Options) -> Source:
 
 
 def _id_of(name: str) -> Id:
-    """The id of an image that no file lists. COCO's own are named by theirs."""
+    """Make an id for an image that no file lists. COCO's own images are named by their ids."""
     stem = names.stem(posixpath.basename(name))
     return int(stem) if stem.isdecimal() and len(stem) < 19 else stem
 
 
-def _gather(
+def _add_file(
     found: dict[str, _Image],
     contents: coco_file.Contents,
     files: Files,
     name: str,
     split: str,
     gallery: Gallery,
-    drawings: Gallery,
+    mask_gallery: Gallery,
 ) -> Iterator[Problem]:
-    """Add what one file says to the images found so far, which are told apart by their files."""
+    """Add one file's annotations to the images `found` so far, which are keyed by file name."""
     url = files.storage.url(name)
     paths = [image.path for image in contents.images]
     entries = gallery.find(paths, name, split) if paths else []
@@ -166,10 +168,10 @@ def _gather(
             "Give their folder with --images, or pick another split with --split."
         )
     listed = {
-        image.id: _Listed(url, image.size, [], [], members, [])
+        image.id: _ImageInFile(url, image.size, [], [], members, [])
         for image, members in zip(contents.images, contents.members, strict=True)
     }
-    masks = _masks(contents, files, name, split, drawings)
+    masks = _find_panoptic_masks(contents, files, name, split, mask_gallery)
     firsts: dict[str, int] = {}
     for place, (image, entry) in enumerate(zip(contents.images, entries, strict=True)):
         where = f"{url}, images[{place}]"
@@ -180,7 +182,7 @@ def _gather(
         else:
             known = found.setdefault(entry.name, _Image(entry.name, entry.size, image.id))
             known.listed.append(listed[image.id])
-    for place, owner in enumerate(coco_file.owners(contents)):
+    for place, owner in enumerate(coco_file.image_ids(contents)):
         if owner is not None and owner in listed:
             listed[owner].places.append(place)
             listed[owner].annotations.append(contents.annotations[place])
@@ -190,21 +192,21 @@ def _gather(
             yield Problem(f"{url}, annotations[{place}]", reason)
 
 
-def _masks(
-    contents: coco_file.Contents, files: Files, name: str, split: str, drawings: Gallery
+def _find_panoptic_masks(
+    contents: coco_file.Contents, files: Files, name: str, split: str, mask_gallery: Gallery
 ) -> list[str]:
-    """The PNG of each annotation of a panoptic file, or "". Its folder is named like the file."""
+    """Find the PNG of each panoptic annotation, or "". Their folder is named like the file."""
     if not coco_file.is_panoptic(contents):
         return []
     folder = names.stem(posixpath.basename(name))
     paths = [f"{folder}/{path}" for path in coco_file.mask_names(contents)]
-    found = [entry.name if entry else "" for entry in drawings.find(paths, name, split)]
+    found = [entry.name if entry else "" for entry in mask_gallery.find(paths, name, split)]
     if not any(found):
         raise SourceError(
             f"{files.storage.url(name)} is panoptic, but its masks, such as {paths[0]}, are not in "
-            f"{drawings.storage.url()}. Unpack them beside it, or name the other files as SRC."
+            f"{mask_gallery.storage.url()}. Unpack them beside it, or name the other files as SRC."
         )
-    files.account.use("masks", drawings.storage, filter(None, found))
+    files.account.use("masks", mask_gallery.storage, filter(None, found))
     return found
 
 
@@ -224,7 +226,7 @@ def _make(
     storage: Storage,
     mask_storage: Storage,
     category_ids: frozenset[Id],
-    value: tuple[str, str, Id, list[_Listed]] | Problem,
+    value: tuple[str, str, Id, list[_ImageInFile]] | Problem,
 ) -> Iterator[Record | Problem]:
     if isinstance(value, Problem):
         yield value
@@ -251,17 +253,19 @@ def _make(
                 if not placed and isinstance(given.get("caption"), str):
                     captions.append(given["caption"])
                     continue
-                annotation = detection.tidied(given) | {"image_id": image_id}
+                annotation = detection.normalise(given) | {"image_id": image_id}
                 _check_category(annotation, category_ids)
-                by_file[-1].append(detection.aligned(annotation, image.header, size))
+                by_file[-1].append(detection.align(annotation, image.header, size))
             except (SourceError, msgspec.DecodeError) as error:
                 raise SourceError(f"annotations[{place}] in {url}: {error}") from None
-    sample, columns = detection.record(key, image, image_id, _merged(by_file), captions, more)
+    sample, columns = detection.record(
+        key, image, image_id, _merge_annotations(by_file), captions, more
+    )
     yield {**sample, label_maps.FIELD: mask} if mask else sample, columns
 
 
 def _panoptic_mask(storage: Storage, name: str, header: Header) -> bytes:
-    """The file as it is, unless it must turn with its image. Its colours are the segments' ids."""
+    """Read a mask, and turn it if its image is turned. Its colours are the segments' ids."""
     try:
         labels = label_maps.decode(data := storage.read(name))
         turned = label_maps.aligned(labels, header)
@@ -274,11 +278,11 @@ def _segments(
     given: Annotation, known: frozenset[Id], header: Header, size: tuple[int, int] | None
 ) -> list[Annotation]:
     segments = list(
-        map(detection.tidied, msgspec.convert(given["segments_info"], list[Annotation]))
+        map(detection.normalise, msgspec.convert(given["segments_info"], list[Annotation]))
     )
     for segment in segments:
         _check_category(segment, known)
-    return [detection.aligned(segment, header, size) for segment in segments]
+    return [detection.align(segment, header, size) for segment in segments]
 
 
 def _check_category(annotation: Annotation, known: frozenset[Id]) -> None:
@@ -289,8 +293,8 @@ def _check_category(annotation: Annotation, known: frozenset[Id]) -> None:
         raise SourceError(f"its category_id {number!r} is not among the categories")
 
 
-def _merged(by_file: list[list[Annotation]]) -> list[Annotation]:
-    """Each object once. Where two files have it, the one without keypoints has the last word."""
+def _merge_annotations(by_file: list[list[Annotation]]) -> list[Annotation]:
+    """Merge the objects of several files. Where two have one, the file without keypoints wins."""
     by_file.sort(key=lambda annotations: any("keypoints" in each for each in annotations))
     merged: list[Annotation] = []
     for annotations in by_file:
@@ -308,7 +312,7 @@ def _merged(by_file: list[list[Annotation]]) -> list[Annotation]:
 
 
 def _same_object(one: Annotation, other: Annotation) -> bool:
-    """Files that were numbered apart can give one id to two objects."""
+    """Compare class and box too, since separately numbered files can reuse an id."""
     boxes = zip(one.get("bbox") or (), other.get("bbox") or (), strict=False)
     return one["category_id"] == other["category_id"] and all(abs(a - b) <= 1 for a, b in boxes)
 

@@ -8,7 +8,7 @@ from shards.errors import SourceError
 from shards.format import media
 
 from ..annotations import segments
-from ..annotations.segments import Named, Segment
+from ..annotations.segments import ListedRecording, Segment
 from ..files import names, text_lines
 from ..files.source_files import Files
 from ..jobs.tasks import Problem
@@ -23,11 +23,11 @@ _READ = (_RECORDINGS, "segments", "text", *_COLUMNS, "spk2gender")
 _SHARE = re.compile(r"(?:^|/)split\d+(?:utt)?/\d+$")
 _IN_ARCHIVE = re.compile(r".*\.ark:\d+")
 
-_Lines = dict[str, tuple[str, str]]  # By its first word, the place of each line and the rest of it.
+_Lines = dict[str, tuple[str, str]]  # The place and the rest of each line, by its first word.
 
 
 def _folders(files: Files) -> list[str]:
-    """Without those such as `split8/1`, which repeat a share of another."""
+    """Find the data folders, except those such as `split8/1`, which repeat part of another."""
     found = {
         names.folder(e.name) for e in files.non_images if posixpath.basename(e.name) == _RECORDINGS
     }
@@ -39,7 +39,7 @@ def _read(files: Files, options: Options) -> Source:
         raise SourceError(f"{files.storage.url()} has no {_RECORDINGS}. Check the path.")
     present = {entry.name for entry in files.non_images}
     listed: dict[str, list[Segment | Problem]] = {}
-    known: list[Named] = []
+    known: list[ListedRecording] = []
     for folder, split in zip(folders, segments.split_names(folders, options), strict=True):
         paths = {n: path for n in _READ if (path := posixpath.join(folder, n)) in present}
         files.account.use("Kaldi's lists", files.storage, paths.values(), split)
@@ -61,7 +61,7 @@ def _lines(files: Files, path: str) -> _Lines:
     return found
 
 
-def _recordings(listed_in: str, lines: _Lines) -> dict[str, Named]:
+def _recordings(listed_in: str, lines: _Lines) -> dict[str, ListedRecording]:
     recordings = {}
     for key, (where, path) in lines.items():
         if path.endswith("|") or path.startswith("|") or _IN_ARCHIVE.fullmatch(path):
@@ -70,12 +70,12 @@ def _recordings(listed_in: str, lines: _Lines) -> dict[str, Named]:
                 f"{where}: {path!r:.200} is {what}. List each recording's file instead: WAV, "
                 "FLAC, MP3, SPHERE and others are read as they are."
             )
-        recordings[key] = Named(key, listed_in, ((media.AUDIO, path),))
+        recordings[key] = ListedRecording(key, listed_in, ((media.AUDIO, path),))
     return recordings
 
 
 def _segments(
-    recordings: dict[str, Named], lists: dict[str, _Lines]
+    recordings: dict[str, ListedRecording], lists: dict[str, _Lines]
 ) -> Iterator[Segment | Problem]:
     wholes = {key: (where, f"{key} 0 -1") for key, (where, _) in lists[_RECORDINGS].items()}
     utterances = lists.get("segments", wholes)
@@ -90,14 +90,14 @@ def _segments(
         elif "text" in lists and key not in lists["text"]:
             yield Problem(where, f"the file text has no line for {key!r}")
         else:
-            said = {"txt": lists["text"][key][1]} if "text" in lists else {}
+            text_field = {"txt": lists["text"][key][1]} if "text" in lists else {}
             yield Segment(
                 where,
                 key,
                 recordings[recording],
                 start,
                 None if end == -1 else end,
-                said,
+                text_field,
                 _columns(key, lists),
                 channels=(int(channel),),
                 rounds_ends=True,

@@ -13,7 +13,7 @@ from shards.errors import SampleError, SourceError
 from shards.format import limits, media
 
 from ..annotations import segments
-from ..annotations.segments import Named, Segment
+from ..annotations.segments import ListedRecording, Segment
 from ..files import names, text_lines
 from ..files.source_files import Files
 from ..jobs.tasks import Problem
@@ -55,7 +55,7 @@ class _Timed(msgspec.Struct):
 
 
 def _kind_of(files: Files, name: str) -> str | None:
-    """What a file lists, by the members that its start has. Shar's cuts name no files."""
+    """Recognise a manifest's kind by its first members. Shar's cuts, without files, give None."""
     head = ""
     lines = text_lines.read(files.storage, name, files.options, _HEAD_CHARACTERS, sniffing=True)
     with suppress(SourceError), closing(lines):  # type: ignore[type-var]
@@ -94,41 +94,48 @@ def _read(files: Files, options: Options) -> Source:
         raise SourceError(f"{files.storage.url()} has no manifest of Lhotse's. Check the path.")
     # One list of recordings may serve the supervisions of several splits.
     shared = [
-        name for own in groups.values() if [*own] == ["recordings"] for name in own["recordings"]
+        name
+        for by_kind in groups.values()
+        if [*by_kind] == ["recordings"]
+        for name in by_kind["recordings"]
     ]
-    if any([*own] == ["supervisions"] for own in groups.values()):
-        groups = {group: own for group, own in groups.items() if [*own] != ["recordings"]}
+    if any([*by_kind] == ["supervisions"] for by_kind in groups.values()):
+        groups = {
+            group: by_kind for group, by_kind in groups.items() if [*by_kind] != ["recordings"]
+        }
     listed: dict[str, list[Segment | Problem]] = {}
-    known: list[Named] = []
-    for own, split in zip(groups.values(), segments.split_names([*groups], options), strict=True):
-        if "cuts" in own:
-            used, found = own["cuts"], _of_cuts(files, own["cuts"])
-            others = [*own["recordings"], *own["supervisions"]]
+    known: list[ListedRecording] = []
+    for by_kind, split in zip(
+        groups.values(), segments.split_names([*groups], options), strict=True
+    ):
+        if "cuts" in by_kind:
+            used, found = by_kind["cuts"], _segments_of_cuts(files, by_kind["cuts"])
+            others = [*by_kind["recordings"], *by_kind["supervisions"]]
             files.account.leave_out("from which the cuts were made", files.storage, others, "")
         else:
-            recordings = own["recordings"] or shared
-            used = [*recordings, *own["supervisions"]]
-            found = _of_supervisions(files, recordings, own["supervisions"], known)
+            recordings = by_kind["recordings"] or shared
+            used = [*recordings, *by_kind["supervisions"]]
+            found = _segments_of_supervisions(files, recordings, by_kind["supervisions"], known)
         files.account.use("Lhotse's manifests", files.storage, used, split)
         listed.setdefault(split, []).extend(found)
     return Source(format="lhotse", splits=segments.splits_of(files, listed, known))
 
 
 def _records(files: Files, manifests: list[str]) -> Iterator[tuple[str, str, Any]]:
-    """Each record, or the error that its line gives, with its file and its place for messages."""
+    """Yield each record, or its line's error, with its file and its place for messages."""
     for name in manifests:
         url, lines = files.storage.url(name), text_lines.read(files.storage, name, files.options)
         if ".jsonl" in name:
             for number, line in enumerate(lines, 1):
                 if line.strip():
-                    yield name, f"{url}, line {number}", _parsed(line)
-        elif isinstance(records := _parsed("".join(lines)), list):
+                    yield name, f"{url}, line {number}", _parse_json(line)
+        elif isinstance(records := _parse_json("".join(lines)), list):
             yield from ((name, f"{url}, record {n}", each) for n, each in enumerate(records, 1))
         else:
             raise SourceError(f"{url} is no JSON list of records. Check the file.")
 
 
-def _parsed(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         limits.check_nesting(text.encode(errors="replace"))
         return json.loads(text.lstrip("\ufeff"))
@@ -136,7 +143,7 @@ def _parsed(text: str) -> Any:
         return SampleError(f"it is not valid JSON ({error})")
 
 
-def _typed(record: Any, kind: type[Any]) -> Any:
+def _convert_record(record: Any, kind: type[Any]) -> Any:
     if isinstance(record, SampleError):
         raise record
     try:
@@ -145,14 +152,14 @@ def _typed(record: Any, kind: type[Any]) -> Any:
         raise SampleError(f"it is not what Lhotse writes ({error})") from None
 
 
-def _of_cuts(files: Files, manifests: list[str]) -> Iterator[Segment | Problem]:
+def _segments_of_cuts(files: Files, manifests: list[str]) -> Iterator[Segment | Problem]:
     for name, where, record in _records(files, manifests):
         try:
             if isinstance(record, dict) and record.get("type") in ("MixedCut", "PaddingCut"):
                 raise SampleError(
                     f"it is a {record['type']}, which is no part of one file. Save its sound first"
                 )
-            if (cut := _typed(record, _Timed)).recording is None:
+            if (cut := _convert_record(record, _Timed)).recording is None:
                 raise SampleError("it has no recording")
             kept = {n: value for n, value in record.items() if n not in ("recording", "features")}
             yield _segment(where, cut, name, cut.recording, cut.supervisions or [], kept)
@@ -160,32 +167,32 @@ def _of_cuts(files: Files, manifests: list[str]) -> Iterator[Segment | Problem]:
             yield Problem(where, str(error))
 
 
-def _of_supervisions(
-    files: Files, recordings: list[str], supervisions: list[str], named_files: list[Named]
+def _segments_of_supervisions(
+    files: Files, recordings: list[str], supervisions: list[str], named_files: list[ListedRecording]
 ) -> Iterator[Segment | Problem]:
-    """A sample for each supervision, or without any for each recording.
+    """Yield a segment for each supervision, or for each recording if there are none.
 
     The files of all the recordings are added to `named_files`.
     """
     known: dict[str, tuple[str, _Recording]] = {}
     for name, where, record in _records(files, recordings):
         try:
-            recording = _typed(record, _Recording)
+            recording = _convert_record(record, _Recording)
             known[recording.id] = name, recording
             for source in recording.sources:
                 with suppress(SampleError):  # It is reported for the segments that need it.
                     named_files.append(_file_of(name, recording, source.channels)[0])
             if not supervisions:
                 channels = [channel for each in recording.sources for channel in each.channels]
-                named, own = _file_of(name, recording, channels)
-                yield Segment(where, recording.id, named, 0.0, None, {}, {}, own)
+                named, file_channels = _file_of(name, recording, channels)
+                yield Segment(where, recording.id, named, 0.0, None, {}, {}, file_channels)
         except SampleError as error:
             yield Problem(where, str(error))
     for _, where, record in _records(files, supervisions):
         try:
-            if (said := _typed(record, _Timed)).recording_id not in known:
-                raise SampleError(f"no manifest has its recording {said.recording_id!r}")
-            yield _segment(where, said, *known[said.recording_id], [record], record)
+            if (supervision := _convert_record(record, _Timed)).recording_id not in known:
+                raise SampleError(f"no manifest has its recording {supervision.recording_id!r}")
+            yield _segment(where, supervision, *known[supervision.recording_id], [record], record)
         except SampleError as error:
             yield Problem(where, str(error))
 
@@ -195,16 +202,19 @@ def _segment(
     timed: _Timed,
     listed_in: str,
     recording: _Recording,
-    said: list[_Record],
+    supervisions: list[_Record],
     record: Mapping[str, Any],
 ) -> Segment:
     wanted = timed.channel if isinstance(timed.channel, list) else [timed.channel]
     named, channels = _file_of(listed_in, recording, wanted)
-    texts = [each["text"] for each in said if isinstance(each.get("text"), str)]
+    texts = [each["text"] for each in supervisions if isinstance(each.get("text"), str)]
     fields = {"json": record} | ({"txt": " ".join(texts)} if texts else {})
     columns = {"recording": recording.id}
     for name in _COLUMNS:
-        if len(values := {str(each[name]) for each in said if each.get(name) is not None}) == 1:
+        if (
+            len(values := {str(each[name]) for each in supervisions if each.get(name) is not None})
+            == 1
+        ):
             columns[name] = values.pop()
     end = round(timed.start + timed.duration, 9)
     return Segment(where, timed.id, named, timed.start, end, fields, columns, channels)
@@ -212,8 +222,8 @@ def _segment(
 
 def _file_of(
     listed_in: str, recording: _Recording, channels: list[int]
-) -> tuple[Named, tuple[int, ...]]:
-    """The one of a recording's files that has some channels, and their places in it."""
+) -> tuple[ListedRecording, tuple[int, ...]]:
+    """Find the file of a recording that has some channels, and their positions in it."""
     if recording.transforms:
         raise SampleError(
             f"its recording {recording.id!r} has transforms, such as another speed, so its times "
@@ -226,7 +236,9 @@ def _file_of(
                 raise SampleError(f"its recording's source is of the type {source.type!r}{never}")
             key = recording.id + f"/{number}" * (len(recording.sources) > 1)
             paths = ((media.VIDEO if source.video else media.AUDIO, source.source),)
-            return Named(key, listed_in, paths), tuple(map(source.channels.index, channels))
+            return ListedRecording(key, listed_in, paths), tuple(
+                map(source.channels.index, channels)
+            )
     raise SampleError(f"no one file of its recording has the channels {channels}")
 
 

@@ -23,7 +23,7 @@ from shards.storage import Entry, Storage
 from ..files import compression, pickles, record_files
 from ..files.record_files import Forwards
 from ..tables import record_shards
-from ..tables.record_columns import Column, image_of_pixels, listed_files, pieces, plain
+from ..tables.record_columns import Column, as_python, image_of_pixels, listed_files, split_by_sizes
 from ..tables.record_shards import Shard
 from . import Format
 
@@ -40,7 +40,7 @@ _SCALARS = {"str": "text", "int": "int64", "float": "float64", "bool": "bool", "
 
 class _Chunk(Struct):
     filename: str
-    chunk_size: int  # Its samples.
+    chunk_size: int  # Its number of samples.
     chunk_bytes: int
 
 
@@ -59,7 +59,7 @@ class _Index(Struct):
 
 
 class _Leaf(NamedTuple):
-    place: int  # Among a record's values.
+    place: int  # Its position among a record's values.
     kind: str
     decode: Callable[[bytes], Any]
 
@@ -72,7 +72,7 @@ def _shards_in(index: _Index, find: Callable[..., Entry]) -> Iterator[Shard]:
         return
     if config.encryption or config.item_loader not in (None, "PyTreeLoader", "TokensLoader"):
         what = "encrypted" if config.encryption else f"for the loader {config.item_loader!r:.80}"
-        raise _unreadable(f"The chunks are {what}")
+        raise _unsupported_error(f"The chunks are {what}")
     is_tokens = config.item_loader == "TokensLoader"
     columns = tuple(_columns_of(config, is_tokens))
     for chunk in index.chunks:
@@ -86,7 +86,7 @@ def _shards_in(index: _Index, find: Callable[..., Entry]) -> Iterator[Shard]:
         yield Shard(entry, chunk.chunk_size, size, columns, read, not is_whole)
 
 
-def _unreadable(why: str) -> SourceError:
+def _unsupported_error(why: str) -> SourceError:
     return SourceError(
         f"{why}, which only litdata can read. Read the dataset with it, and give the samples to "
         "shards.Writer."
@@ -99,7 +99,7 @@ def _unreadable(why: str) -> SourceError:
 def _read(
     total: int, leaves: int | None, each_packed: bool, storage: Storage, name: str, wanted: range
 ) -> Iterator[tuple[int, Any]]:
-    """A record is the sizes of its leaves and then their values, or else only tokens."""
+    """Yield a chunk's records: the sizes of their leaves and then the values, or only tokens."""
     ending = storage.read(name, max((size := storage.size(name)) - 12, 0))
     if ending.endswith(_ARROW):
         length = int.from_bytes(ending[:4], "little")
@@ -109,7 +109,7 @@ def _read(
         start = file.read(len(_FRAMED))
         file.seek(0)
         if start == _FRAMED:
-            records = _framed(Forwards(file), total, wanted)
+            records = _framed_records(Forwards(file), total, wanted)
         else:
             is_packed = start.startswith(_ZSTD)
             source = Forwards(compression.decompressed(file) if is_packed else file, not is_packed)
@@ -119,20 +119,20 @@ def _read(
                 if leaves is None:
                     yield len(data), [data]
                     continue
-                source = _unpacked(data) if each_packed else Forwards(io.BytesIO(data))
+                source = _decompress(data) if each_packed else Forwards(io.BytesIO(data))
                 sizes = struct.unpack(f"<{leaves}I", source.read(4 * leaves))
                 body = source.read(sum(sizes)) + source.file.read(1)
-                yield len(body), pieces(body, sizes, 0)
+                yield len(body), split_by_sizes(body, sizes, 0)
             except ValueError as error:
                 yield len(data), error
 
 
-def _unpacked(data: bytes) -> Forwards:
+def _decompress(data: bytes) -> Forwards:
     return Forwards(compression.decompressed(io.BytesIO(data)), can_seek=False)
 
 
-def _framed(file: Forwards, total: int, wanted: range) -> Iterator[bytes]:
-    """Records that are compressed some at a time. The offsets are those of the plain records."""
+def _framed_records(file: Forwards, total: int, wanted: range) -> Iterator[bytes]:
+    """Yield records that are compressed in frames. The offsets are of the plain records."""
     _, version, _, stated, each, frames = struct.unpack("<8sHHIII", file.read(24))
     if (version, stated) != (1, total) or not each or frames != -(-total // each):
         raise ValueError("its header does not fit the index")
@@ -143,7 +143,7 @@ def _framed(file: Forwards, total: int, wanted: range) -> Iterator[bytes]:
     table = struct.iter_unpack("<IIQII", file.read(24 * len(touched)))
     for at, (_, _, start, size, _) in zip(count(0, each), table):
         file.go_to(start)
-        frame = _unpacked(file.read(size))
+        frame = _decompress(file.read(size))
         for number, (begin, end) in enumerate(pairwise(offsets[at : at + each + 1]), at):
             data = frame.read(end - begin)
             if covered.start + number in wanted:
@@ -170,7 +170,9 @@ def _arrow_rows(
 
 def _columns_of(config: _Config, is_tokens: bool) -> Iterator[Column]:
     leaves = enumerate(config.data_format)
-    tree = _tree(json.loads(config.data_spec)[1] if config.data_spec else {}, leaves, "sample")
+    tree = _build_tree(
+        json.loads(config.data_spec)[1] if config.data_spec else {}, leaves, "sample"
+    )
     if next(leaves, None):
         raise ValueError("its data_format is longer than its data_spec")
     if is_tokens:
@@ -195,7 +197,7 @@ def _columns_of(config: _Config, is_tokens: bool) -> Iterator[Column]:
                 yield from _columns(branch, (name,))
 
 
-def _tree(spec: dict[str, Any], leaves: Iterator[tuple[int, str]], name: str) -> _Tree:
+def _build_tree(spec: dict[str, Any], leaves: Iterator[tuple[int, str]], name: str) -> _Tree:
     if spec.get("type") is None:
         place, serializer = next(leaves, (-1, ""))
         if place < 0:
@@ -203,9 +205,11 @@ def _tree(spec: dict[str, Any], leaves: Iterator[tuple[int, str]], name: str) ->
         return _Leaf(place, *_serializer(serializer, name))
     children, context = spec["children_spec"], spec["context"]
     if not spec["type"].lower().endswith("dict"):
-        return [_tree(child, leaves, name) for child in children]
+        return [_build_tree(child, leaves, name) for child in children]
     keys = context["dict_context"] if isinstance(context, dict) else json.loads(context)
-    return {str(k): _tree(child, leaves, str(k)) for k, child in zip(keys, children, strict=True)}
+    return {
+        str(k): _build_tree(child, leaves, str(k)) for k, child in zip(keys, children, strict=True)
+    }
 
 
 def _kinds(tree: _Tree) -> set[str]:
@@ -215,7 +219,7 @@ def _kinds(tree: _Tree) -> set[str]:
 
 
 def _columns(tree: _Tree, path: tuple[str, ...]) -> Iterator[Column]:
-    """A branch of plain values is one column of JSON. Any other has columns such as `a.b`."""
+    """Yield one JSON column for a branch of plain values, or else columns such as `a.b`."""
     kind = None
     if isinstance(tree, _Leaf):
         kind = tree.kind
@@ -231,7 +235,7 @@ def _columns(tree: _Tree, path: tuple[str, ...]) -> Iterator[Column]:
 
 
 def _value(tree: _Tree | None, path: tuple[str, ...], record: Any) -> Any:
-    """A branch's value, from the leaves of a record or from a row of Arrow."""
+    """Read a branch's value, from the leaves of a record or from a row of Arrow."""
     if isinstance(record, dict):
         for key in path:
             record = record[int(key)] if isinstance(record, list) else (record or {}).get(key)
@@ -247,27 +251,27 @@ def _value(tree: _Tree | None, path: tuple[str, ...], record: Any) -> Any:
 
 
 def _number(kind: str, data: bytes) -> Any:
-    return plain(np.frombuffer(data, kind).reshape(()))
+    return as_python(np.frombuffer(data, kind).reshape(()))
 
 
 def _array(types: dict[int, str], data: bytes) -> np.ndarray:
-    """The type, the number of axes and the shape come first. Newer tensors have them big-endian."""
+    """Decode an array after its type, rank and shape. Newer tensors have those big-endian."""
     order = "<" if max(struct.unpack_from("<II", data)) <= _MOST_AXES else ">"
     kind, axes = struct.unpack_from(f"{order}II", data)
     shape = struct.unpack_from(f"{order}{axes}I", data, 8)
     return np.frombuffer(data[8 + 4 * axes :], types[kind]).reshape(shape)
 
 
-def _flat(kind: str, data: bytes) -> np.ndarray:
+def _flat_array(kind: str, data: bytes) -> np.ndarray:
     return np.frombuffer(data, kind)
 
 
-def _nested(data: bytes) -> Any:
-    """litdata's `json` is JSON, or else its own packing, in which a byte tags each value."""
-    return json.loads(data) if data[0] > 32 else _tagged(Forwards(io.BytesIO(data)))
+def _decode_json(data: bytes) -> Any:
+    """Decode litdata's `json`: either JSON, or its own packing with a tag byte for each value."""
+    return json.loads(data) if data[0] > 32 else _read_tagged(Forwards(io.BytesIO(data)))
 
 
-def _tagged(file: Forwards) -> Any:
+def _read_tagged(file: Forwards) -> Any:
     def size() -> int:
         return int.from_bytes(file.read(4), "little")
 
@@ -283,10 +287,10 @@ def _tagged(file: Forwards) -> Any:
             kind = np.dtype(("i8", "f8", "?")[tag - 2])
             return np.frombuffer(file.read(size() * kind.itemsize), kind).tolist()
         case 5:
-            return {text(): _tagged(file) for _ in range(size())}
+            return {text(): _read_tagged(file) for _ in range(size())}
         case 6:
             rows, keys = size(), [text() for _ in range(size())]
-            return [{key: _tagged(file) for key in keys} for _ in range(rows if keys else 0)]
+            return [{key: _read_tagged(file) for key in keys} for _ in range(rows if keys else 0)]
         case 7 | 17:
             return text()
         case 8 | 18:
@@ -314,8 +318,8 @@ _SERIALIZERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
     "jpeg_array": ("images", listed_files),
     "numpy": ("array", partial(_array, _NUMPY)),
     "tensor": ("array", partial(_array, _TORCH)),
-    "json": ("json", _nested),
-    "pickle": ("json", pickles.plain),
+    "json": ("json", _decode_json),
+    "pickle": ("json", pickles.loads_as_json),
 }
 
 
@@ -325,8 +329,8 @@ def _serializer(stated: str, column: str) -> tuple[str, Callable[[bytes], Any]]:
         return _SERIALIZERS[name]
     types = {"no_header_numpy": _NUMPY, "no_header_tensor": _TORCH}.get(name, {})
     if detail.isdecimal() and int(detail) in types:
-        return "array", partial(_flat, types[int(detail)])
-    raise _unreadable(f"Column {column!r:.80} has the serializer {stated!r:.80}")
+        return "array", partial(_flat_array, types[int(detail)])
+    raise _unsupported_error(f"Column {column!r:.80} has the serializer {stated!r:.80}")
 
 
 FORMAT = Format(

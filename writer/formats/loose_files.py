@@ -31,7 +31,7 @@ class _File(NamedTuple):
     cls: int | None
     sides: dict[str, str]  # The file for each further field.
     row: Row
-    entry: Entry  # By which a rerun sees that the file has changed.
+    entry: Entry  # Lets a rerun see that the file has changed.
 
 
 def _recognise(medium: Medium, files: Files, options: Options) -> bool:
@@ -41,17 +41,15 @@ def _recognise(medium: Medium, files: Files, options: Options) -> bool:
 
 
 def _read(format: str, medium: Medium, files: Files, options: Options) -> Source:
-    """A sample for each file."""
+    """Make a sample for each file."""
     account, storage = files.account, files.storage
     if medium is not media.IMAGE and (options.max_side or options.quality):
         raise OptionError(
             f"--max-side and --quality are for images, and {medium.noun}s are stored as they are. "
             "Leave them out."
         )
-    entries, paths = (
-        {entry.name: entry for entry in files.entries},
-        companions.paths_of(medium, files),
-    )
+    entries = {entry.name: entry for entry in files.entries}
+    paths = companions.paths_of(medium, files)
     if not paths:
         raise SourceError(
             f"{storage.url()} has no {medium.noun}s among {names.some(entries)}. "
@@ -63,13 +61,13 @@ def _read(format: str, medium: Medium, files: Files, options: Options) -> Source
     tables = [name for name in tables if name not in lists]
     rows = metadata_rows.read(storage, tables, medium, paths, options)
     corpora.add_rows(medium, files, lists, paths, rows)
-    found = corpora.arranged(folders.arrange(paths, options.answer), lists, rows, options.answer)
+    found = corpora.arrange(folders.arrange(paths, options.answer), lists, rows, options.answer)
     stated = {name: row.split for name, row in rows.by_file.items()}
-    found = listed_samples.by_words(found, stated, options.answer)
+    found = listed_samples.split_by_names(found, stated, options.answer)
     taken = imagenet.companions(files)
-    found = imagenet.labelled(files, taken, found)
+    found = imagenet.label_validation_images(files, taken, found)
     taken.update(lists, (own.get("txt", "") for own in sides.values()))
-    found, faults = listed_samples.applied(files, found, taken, medium.noun)
+    found, faults = listed_samples.apply_lists(files, found, taken, medium.noun)
     chosen = splits.select(found.splits, options.split)
     numbers = {label: number for number, label in enumerate(found.classes)}
     faults += [(_split_of(path, found), problem) for path, problem in rows.problems]
@@ -115,7 +113,7 @@ def _read(format: str, medium: Medium, files: Files, options: Options) -> Source
 
 
 def _leave_out_distant_texts(files: Files, bare: list[str]) -> None:
-    """Transcripts in a folder of their own are not guessed at, since names repeat."""
+    """Flag transcripts in another folder. They are not matched, since names may repeat."""
     stems = {names.stem(posixpath.basename(path)) for path in bare}
     texts = names.ending_in(files.non_images, "txt", "lab")
     files.account.leave_out(
@@ -127,7 +125,7 @@ def _leave_out_distant_texts(files: Files, bare: list[str]) -> None:
 
 
 def _split_of(path: str, found: folders.Arrangement) -> str:
-    """The split in whose folder a file would lie."""
+    """Return the split in whose folder a file would lie."""
     return splits.of_path(f"{names.folder(path)}/") or next(
         (split for split in found.splits if f"/{split}/" in f"/{path}"), ""
     )
@@ -152,28 +150,30 @@ def _make(
         sample[field] = text if medium is media.IMAGE else text.strip()
     if medium is media.AUDIO and "txt" in file.sides:
         is_aligned = "phn" in sample or "wrd" in sample
-        sample["txt"] = transcripts.spoken(sample["txt"], sample["audio"].header, is_aligned)
+        sample["txt"] = transcripts.strip_timit_span(
+            sample["txt"], sample["audio"].header, is_aligned
+        )
     if "json" in sample:
-        sample["json"] = _joined(sample["json"], file.row.json, storage.url(file.sides["json"]))
+        sample["json"] = _merge_json(sample["json"], file.row.json, storage.url(file.sides["json"]))
     elif file.row.json is not None:
         sample["json"] = file.row.json
     yield sample, file.row.columns
 
 
-def _joined(text: str, row: bytes | None, url: str) -> Any:
-    """The `json` field, from a sample's own JSON file and its row."""
+def _merge_json(text: str, row: bytes | None, url: str) -> Any:
+    """Make the `json` field from a sample's own JSON file and its row of metadata."""
     try:
-        own = json.loads(text)
+        from_file = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{url} is not valid JSON ({error})") from None
     if row is None:
         return text.encode()
     shared = json.loads(row)
-    if not isinstance(own, dict):
+    if not isinstance(from_file, dict):
         raise SourceError(f"{url} holds no JSON object, so it cannot be joined with its row")
-    if disputed := [name for name in shared if own.get(name, shared[name]) != shared[name]]:
+    if disputed := [name for name in shared if from_file.get(name, shared[name]) != shared[name]]:
         raise SourceError(f"{url} and its row of metadata differ in {names.some(disputed)}")
-    return shared | own
+    return shared | from_file
 
 
 def _format(name: str, medium: Medium, priority: int, evidence: str) -> Format:

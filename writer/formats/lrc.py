@@ -34,7 +34,7 @@ def _caches(files: Files) -> list[str]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each record. A first reading checks the files and learns their images."""
+    """Make a sample for each record. A first pass checks the files and finds their images."""
     caches = _caches(files) or [entry.name for entry in files.entries if len(files.entries) == 1]
     if not caches:
         raise SourceError(f"{files.storage.url()} holds no .lrc file. Check the path.")
@@ -58,19 +58,21 @@ def _part(storage: Storage, name: str) -> structure.Part:
         except SourceError as error:
             faults[where] = str(error)
     records = (
-        Problem(where, faults[where]) if where in faults else structure.Described(where, len(d), d)
+        Problem(where, faults[where]) if where in faults else structure.RawRecord(where, len(d), d)
         for where, d in payloads(storage, name)
     )
     return structure.Part(name, paths, records, unreadable=len(faults))
 
 
 def payloads(storage: Storage, name: str) -> Iterator[tuple[str, bytes]]:
-    """Where each record is, and its bytes. A segment's index must agree with its records."""
+    """Yield each record's location and bytes. A segment's index must agree with its records."""
     url, length = storage.url(name), storage.size(name)
     count = 0
     with storage.open(name) as file:
         while (start := file.tell()) < length or not start:
-            offset = int.from_bytes(_take(file, _NUMBER_BYTES, length, f"{url}, record {count}"))
+            offset = int.from_bytes(
+                _read_exactly(file, _NUMBER_BYTES, length, f"{url}, record {count}")
+            )
             if not offset:
                 raise SourceError(
                     f"{url}: the segment from record {count} has no index, so its writer was not "
@@ -79,7 +81,7 @@ def payloads(storage: Storage, name: str) -> Iterator[tuple[str, bytes]]:
             found = []
             while file.tell() < start + offset:
                 where = f"{url}, record {count}"
-                data = _sized(file, min(length, start + offset), where)
+                data = _read_sized(file, min(length, start + offset), where)
                 found.append([file.tell() - len(data) - start, len(data)])
                 count += 1
                 yield where, data
@@ -87,19 +89,21 @@ def payloads(storage: Storage, name: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _check_index(file: IO[bytes], length: int, found: list[list[int]], where: str) -> None:
-    data = _sized(file, length, where)
+    data = _read_sized(file, length, where)
     try:
-        if pickles.plain(data) != found:
+        if pickles.loads_as_json(data) != found:
             raise SourceError("it does not list the records where they lie")
     except SourceError as error:
         raise SourceError(f"{where}: {error}. Copy or write the file again.") from None
 
 
-def _sized(file: IO[bytes], end: int, where: str) -> bytes:
-    return _take(file, int.from_bytes(_take(file, _NUMBER_BYTES, end, where)), end, where)
+def _read_sized(file: IO[bytes], end: int, where: str) -> bytes:
+    return _read_exactly(
+        file, int.from_bytes(_read_exactly(file, _NUMBER_BYTES, end, where)), end, where
+    )
 
 
-def _take(file: IO[bytes], size: int, end: int, where: str) -> bytes:
+def _read_exactly(file: IO[bytes], size: int, end: int, where: str) -> bytes:
     if size > (left := end - file.tell()):
         raise SourceError(
             f"{where}: it needs {size:,} bytes where {left:,} are left, so the file is cut short "
@@ -109,7 +113,7 @@ def _take(file: IO[bytes], size: int, end: int, where: str) -> bytes:
 
 
 def _parse(data: bytes) -> grids.Table:
-    record = pickles.plain(data)
+    record = pickles.loads_as_json(data)
     layout, cells, head = (record.get(name) for name in ("layout", "cells", "head_rows"))
     if layout is None:
         return grids.unlabelled()

@@ -39,21 +39,21 @@ def recognise(files: Files, options: Options) -> bool:
 
 def claimed(files: Files, options: Options) -> set[str]:
     """The databases, their locks and their zips."""
-    return set(_named(files))
+    return set(_match_names(files))
 
 
-def _named(files: Files) -> dict[str, re.Match[str]]:
-    """By URL, since SRC may be the database's own folder."""
+def _match_names(files: Files) -> dict[str, re.Match[str]]:
+    """Match the files' URLs and not their names, since SRC may be the database's own folder."""
     likely = classic.matching(files, r"(data|lock)\.mdb|.*_lmdb\.zip")
     return {name: found for name in likely if (found := _NAME.search(files.storage.url(name)))}
 
 
 def _databases(files: Files) -> dict[tuple[str, str], list[str]]:
-    """The files for each split and category: the zip only where it has not been unpacked."""
+    """Find the files of each split and category. A zip counts only if it is not unpacked."""
     found: dict[tuple[str, str], list[str]] = {}
     for wanted in (".zip", "/data.mdb"):
         grouped = defaultdict(list)
-        for name, parts in _named(files).items():
+        for name, parts in _match_names(files).items():
             if parts["file"].lower() == wanted:
                 grouped[parts["split"].lower(), parts["category"] or ""].append(name)
         found |= grouped
@@ -61,7 +61,7 @@ def _databases(files: Files) -> dict[tuple[str, str], list[str]]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each image, with its category's place among those of all the splits."""
+    """Make a sample for each image. Classes are numbered over the categories of all splits."""
     found = _databases(files)
     if not found:
         raise SourceError(
@@ -72,13 +72,13 @@ def read(files: Files, options: Options) -> Source:
     numbers = {"": classic.UNLABELLED} | {name: number for number, name in enumerate(classes)}
     for (split, _), copies in found.items():
         files.account.use("LSUN databases", files.storage, copies, split)
-    files.account.leave_out("of locks and packed copies", files.storage, _named(files), "")
+    files.account.leave_out("of locks and packed copies", files.storage, _match_names(files), "")
     source = Source(format="lsun", splits=[])
     for split in splits.select(dict.fromkeys(split for split, _ in found), options.split):
         databases = [
-            _Database(*_local(files, copies), category, numbers[category])
-            for (own, category), copies in found.items()
-            if own == split
+            _Database(*_local_database(files, copies), category, numbers[category])
+            for (its_split, category), copies in found.items()
+            if its_split == split
         ]
         source.splits.append(
             Split(
@@ -92,8 +92,8 @@ def read(files: Files, options: Options) -> Source:
     return source
 
 
-def _local(files: Files, copies: list[str]) -> tuple[str, str]:
-    """A database's URL and path. LMDB maps its file, so a remote or packed one is copied."""
+def _local_database(files: Files, copies: list[str]) -> tuple[str, str]:
+    """Return a database's URL and local path. LMDB maps it, so a remote or zipped one is copied."""
     if len(copies) == 1 and names.extension(zipped := copies[0]) == "zip":
         files = classic.only(files, copies).unpacked
         if not (copies := classic.matching(files, r"data\.mdb")):

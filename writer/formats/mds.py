@@ -20,7 +20,7 @@ from shards.storage import Entry, Storage
 from ..files import compression, pickles, record_files
 from ..files.record_files import Forwards
 from ..tables import record_shards
-from ..tables.record_columns import Column, image_of_pixels, listed_files, pieces
+from ..tables.record_columns import Column, image_of_pixels, listed_files, split_by_sizes
 from ..tables.record_shards import Shard
 from . import Format
 
@@ -87,22 +87,25 @@ def _read(
     name: str,
     wanted: range,
 ) -> Iterator[tuple[int, Any]]:
-    """Each record is the sizes of its columns that have no fixed one, and then their values."""
+    """Yield a shard's records: the sizes of their variable-length columns, then the values."""
     head = struct.Struct(f"<{sum(not size for size in sizes)}I")
     whole = storage.read(name) if digest and wanted.stop == count else None
     if digest and whole is not None and _HASHES[digest[0]](whole).hexdigest() != digest[1]:
         raise ValueError(f"its {digest[0]} is not that in the index")
     with storage.open(name) if whole is None else io.BytesIO(whole) as file:
-        plain = Forwards(_plain(file, packing), can_seek=packing is None)
+        plain = Forwards(_decompress(file, packing), can_seek=packing is None)
         for data in record_files.records(plain, count, wanted):
             try:
-                own = iter(head.unpack_from(data.ljust(head.size)))
-                yield len(data), pieces(data, [size or next(own) for size in sizes], head.size)
+                stored_sizes = iter(head.unpack_from(data.ljust(head.size)))
+                yield (
+                    len(data),
+                    split_by_sizes(data, [size or next(stored_sizes) for size in sizes], head.size),
+                )
             except ValueError as error:
                 yield len(data), error
 
 
-def _plain(file: IO[bytes], packing: str | None) -> IO[bytes]:
+def _decompress(file: IO[bytes], packing: str | None) -> IO[bytes]:
     if packing == "snappy":  # It starts with its plain size, seven bits to a byte.
         data = file.read()
         length = next(n for n, byte in enumerate(data[:5] + b"\0", 1) if byte < 128)
@@ -118,7 +121,7 @@ def _number(kind: str, data: bytes) -> Any:
 
 
 def _array(kind: str | None, shape: list[int] | None, data: bytes) -> np.ndarray:
-    """Whatever the encoding leaves open comes before the values: first the type, then the shape."""
+    """Decode an array. A type or a shape that the encoding leaves open precedes the values."""
     at = 0
     if kind is None:
         kind, at = _NUMBERS[data[0]], 1
@@ -146,7 +149,7 @@ _ENCODINGS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
     "str_int": ("json", int),  # It is for numbers of any length.
     "str_float": ("float64", float),
     "json": ("json", json.loads),
-    "pkl": ("json", pickles.plain),
+    "pkl": ("json", pickles.loads_as_json),
     "pil": ("image", image_of_pixels),
     **dict.fromkeys(("jpeg", "png"), ("image", bytes)),
     **dict.fromkeys(("jpeg_array", "jpegarray"), ("images", listed_files)),

@@ -27,7 +27,7 @@ _EDGES_AT_ONCE = 1 << 16
 
 
 class _Index(NamedTuple):
-    """After its header come each sequence's length, each one's offset, and the documents' edges."""
+    """An .idx file. After its header come the sequences' lengths and offsets, then the edges."""
 
     name: str
     data: str  # The name of its .bin file.
@@ -37,14 +37,14 @@ class _Index(NamedTuple):
 
 
 def _indices(files: Files) -> list[str]:
-    """The .idx files. One is also found if only its .bin file was named."""
+    """Find the .idx files, also where only a .bin file was named."""
     listed = names.ending_in(files.non_images, "idx")
     if not listed and len(files.entries) == 1:
         listed = [f"{names.stem(name)}.idx" for name in names.ending_in(files.entries, "bin")]
-    return [name for name in listed if _starts_right(files.storage, name)]
+    return [name for name in listed if _has_magic(files.storage, name)]
 
 
-def _starts_right(storage: Storage, name: str) -> bool:
+def _has_magic(storage: Storage, name: str) -> bool:
     try:
         return storage.read(name, 0, len(_MAGIC)) == _MAGIC
     except NotFoundError:
@@ -52,13 +52,13 @@ def _starts_right(storage: Storage, name: str) -> bool:
 
 
 def _claimed(files: Files, options: Options) -> list[str]:
-    return [own for name in _indices(files) for own in (name, f"{names.stem(name)}.bin")]
+    return [file for name in _indices(files) for file in (name, f"{names.stem(name)}.bin")]
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each document, with the tokens of all its sequences as they are."""
+    """Make a sample for each document, with the tokens of all its sequences as they are."""
     storage = files.storage
-    if not (found := {name: _opened(storage, name) for name in _indices(files)}):
+    if not (found := {name: _read_header(storage, name) for name in _indices(files)}):
         raise SourceError(f"{storage.url()} has no .idx file of Megatron's. Check the path.")
     splits = token_files.splits_of(
         files,
@@ -71,7 +71,7 @@ def read(files: Files, options: Options) -> Source:
     return Source(format="megatron", splits=splits)
 
 
-def _opened(storage: Storage, name: str) -> _Index:
+def _read_header(storage: Storage, name: str) -> _Index:
     url, size = storage.url(name), storage.size(name)
     header = storage.read(name, 0, _HEADER.size).ljust(_HEADER.size, b"\xff")
     _, version, code, sequences, edges = _HEADER.unpack(header)
@@ -86,7 +86,7 @@ def _opened(storage: Storage, name: str) -> _Index:
 
 
 def _items(storage: Storage, index: _Index) -> Iterator[Item]:
-    """Runs of documents, from a part of the index at a time."""
+    """Yield runs of documents, reading a part of the index at a time."""
     damaged = SourceError(
         f"{storage.url(index.name)} does not fit {storage.url(index.data)}. One of them is cut or "
         "damaged, so copy both again."
@@ -117,10 +117,12 @@ def _items(storage: Storage, index: _Index) -> Iterator[Item]:
         sequence, token = edges.item(-1), starts.item(-1)
         while low < stop - first:
             high = max(starts.searchsorted(starts[low] + ITEM_TOKENS, "right").item() - 1, low + 1)
-            own = starts[low : high + 1].tolist()
+            item_starts = starts[low : high + 1].tolist()
             where = f"{storage.url(index.data)}, documents {first + low} to {first + high - 1}"
-            stored = token_files.tar_bytes(own[-1] - own[0], high - low)
-            yield Item(where, stored, (index.data, index.dtype.str, first + low, own), high - low)
+            stored = token_files.tar_bytes(item_starts[-1] - item_starts[0], high - low)
+            yield Item(
+                where, stored, (index.data, index.dtype.str, first + low, item_starts), high - low
+            )
             low = high
     if sequence != index.sequences or token * width != size:
         raise damaged
@@ -129,8 +131,14 @@ def _items(storage: Storage, index: _Index) -> Iterator[Item]:
 def _documents(storage: Storage, item: tuple[str, str, int, list[int]]) -> Documents:
     name, dtype, first, starts = item
     ids = token_files.read_tokens(storage, name, np.dtype(dtype), 0, starts[0], starts[-1])
-    for number, own in enumerate(np.split(ids, np.array(starts[1:-1], int) - starts[0]), first):
-        yield f"{names.stem(name)}/{number:09d}", f"{storage.url(name)}, document {number}", own
+    for number, document in enumerate(
+        np.split(ids, np.array(starts[1:-1], int) - starts[0]), first
+    ):
+        yield (
+            f"{names.stem(name)}/{number:09d}",
+            f"{storage.url(name)}, document {number}",
+            document,
+        )
 
 
 FORMAT = Format(

@@ -70,8 +70,10 @@ def read(files: Files, options: Options) -> Source:
 
 
 @contextmanager
-def _opened(storage: Storage, name: str, dimensions: int) -> Iterator[tuple[IO[bytes], list[int]]]:
-    """An IDX file after its header, and its shape."""
+def _open_idx(
+    storage: Storage, name: str, dimensions: int
+) -> Iterator[tuple[IO[bytes], list[int]]]:
+    """Open an IDX file, and give it with its shape, positioned after the header."""
     url, header = storage.url(name), struct.Struct(f">{1 + dimensions}I")
     with storage.open(name) as stored:
         file = compression.decompressed(stored)  # Browsers unpack it, and keep the name.
@@ -90,15 +92,18 @@ def _opened(storage: Storage, name: str, dimensions: int) -> Iterator[tuple[IO[b
 
 
 def _labels(storage: Storage, name: str, images_name: str) -> np.ndarray:
-    with _opened(storage, images_name, 3) as (_, shape), _opened(storage, name, 1) as (file, own):
-        classic.check_counts(storage.url(images_name), shape[0], storage.url(name), own[0])
-        pieces = [rows for _, rows in classic.records(file, storage.url(name), own[0], 1)]
+    with (
+        _open_idx(storage, images_name, 3) as (_, shape),
+        _open_idx(storage, name, 1) as (file, label_shape),
+    ):
+        classic.check_counts(storage.url(images_name), shape[0], storage.url(name), label_shape[0])
+        pieces = [rows for _, rows in classic.records(file, storage.url(name), label_shape[0], 1)]
     return np.frombuffer(b"".join(rows.tobytes() for rows in pieces), np.uint8)
 
 
 def _runs(storage: Storage, name: str, labels: np.ndarray) -> Iterator[classic.Run]:
     url = storage.url(name)
-    with _opened(storage, name, 3) as (file, (count, height, width)):
+    with _open_idx(storage, name, 3) as (file, (count, height, width)):
         for first, rows in classic.records(file, url, count, height * width):
             pixels = rows.reshape(-1, height, width)
             yield classic.Run(url, first, pixels, labels[first : first + len(rows)])

@@ -72,7 +72,7 @@ def _looks_right(files: Files, name: str) -> bool:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each line. A first reading learns the lines' splits and images."""
+    """Make a sample for each line. A first pass finds the lines' splits and images."""
     every = classic.matching(files, _FILES)
     if not every:
         raise SourceError(f"{files.storage.url()} holds no .jsonl file. Check the path.")
@@ -94,7 +94,8 @@ def read(files: Files, options: Options) -> Source:
         name = next(name for split, name in paths if not split)
         where = next(r.where for r, split, path in _lines(files, name) if path and not split)
         raise SourceError(f'{where} has no "split", though other lines do. Give it one.')
-    first = splits.select(sorted(found), options.split)[0]  # It reports the lines of no split.
+    # This split reports the lines that cannot be read.
+    first = splits.select(sorted(found), options.split)[0]
     sources = {name for _, name in paths} | {name for name in faults if _looks_right(files, name)}
     for name in sorted(sources & faults.keys()):
         paths.setdefault((first, name), [])
@@ -109,8 +110,8 @@ def read(files: Files, options: Options) -> Source:
     return source
 
 
-def _lines(files: Files, name: str) -> Iterator[tuple[structure.Described | Problem, str, str]]:
-    """Each record, with its split and its image."""
+def _lines(files: Files, name: str) -> Iterator[tuple[structure.RawRecord | Problem, str, str]]:
+    """Yield each record, with its split and its image."""
     url, default = files.storage.url(name), splits.of_path(name) or ""
     decoder = msgspec.json.Decoder(_Named)
     for number, line in enumerate(text_lines.read(files.storage, name, files.options), 1):
@@ -125,14 +126,14 @@ def _lines(files: Files, name: str) -> Iterator[tuple[structure.Described | Prob
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             yield Problem(where, str(error)), "", ""
         else:
-            yield structure.Described(where, len(line), line), split, named.filename
+            yield structure.RawRecord(where, len(line), line), split, named.filename
 
 
 def _records(
     files: Files, name: str, split: str, *, problems: bool
-) -> Iterator[structure.Described | Problem]:
-    for record, own, _ in _lines(files, name):
-        if problems if isinstance(record, Problem) else own == split:
+) -> Iterator[structure.RawRecord | Problem]:
+    for record, its_split, _ in _lines(files, name):
+        if problems if isinstance(record, Problem) else its_split == split:
             yield record
 
 
@@ -140,15 +141,15 @@ def _parse(line: str) -> grids.Table:
     html = msgspec.json.decode(line, type=_Line).html
     if html is None:
         return grids.unlabelled()
-    spans, head_rows = _placed("".join(html.structure.tokens))
+    spans, head_rows = _place_cells("".join(html.structure.tokens))
     if len(spans) != len(html.cells):
         raise SourceError(f"its structure has {len(spans)} cells, but it lists {len(html.cells)}")
     cells = [{"transcript": cell.pop("tokens", None), **cell} for cell in html.cells]
     return grids.table(spans, cells, head_rows)
 
 
-def _placed(markup: str) -> tuple[list[Span], list[int]]:
-    """The span of each cell, as a browser would place it, and the rows of the head."""
+def _place_cells(markup: str) -> tuple[list[Span], list[int]]:
+    """Return each cell's span, as a browser would place it, and the rows of the head."""
     spans: list[Span] = []
     head_rows: list[int] = []
     for in_head, rows, top in _sections(markup):
@@ -170,7 +171,7 @@ def _placed(markup: str) -> tuple[list[Span], list[int]]:
 
 
 def _sections(markup: str) -> Iterator[tuple[bool, list[list[tuple[int, int]]], int]]:
-    """Each head or body: which it is, its cells' heights and widths by row, and its first row."""
+    """Yield each section: whether it is the head, its cells' spans by row, and its first row."""
     rows: list[list[tuple[int, int]]] = []
     in_head, top = False, 0
     for found in _TAG.finditer(markup):

@@ -44,7 +44,7 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 
 def _folders(files: Files) -> dict[str, list[Entry]]:
-    """The JSON files in each folder of structures, which may be SRC itself."""
+    """Find the JSON files in each folder of structures, which may be SRC itself."""
     grouped = defaultdict(list)
     for entry in files.non_images:
         if names.extension(entry.name) == "json":
@@ -74,7 +74,7 @@ def read(files: Files, options: Options) -> Source:
             entries = folders[folder[:-1]]
             files.account.use("annotations", files.storage, (e.name for e in entries), split)
             paths = [f"{names.stem(posixpath.basename(entry.name))}.png" for entry in entries]
-            records = [structure.Described(files.storage.url(n), size, n) for n, size, _ in entries]
+            records = [structure.RawRecord(files.storage.url(n), size, n) for n, size, _ in entries]
             parts[split].append(structure.Part(folder.lstrip("/"), paths, records, stems=True))
     parse = partial(_parse, files.storage, options.encoding)
     source = structure.source("scitsr", files, gallery, parts, parse)

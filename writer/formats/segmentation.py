@@ -45,7 +45,7 @@ def _recognise(files: Files, options: Options) -> bool:
 
 
 def _has_named_masks(files: Files, paths: list[str]) -> bool:
-    """Folders such as `mask` and `face` may be two classes of photos, so then the pixels decide."""
+    """Whether names mark masks. `mask` and `face` may be two classes, so then the pixels decide."""
     if not any(map(mask_pairs.may_be_mask, paths)):
         return False
     pairs = mask_pairs.pair_up(list(filter(names.is_image, paths)))
@@ -63,7 +63,7 @@ def _has_named_masks(files: Files, paths: list[str]) -> bool:
     if any(mask_pairs.is_jpeg(mask) for _, mask in probes):
         return False
     with suppress(SampleError):
-        shown = (mask_pixels.opened(files.storage.read(mask)) for _, mask in probes)
+        shown = (mask_pixels.decode(files.storage.read(mask)) for _, mask in probes)
         return all(len(mask_pixels.colours_of(mask)) <= mask_pixels.FEW_COLOURS for mask in shown)
     return False
 
@@ -73,7 +73,7 @@ def _claimed(files: Files, options: Options) -> set[str]:
 
 
 def _read(files: Files, options: Options) -> Source:
-    """A sample for each image with a mask, and for each image of a split that has no masks."""
+    """Make a sample for each image with a mask, and for each image of a split without masks."""
     storage, account, pairs = files.storage, files.account, _pairs(files)
     if not pairs.masks:
         raise SourceError(
@@ -81,13 +81,13 @@ def _read(files: Files, options: Options) -> Source:
             "name, or name the mask of a.jpg a_mask.png. If there are none, give --format images."
         )
     notes: list[str] = []
-    groups = _listed(files, pairs, notes) or _by_folders(pairs, options.answer)
+    groups = _splits_by_list(files, pairs, notes) or _splits_by_folder(pairs, options.answer)
     for split in groups.keys() - splits.without_unions(groups, options.split):
         del groups[split]
         notes.append(f"Passed over {split}, beside train and val. --split {split} converts it.")
-    main = [own[label_maps.FIELD] for own in pairs.masks.values() if label_maps.FIELD in own]
+    main = [masks[label_maps.FIELD] for masks in pairs.masks.values() if label_maps.FIELD in masks]
     metadata, colours = _classes(files, main, notes)
-    fields = {field for own in pairs.masks.values() for field in own}
+    fields = {field for masks in pairs.masks.values() for field in masks}
     metadata[label_maps.METADATA] = sorted(fields, key=lambda f: (f != label_maps.FIELD, f))
     sizes = {entry.name: entry.size for entry in files.entries}
 
@@ -100,11 +100,11 @@ def _read(files: Files, options: Options) -> Source:
         if options.shuffle is not False:
             keyed.sort(key=lambda pair: shuffle_rank(pair[0], options.seed))
         for key, name in keyed:
-            own = pairs.masks.get(name, {})
-            size = sum(sizes[each] + 1024 for each in (name, *own.values()))
-            yield Item(storage.url(name), size, (key, name, own))
+            masks = pairs.masks.get(name, {})
+            size = sum(sizes[each] + 1024 for each in (name, *masks.values()))
+            yield Item(storage.url(name), size, (key, name, masks))
 
-    made, chosen = [], splits.select(groups, options.split)
+    result, chosen = [], splits.select(groups, options.split)
     for split, group in groups.items():
         account.use("images", storage, group, split)
         account.use(
@@ -116,7 +116,7 @@ def _read(files: Files, options: Options) -> Source:
                 m for m, home in homes.items() if (home if home in groups else chosen[0]) == split
             ]
             make = partial(_make, storage, colours)
-            made.append(
+            result.append(
                 Split(
                     name=split,
                     items=items(split, faults),
@@ -135,11 +135,11 @@ def _read(files: Files, options: Options) -> Source:
     account.leave_out("in no split", storage, [*pairs.masks, *main], splitting.NO_SPLIT)
     outlines = (entry.name for entry in files.entries if entry.name.endswith("_polygons.json"))
     account.leave_out("with other forms of the masks", storage, [*pairs.spare, *outlines], "")
-    return Source(format="segmentation", splits=made, notes=notes, is_shuffled=True)
+    return Source(format="segmentation", splits=result, notes=notes, is_shuffled=True)
 
 
-def _by_folders(pairs: mask_pairs.Pairs, answer: splits.Answer) -> dict[str, list[str]]:
-    """Images without a mask count where their whole split has none, or if MVTec calls them good."""
+def _splits_by_folder(pairs: mask_pairs.Pairs, answer: splits.Answer) -> dict[str, list[str]]:
+    """Group images by folder. One without a mask is kept if its split has none, or in `good/`."""
     groups: dict[str, list[str]] = defaultdict(list)
     for folder, group in paired.by_folders(sorted([*pairs.masks, *pairs.bare]), answer).items():
         split = splits.of_path(folder) or folder  # train_images gives train.
@@ -150,8 +150,10 @@ def _by_folders(pairs: mask_pairs.Pairs, answer: splits.Answer) -> dict[str, lis
     return dict(sorted(groups.items()))
 
 
-def _listed(files: Files, pairs: mask_pairs.Pairs, notes: list[str]) -> dict[str, list[str]]:
-    """The splits that lists such as VOC's ImageSets/Segmentation/train.txt give."""
+def _splits_by_list(
+    files: Files, pairs: mask_pairs.Pairs, notes: list[str]
+) -> dict[str, list[str]]:
+    """Return the splits that lists such as VOC's ImageSets/Segmentation/train.txt give."""
     photos = [*pairs.masks, *pairs.bare]
     named = [name for name in file_lists.candidates(files, photos) if splits.of_list(name)]
     if not named or not files.options.splits or any(map(_folder_split, pairs.masks)):
@@ -164,27 +166,29 @@ def _listed(files: Files, pairs: mask_pairs.Pairs, notes: list[str]) -> dict[str
         and splits.of_folder(names.stem(posixpath.basename(name)))
     ]
     others = (name for name in named if "imagesets/" not in name.lower())
-    lists = of_voc or file_lists.naming(files, others, lookup)
-    said = {name: file_lists.read(files, name, lookup, "image", notes) for name in lists}
+    lists = of_voc or file_lists.that_name_files(files, others, lookup)
+    contents = {name: file_lists.read(files, name, lookup, "image", notes) for name in lists}
     groups = {}
-    for split, group in file_lists.of_splits(files, said, pairs.masks).items() if said else ():
+    for split, group in (
+        file_lists.of_splits(files, contents, pairs.masks).items() if contents else ()
+    ):
         if isinstance(group[0], Problem):
             raise SourceError(f"{group[0].where}: {group[0].reason}. Mend the list.")
         listed = [name for name in group if isinstance(name, str)]
         groups[split] = [name for name in listed if name in pairs.masks] or listed
     if of_voc:
-        unlisted = set(pairs.bare).difference(*(each.files for each in said.values()))
+        unlisted = set(pairs.bare).difference(*(each.files for each in contents.values()))
         files.account.leave_out("of VOC's other tasks", files.storage, sorted(unlisted), "")
     return groups
 
 
 def _folder_split(name: str) -> str:
-    """The split in the name of the innermost folder that has one, as `train_masks` does."""
+    """Find the split in the name of the innermost folder that has one, such as `train_masks`."""
     return next(filter(None, map(splits.of_path, reversed(name.split("/")[:-1]))), "")
 
 
 def _classes(files: Files, masks: list[str], notes: list[str]) -> tuple[dict[str, Any], Colours]:
-    """The metadata on the classes, and the label of each colour, from a list or from all masks."""
+    """Return the classes' metadata and each colour's label, from a list or from all masks."""
     storage = files.storage
     named, listed = mask_classes.read(files, storage.url(masks[0]) if masks else "")
     colours, is_made_up = (Colours(listed), False) if listed else mask_colours.find(storage, masks)
@@ -208,8 +212,8 @@ def _make(
     sample: dict[str, Any] = {"__key__": key, "image": image}
     for field, mask in masks.items():
         try:
-            own = colours if field == label_maps.FIELD else Colours({})
-            sample[field] = mask_pixels.stored(storage.read(mask), image.header, own)
+            field_colours = colours if field == label_maps.FIELD else Colours({})
+            sample[field] = mask_pixels.to_png(storage.read(mask), image.header, field_colours)
         except SampleError as error:
             raise SourceError(f"its mask {storage.url(mask)}: {error}") from None
     yield sample, None

@@ -39,9 +39,9 @@ def read(files: Files, options: Options) -> Source:
         if split == "unlabeled":
             labels, numbers = np.zeros(count, np.uint8), {0: classic.UNLABELLED}
         else:
-            own = classic.labels_beside(files, name, f"{split}_y.bin")
-            classic.check_counts(url, count, storage.url(own), storage.size(own))
-            labels = np.frombuffer(storage.read(own), np.uint8)
+            labels_name = classic.labels_beside(files, name, f"{split}_y.bin")
+            classic.check_counts(url, count, storage.url(labels_name), storage.size(labels_name))
+            labels = np.frombuffer(storage.read(labels_name), np.uint8)
             numbers = {number + 1: number for number in range(len(classes) or 10)}
         runs = _runs(storage, name, labels)
         source.splits.append(classic.split(split, runs, count, numbers, {"classes": classes}))

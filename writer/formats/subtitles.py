@@ -11,7 +11,7 @@ from shards.errors import SourceError
 from shards.format import media
 
 from ..annotations import companions, segments
-from ..annotations.segments import Named, Segment
+from ..annotations.segments import ListedRecording, Segment
 from ..files import folders, names, text_lines
 from ..files.source_files import Files
 from ..jobs.tasks import Problem
@@ -25,7 +25,8 @@ _LONGEST_TIMING = 80
 # What is meant as a cue's times, even if it is mistyped.
 _ANY_TIMING = re.compile(r"\d+:\d+:\d\S*\s*[-\u2013\u2014]|\d:[\d:.,]+\s*-+>|-->\s*\d+:\d")
 _MARKUP = re.compile(r"</?(?:[ibuscv]|font|lang|ruby)(?:[. ][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}", re.I)
-_READING = re.compile(r"<rt>[^<]*(?:</rt>)?")  # Of a ruby, which only repeats its text.
+# A ruby annotation, which only repeats its base text.
+_READING = re.compile(r"<rt>[^<]*(?:</rt>)?")
 _VOICE = re.compile(r"<v(?:\.[^ <>]*)? ([^<>]+)>")
 _NO_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
 
@@ -39,7 +40,7 @@ class _Cue(NamedTuple):
 def _pairs(
     files: Files,
 ) -> tuple[dict[str, dict[str, str]], dict[str, list[tuple[media.Medium, str]]]]:
-    """By a recording's path without its extension: its subtitles by language, and its files."""
+    """Return the subtitles by language, and the recordings, both by path without extension."""
     subtitles: dict[str, dict[str, str]] = defaultdict(dict)
     recordings: dict[str, list[tuple[media.Medium, str]]] = defaultdict(list)
     if listed := names.ending_in(files.non_images, "srt", "vtt"):
@@ -55,9 +56,8 @@ def _pairs(
                 language = language or names.extension(stem) * (not names.medium_of(stem))
                 stem = names.stem(stem)
         if stem in recordings:
-            subtitles[stem][language] = (
-                name  # WebVTT, which knows speakers, before the same as SRT.
-            )
+            # WebVTT names speakers, so it replaces the same subtitles as SRT.
+            subtitles[stem][language] = name
     return subtitles, recordings
 
 
@@ -76,7 +76,7 @@ def _read(files: Files, options: Options) -> Source:
     for split, placed in found.splits.items():
         for name, path, label in placed:
             stem = names.stem(name)
-            named = Named(names.stem(path), "", tuple(recordings[stem]))
+            named = ListedRecording(names.stem(path), "", tuple(recordings[stem]))
             fields = {} if label is None else {"cls": found.classes.index(label)}
             files.account.use("recordings", storage, (path for _, path in named.paths), split)
             files.account.use("subtitles", storage, subtitles[stem].values(), split)
@@ -91,7 +91,7 @@ def _read(files: Files, options: Options) -> Source:
 
 
 def _segments(
-    files: Files, name: str, named: Named, language: str, fields: dict[str, Any]
+    files: Files, name: str, named: ListedRecording, language: str, fields: dict[str, Any]
 ) -> Iterator[Segment | Problem]:
     url, is_vtt, number = files.storage.url(name), names.extension(name) == "vtt", 0
     for number, (line, timing, lines) in enumerate(_cues(files, name, is_vtt), 1):
@@ -105,30 +105,30 @@ def _segments(
         if len(voices := set(_VOICE.findall(text))) == 1:
             columns["speaker"] = html.unescape(voices.pop().strip())
         text = _MARKUP.sub("", _READING.sub("", text))
-        said = {"txt": (html.unescape(text) if is_vtt else text).strip()}
+        text_field = {"txt": (html.unescape(text) if is_vtt else text).strip()}
         key = "/".join(filter(None, (named.key, language, f"{number:05d}")))
-        yield Segment(where, key, named, start, end, fields | said, columns)
+        yield Segment(where, key, named, start, end, fields | text_field, columns)
     if not number:
         yield Problem(url, "it has no cue, which starts like 00:01:02,500 --> 00:01:04,000")
 
 
 def _cues(files: Files, name: str, is_vtt: bool) -> Iterator[_Cue]:
-    """A cue lasts until the next one's times, since files in use lack blank lines or add some."""
+    """Yield the cues. Each ends at the next one's times, since blank lines are unreliable."""
     cue = None
     for number, line in enumerate(text_lines.read(files.storage, name, files.options), 1):
         line = line.lstrip("\ufeff").strip()
         if _ANY_TIMING.search(line[:_LONGEST_TIMING]):
             if cue is not None:
-                yield cue._replace(text=_said(_without_label(cue.text, is_vtt), is_vtt))
+                yield cue._replace(text=_spoken_lines(_without_label(cue.text, is_vtt), is_vtt))
             cue = _Cue(number, line, [])
         elif cue is not None:
             cue.text.append(line)
     if cue is not None:
-        yield cue._replace(text=_said(cue.text, is_vtt))
+        yield cue._replace(text=_spoken_lines(cue.text, is_vtt))
 
 
 def _without_label(lines: list[str], is_vtt: bool) -> list[str]:
-    """The lines before a cue's times, less the number or the name of that cue."""
+    """Remove the next cue's number or name from the end of a cue's lines."""
     filled = [place for place, line in enumerate(lines) if line]
     if not filled:
         return lines
@@ -141,8 +141,8 @@ def _without_label(lines: list[str], is_vtt: bool) -> list[str]:
     return lines[:last] if is_label else lines
 
 
-def _said(lines: list[str], is_vtt: bool) -> list[str]:
-    """The lines that are neither blank nor in a block of comments or styles."""
+def _spoken_lines(lines: list[str], is_vtt: bool) -> list[str]:
+    """Return the lines that are neither blank nor in a block of comments or styles."""
     blocks = [list(block) for _, block in groupby(lines, bool)]
     is_aside = [n and is_vtt and _NO_CUE.match(block[0]) for n, block in enumerate(blocks)]
     return [line for n, block in enumerate(blocks) if not is_aside[n] for line in block if line]

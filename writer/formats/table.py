@@ -20,7 +20,7 @@ from ..tables import (
     table_files,
     table_splits,
 )
-from ..tables.base import Table, listed
+from ..tables.base import Table, format_names
 from . import Format
 
 _CSV_OPTIONS = ("delimiter", "decimal", "header", "totals")
@@ -28,18 +28,19 @@ _TOKEN_OPTIONS = ("tokenizer", "processor", "chat", "chat_template", "end_token"
 
 
 def read(files: Files, options: Options) -> Source:
-    """Understand the tables. All splits get one schema and one list of classes."""
+    """Inspect the tables. All splits get one schema and one list of classes."""
     survey, paths = table_files.tables_among(files)
     groups, notes = common_voice.by_split(files, paths) or (by_split(files, paths, "rows"), [])
     read_as = survey
     if survey is delimited.survey and media_columns.cells_name_recordings(files, paths[0]):
-        read_as = partial(delimited.survey, is_text=media_columns.holds_words)
+        read_as = partial(delimited.survey, is_text=media_columns.is_transcript_column)
     table = read_as(Division.of(files, groups), options)
-    table = partitions.added(table)
-    table.notes[:] = notes + table.notes + _compare(table, groups, files.storage)
+    table = partitions.with_partition_columns(table)
+    table.notes[:] = notes + table.notes + _check_same_columns(table, groups, files.storage)
     if not table.typed and not table.schema.names:
         raise SourceError(f"{files.storage.url(paths[0])} is empty. Check the file.")
-    if samples.CHATS.intersection(table.schema.names):  # They draw on a pool, such as all of COCO.
+    if samples.CHATS.intersection(table.schema.names):
+        # Chats draw on a pool of images, such as all of COCO.
         pool = (entry.name for entry in files.entries if names.medium_of(entry.name))
         files.account.leave_out("that no conversation names", files.storage, pool, "")
     if survey is not delimited.survey:
@@ -52,7 +53,7 @@ def read(files: Files, options: Options) -> Source:
     )
 
 
-def _compare(table: Table, groups: dict[str, list[str]], storage: Storage) -> list[str]:
+def _check_same_columns(table: Table, groups: dict[str, list[str]], storage: Storage) -> list[str]:
     """Refuse different tables in one split. A split may lack columns, as tests lack labels."""
     notes = []
     for split, group in groups.items():
@@ -63,10 +64,11 @@ def _compare(table: Table, groups: dict[str, list[str]], storage: Storage) -> li
             if odd := sorted(set(table.columns[first]) ^ set(table.columns[name])):
                 raise SourceError(
                     f"{storage.url(first)} and {storage.url(name)} are different tables: only "
-                    f"one has {listed(odd, 4)}. Convert each by itself, or name the files to join."
+                    f"one has {format_names(odd, 4)}. Convert each by itself, or name the files "
+                    "to join."
                 )
         if absent := [c for c in table.schema.names if c not in table.columns[first]]:
-            notes.append(f"The split {split!r} lacks {listed(absent)}: null in its rows.")
+            notes.append(f"The split {split!r} lacks {format_names(absent)}: null in its rows.")
     return notes
 
 

@@ -26,7 +26,7 @@ _ITEM_BYTES = 256 << 10
 
 
 def documents(files: Files) -> list[Entry]:
-    """The text files, but for the papers that come with a download."""
+    """Find the text files, except a README or a licence."""
     plain = {entry: names.uncompressed(entry.name) for entry in files.entries}
     found = [
         entry
@@ -38,7 +38,7 @@ def documents(files: Files) -> list[Entry]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A document for each file, keyed by its path without the extension."""
+    """Make a document for each file, keyed by its path without the extension."""
     if options.tokenizer is None:
         raise OptionError("Text files are converted to tokens. Give --tokenizer.")
     if not (found := documents(files)):
@@ -63,7 +63,7 @@ def read(files: Files, options: Options) -> Source:
 
 
 def _items(storage: Storage, entries: list[Entry]) -> Iterator[Item]:
-    """Several files at a time, for the tokenizer to work on together."""
+    """Yield several files at a time, for the tokenizer to encode as a batch."""
     stems = [names.stem(names.uncompressed(entry.name)) for entry in entries]
     counts = Counter(stems)
     singles = (
@@ -86,7 +86,7 @@ def _make(
     for name, key in files:
         try:
             typed = "".join(text_lines.read(storage, name, options, 1 << 20))
-            texts[key] = encoder.prepared(typed.replace("\r\n", "\n").replace("\r", "\n"))
+            texts[key] = encoder.prepare(typed.replace("\r\n", "\n").replace("\r", "\n"))
         except (SampleError, SourceError) as error:
             yield Problem(storage.url(name), str(error).removeprefix(f"{storage.url(name)}, "))
     for key, encoded in zip(texts, encoder.encode(list(texts.values())), strict=True):

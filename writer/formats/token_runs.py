@@ -49,7 +49,7 @@ def _arrays(files: Files, options: Options) -> list[str]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each document, keyed by its file and the place of its first token."""
+    """Make a sample for each document, keyed by its file and the place of its first token."""
     storage, found = files.storage, _arrays(files, options)
     tokenizer = None if options.tokenizer is None else Tokenizer(options.tokenizer)
     end = tokenizer.end if tokenizer and options.end_token is None else options.end_token
@@ -66,22 +66,20 @@ def read(files: Files, options: Options) -> Source:
         files,
         options,
         {name: [name] for name in found},
-        lambda name: _items(storage, _opened(storage, name, bare_type, end)),
+        lambda name: _items(storage, _read_header(storage, name, bare_type, end)),
         partial(_documents, storage),
     )
     return Source(format="tokens", splits=splits)
 
 
-def _opened(storage: Storage, name: str, bare_type: str | None, end: int) -> _Run:
+def _read_header(storage: Storage, name: str, bare_type: str | None, end: int) -> _Run:
     url, size, head = storage.url(name), storage.size(name), storage.read(name, 0, _HEAD_BYTES)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         dtype, offset, count = _npy_header(head, url)
     elif (kind := _LLM_C_TYPES.get(int.from_bytes(head[:4], "little"))) is not None:
-        dtype, offset, count = (
-            np.dtype(kind),
-            _LLM_C_HEADER_BYTES,
-            int.from_bytes(head[8:12], "little"),
-        )
+        dtype = np.dtype(kind)
+        offset = _LLM_C_HEADER_BYTES
+        count = int.from_bytes(head[8:12], "little")
     elif bare_type is None:
         raise OptionError(f"{url} does not say its type. Give --token-type uint16 or uint32.")
     else:
@@ -101,7 +99,7 @@ def _opened(storage: Storage, name: str, bare_type: str | None, end: int) -> _Ru
 
 
 def _npy_header(head: bytes, url: str) -> tuple[np.dtype, int, int]:
-    """The type, the header's size and the number of values. Rows follow one another."""
+    """Read an .npy header: the type, the header's size and the number of values."""
     file, npy = io.BytesIO(head), np.lib.format
     try:
         is_first = npy.read_magic(file) == (1, 0)
@@ -115,7 +113,7 @@ def _npy_header(head: bytes, url: str) -> tuple[np.dtype, int, int]:
 
 
 def _items(storage: Storage, run: _Run) -> Iterator[Item]:
-    """Equal stretches, so that only the workers read the file."""
+    """Cut a file into equal stretches without reading it, which is left to the workers."""
     url = storage.url(run.name)
     if run.tokens and _next_end(storage, run, 0) is None:
         raise OptionError(f"{url} does not hold the end token {run.end}. Give its --end-token.")
@@ -127,7 +125,7 @@ def _items(storage: Storage, run: _Run) -> Iterator[Item]:
 
 
 def _documents(storage: Storage, item: tuple[_Run, int]) -> Documents:
-    """The documents that start in a stretch. The last may end long after it, or with the file."""
+    """Yield the documents that start in a stretch. The last may end long after it."""
     run, low = item
     before, high = max(low - 1, 0), min(low + ITEM_TOKENS, run.tokens)
     ids = run.read(storage, before, high)
@@ -143,7 +141,7 @@ def _documents(storage: Storage, item: tuple[_Run, int]) -> Documents:
 
 
 def _next_end(storage: Storage, run: _Run, start: int) -> int | None:
-    """The place of the first end token from `start` on, if the file has one."""
+    """Find the first end token from `start` on, if the file has one."""
     low, count = start, 8 * _USUAL_LENGTH
     while low < run.tokens:
         if len(ends := np.flatnonzero(run.read(storage, low, low + count) == run.end)):

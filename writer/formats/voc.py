@@ -41,19 +41,19 @@ def claimed(files: Files, options: Options) -> set[str]:
     """The XML files, the images, and the CSV copy of the boxes that many tutorials make."""
     taken = {
         *names.ending_in(files.non_images, "xml"),
-        *_copies(files),
+        *_csv_copies(files),
         *companions.with_descriptions(files),
     }
     return taken.difference(names.ending_in(files.non_images, "txt"))  # They may be YOLO's labels.
 
 
-def _copies(files: Files) -> list[str]:
+def _csv_copies(files: Files) -> list[str]:
     tables = paired.probes(names.ending_in(files.non_images, "csv"))
     return [name for name in tables if b"xmin" in files.storage.read(name, 0, 256).lower()]
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each XML file. Categories are the sorted names in all splits, from 1."""
+    """Make a sample for each XML file. Categories are the sorted names in all splits, from 1."""
     storage = files.storage
     stated, faults, labels = _survey(files)
     gallery = Gallery(files)
@@ -64,8 +64,8 @@ def read(files: Files, options: Options) -> Source:
             "the others. Give their folder with --images."
         )
     notes = [f"Read {len(stated):,} XML files, with images in {gallery.storage.url()}."]
-    groups = _listed(files, list(stated), notes) if options.splits else {}
-    groups = groups or _by_folders(list(stated), found, options.answer)
+    groups = _splits_by_list(files, list(stated), notes) if options.splits else {}
+    groups = groups or _splits_by_folder(list(stated), found, options.answer)
     for split in groups.keys() - splits.without_unions(groups, options.split):
         del groups[split]
         notes.append(f"Passed over {split}, beside train and val. --split {split} converts it.")
@@ -101,10 +101,10 @@ def read(files: Files, options: Options) -> Source:
 
 
 def _survey(files: Files) -> tuple[dict[str, str], dict[str, str], set[str]]:
-    """The image that each VOC file names, what is wrong with some of them, and the classes."""
+    """Return the image that each VOC file names, the files' errors, and the classes."""
     stated, faults, labels = {}, {}, set()
     load = partial(voc_file.load, files.storage, encoding=files.options.encoding)
-    for name, contents in paired.surveyed(
+    for name, contents in paired.inspect_files(
         files.storage, names.ending_in(files.non_images, "xml"), load
     ):
         if isinstance(contents, SourceError):
@@ -123,7 +123,7 @@ def _survey(files: Files) -> tuple[dict[str, str], dict[str, str], set[str]]:
 
 
 def _lists(files: Files) -> dict[str, list[str]]:
-    """The files in ImageSets that each list a split, by the folder that they are for."""
+    """Find the files in ImageSets that each list a split, by the folder that they are for."""
     ranked: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names.ending_in(files.non_images, "txt"):
         folder, file = posixpath.split(name)
@@ -133,21 +133,27 @@ def _lists(files: Files) -> dict[str, list[str]]:
     return {root: found[min(found)] for root, found in ranked.items()}
 
 
-def _listed(files: Files, described: list[str], notes: list[str]) -> _Groups:
-    """The splits that ImageSets gives, or else other lists. Those of several years are joined."""
-    said: dict[str, file_lists.Listed] = {}
+def _splits_by_list(files: Files, described: list[str], notes: list[str]) -> _Groups:
+    """Return the splits that ImageSets or other lists give. Those of several years are joined."""
+    contents: dict[str, file_lists.Listed] = {}
     for root, lists in _lists(files).items():
         lookup = file_lists.Lookup(name for name in described if name.startswith(root))
-        said |= {name: file_lists.read(files, name, lookup, "XML file", notes) for name in lists}
-    if not said and (others := [*filter(splits.of_list, file_lists.candidates(files, described))]):
+        contents |= {
+            name: file_lists.read(files, name, lookup, "XML file", notes) for name in lists
+        }
+    if not contents and (
+        others := [*filter(splits.of_list, file_lists.candidates(files, described))]
+    ):
         lookup = file_lists.Lookup(described)
-        for name in file_lists.naming(files, others, lookup):
-            said[name] = file_lists.read(files, name, lookup, "XML file", notes)
-    return file_lists.of_splits(files, said, described) if said else {}
+        for name in file_lists.that_name_files(files, others, lookup):
+            contents[name] = file_lists.read(files, name, lookup, "XML file", notes)
+    return file_lists.of_splits(files, contents, described) if contents else {}
 
 
-def _by_folders(described: list[str], found: Mapping[str, Entry], answer: splits.Answer) -> _Groups:
-    """The splits that the folders of the XML files give, or else those of their images."""
+def _splits_by_folder(
+    described: list[str], found: Mapping[str, Entry], answer: splits.Answer
+) -> _Groups:
+    """Return the splits that the folders of the XML files give, or else those of their images."""
     groups: _Groups = {s: [*group] for s, group in paired.by_folders(described, answer).items()}
     if "" in groups:
         owners = {image.name: name for name, image in found.items()}
@@ -170,7 +176,7 @@ def _leave_out_others(
     described = [image.name for image in found.values()]
     account.leave_out("in no split", gallery.storage, described, splitting.NO_SPLIT)
     account.leave_out("of other XML", storage, names.ending_in(files.non_images, "xml"))
-    account.leave_out("that repeat the boxes", storage, _copies(files), "")
+    account.leave_out("that repeat the boxes", storage, _csv_copies(files), "")
     folders = set(map(posixpath.dirname, described))
     beside = [name for name in gallery.sizes if posixpath.dirname(name) in folders]
     gallery.leave_out_others("that no XML file describes", beside)
@@ -184,7 +190,7 @@ def _objects(
         if contents is None:
             raise SourceError("it changed during the conversion")
         return [
-            detection.aligned(annotation, header, contents.size)
+            detection.align(annotation, header, contents.size)
             | {"category_id": numbers[unicodedata.normalize("NFC", label)]}
             for label, annotation in contents.objects
         ]

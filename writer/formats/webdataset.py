@@ -24,7 +24,7 @@ def recognise(files: Files, options: Options) -> bool:
 
 
 def claimed(files: Files, options: Options) -> set[str]:
-    """All that lies in a dataset, or the tars and what is named after one, as img2dataset's is."""
+    """Claim a dataset's files, or the tars and the files named after them, as img2dataset's are."""
     paths = [entry.name for entry in files.entries]
     if folders := tuple(_datasets(files)):
         return {path for path in paths if path.startswith(folders)}
@@ -35,7 +35,7 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """Every sample as it is stored."""
+    """Read every sample as it is stored."""
     notes: list[str] = []
     if folders := _datasets(files):
         if options.index:
@@ -74,9 +74,10 @@ def _tars(files: Files) -> list[str]:
 
 
 def _datasets(files: Files) -> list[str]:
-    """The source itself if it is a dataset, and else the folders in it that are.
+    """Find our datasets: the source itself, or else the folders in it.
 
-    Beside tars, those are the indexes that `shards index` has made of their splits.
+    Datasets that lie beside tars are only the indexes that `shards index` has made, and do not
+    count.
     """
     folders = _manifests(files)
     if "" in folders:

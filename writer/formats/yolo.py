@@ -38,13 +38,13 @@ def claimed(files: Files, options: Options) -> set[str]:
 
 
 def read(files: Files, options: Options) -> Source:
-    """A sample for each image. One without a label file has no objects."""
+    """Make a sample for each image. One without a label file has no objects."""
     config, config_name = _config(files)
     home = posixpath.dirname(config_name)
     config_url = files.storage.url(config_name)
     files.account.use("class names and splits", files.storage, _configs(files))
     if config_name and not names.ending_in(files.non_images, "txt"):
-        files, home = _around(files, posixpath.join(home, names.cleaned(config.path))), ""
+        files, home = _dataset_of_yaml(files, posixpath.join(home, names.cleaned(config.path))), ""
     gallery = Gallery(files)
     if not gallery.sizes:
         raise SourceError(
@@ -65,13 +65,13 @@ def read(files: Files, options: Options) -> Source:
     others = [name for name in texts if name not in found]
     lists = [n for n in others if splits.of_folder(names.stem(posixpath.basename(n)))]
     if config.splits:
-        groups = _declared(files, gallery, config, home, config_url, notes)
+        groups = _declared_splits(files, gallery, config, home, config_url, notes)
         _add_undeclared(groups, gallery, labels, options.default_split)
     else:
         if more := [name for name in others if name not in lists and splits.of_list(name)]:
-            lists += file_lists.naming(files, more, file_lists.Lookup(gallery.sizes))
-        groups = _of_lists(files, gallery, lists if options.splits else [], labels)
-        groups = groups or _by_folders(gallery, labels, options.answer)
+            lists += file_lists.that_name_files(files, more, file_lists.Lookup(gallery.sizes))
+        groups = _splits_by_list(files, gallery, lists if options.splits else [], labels)
+        groups = groups or _splits_by_folder(gallery, labels, options.answer)
     used = {name for group in groups.values() for name in group if isinstance(name, str)}
     _account_for(files, gallery, groups, labels, [name for name in others if name not in lists])
     if bare := sorted(used - labels.keys()):
@@ -119,7 +119,7 @@ def _configs(files: Files) -> list[str]:
 
 
 def _config(files: Files) -> tuple[Config, str]:
-    """The dataset's YAML and its name, which is "" if there is none."""
+    """Return the dataset's YAML and its name, which is "" if there is none."""
     found = _configs(files)
     configs = [yolo_file.config(files.storage, name, files.options.encoding) for name in found]
     if any(config != configs[0] for config in configs):
@@ -130,8 +130,8 @@ def _config(files: Files) -> tuple[Config, str]:
     return (configs[0], found[0]) if found else (Config(), "")
 
 
-def _around(files: Files, path: str) -> Files:
-    """The dataset of a YAML that was named by itself: at its `path`, or else in its folder."""
+def _dataset_of_yaml(files: Files, path: str) -> Files:
+    """List the dataset of a YAML that was named alone: at its `path`, or else in its folder."""
     if files.place is None or files.place.on_web:
         return files
     stated = files.place._replace(path=posixpath.normpath(posixpath.join(files.place.path, path)))
@@ -149,10 +149,10 @@ def _in_usual_place(label: str, image: str) -> bool:
     return here in (there, "/labels/".join(there.rsplit("/images/", 1)))
 
 
-def _declared(
+def _declared_splits(
     files: Files, gallery: Gallery, config: Config, home: str, url: str, notes: list[str]
 ) -> _Groups:
-    """The splits that the YAML names. One that is not there at all is passed over."""
+    """Return the splits that the YAML names. One that is wholly absent is passed over."""
     folders = {""}
     for folder in set(map(posixpath.dirname, gallery.sizes)):
         parts = folder.split("/")
@@ -162,20 +162,20 @@ def _declared(
         absent = []
         for path in map(names.cleaned, paths):
             is_list = names.extension(path) == "txt"
-            found = _resolved(
+            found = _resolve_path(
                 config.path,
                 path,
                 home,
                 {*names.ending_in(files.non_images, "txt")} if is_list else folders,
             )
             if not found and not is_list:
-                found = _under_another_spelling(config.path, path, home, folders)
+                found = _resolve_respelled(config.path, path, home, folders)
             if len(found) > 1:
                 raise SourceError(f"{url}: {path} could be {names.some(found)}. Name its folder.")
             if not found:
                 absent.append(path)
             elif is_list:
-                listed = _listed(files, gallery, found[0])
+                listed = _read_image_list(files, gallery, found[0])
                 if any(isinstance(each, str) for each in listed):
                     groups[split] += listed
                 else:  # Such as COCO's optional test images.
@@ -206,8 +206,8 @@ def _add_undeclared(
             groups[split].append(name)
 
 
-def _resolved(root: str, path: str, home: str, known: set[str]) -> list[str]:
-    """What a path in the YAML means here. It may start with folders of another machine."""
+def _resolve_path(root: str, path: str, home: str, known: set[str]) -> list[str]:
+    """Find what a path in the YAML means here. It may start with folders of another machine."""
     whole = names.cleaned(posixpath.join(home, names.cleaned(root), path))
     if (exact := "" if whole == "." else whole) in known:
         return [exact]
@@ -224,18 +224,18 @@ def _resolved(root: str, path: str, home: str, known: set[str]) -> list[str]:
     return []
 
 
-def _under_another_spelling(root: str, path: str, home: str, known: set[str]) -> list[str]:
-    """What a path means if its `valid` is the folder `val`, or the like."""
+def _resolve_respelled(root: str, path: str, home: str, known: set[str]) -> list[str]:
+    """Resolve a path whose split has another spelling, such as `valid` for the folder `val`."""
 
     def plain(name: str) -> str:
         return "/".join((part.isalpha() and splits.kind(part)) or part for part in name.split("/"))
 
     spelled = {plain(name): name for name in known}
-    return [spelled[name] for name in _resolved(root, plain(path), home, set(spelled))]
+    return [spelled[name] for name in _resolve_path(root, plain(path), home, set(spelled))]
 
 
-def _listed(files: Files, gallery: Gallery, name: str) -> list[str | Problem]:
-    """The images that a text file lists."""
+def _read_image_list(files: Files, gallery: Gallery, name: str) -> list[str | Problem]:
+    """Return the images that a text file lists."""
     files.account.use("class names and splits", files.storage, [name])
     lines = text_of(files.storage, name, files.options.encoding).splitlines()
     paths = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
@@ -247,20 +247,22 @@ def _listed(files: Files, gallery: Gallery, name: str) -> list[str | Problem]:
     ]
 
 
-def _of_lists(files: Files, gallery: Gallery, lists: list[str], labels: dict[str, str]) -> _Groups:
-    """The splits of Darknet's train.txt and valid.txt."""
-    said = {}
+def _splits_by_list(
+    files: Files, gallery: Gallery, lists: list[str], labels: dict[str, str]
+) -> _Groups:
+    """Return the splits of Darknet's train.txt and valid.txt."""
+    contents = {}
     for name in lists:
-        lines = _listed(files, gallery, name)
-        said[name] = file_lists.Listed(
+        lines = _read_image_list(files, gallery, name)
+        contents[name] = file_lists.Listed(
             {each: "" for each in lines if isinstance(each, str)},
             [each for each in lines if isinstance(each, Problem)],
         )
-    return file_lists.of_splits(files, said, labels) if said else {}
+    return file_lists.of_splits(files, contents, labels) if contents else {}
 
 
-def _by_folders(gallery: Gallery, labels: dict[str, str], answer: splits.Answer) -> _Groups:
-    """Without a word on splits, a folder counts if it has labels or a split's name."""
+def _splits_by_folder(gallery: Gallery, labels: dict[str, str], answer: splits.Answer) -> _Groups:
+    """Group images by folder. A folder counts if it has labels or a split's name."""
     folders = set(map(posixpath.dirname, labels))
     kept = [
         name
@@ -275,7 +277,7 @@ def _is_class_list(name: str) -> bool:
 
 
 def _classes(files: Files, labels: list[str], notes: list[str]) -> dict[int, str]:
-    """The lines of Darknet's or labelImg's list, or else the numbers that the labels use."""
+    """Read Darknet's or labelImg's list of classes, or else use the labels' numbers."""
     storage, encoding = files.storage, files.options.encoding
     lists = {
         tuple(class_lists.names(text_of(storage, entry.name, encoding))): entry.name
@@ -293,7 +295,7 @@ def _classes(files: Files, labels: list[str], notes: list[str]) -> dict[int, str
         notes.append(f"The classes are the lines of {storage.url(lists[longest])}.")
         return dict(enumerate(longest))
     notes.append("No YAML or classes.txt names the classes, so their numbers are their names.")
-    surveyed = paired.surveyed(
+    surveyed = paired.inspect_files(
         storage, labels, lambda name: {row[1] for row in yolo_file.rows(storage, name, encoding)}
     )
     return {n: str(n) for _, found in surveyed if isinstance(found, set) for n in found}

@@ -1,8 +1,8 @@
-"""A record of all that a user's function is made of, so that a rerun can tell if it is the same.
+"""A digest of a user's function, by which a rerun can tell whether it has changed.
 
-It follows the user's own code, and the values that this code names, wherever they lead. Installed
-libraries count by name and version. An object whose state cannot be read in full makes the record
-incomplete, and then no earlier work may be kept on its word.
+It covers the user's own code, and every value that this code can reach by name. Installed libraries
+count by name and version. If the state of some object cannot be read in full, the record is
+incomplete, and no earlier work may be kept.
 """
 
 import dis
@@ -74,7 +74,8 @@ class _Recorder:
     def __init__(self) -> None:
         self.hashed = xxhash.xxh3_128()
         self.unreadable: str | None = None
-        self._seen: dict[int, tuple[int, Any]] = {}  # Holding each object keeps its id its own.
+        # Holding an object stops its id from being reused.
+        self._seen: dict[int, tuple[int, Any]] = {}
         self._modules: list[ModuleType] = []
         self._names: dict[str, None] = {}  # Every name that the code uses.
         self._members_added: set[tuple[int, str]] = set()
@@ -100,7 +101,7 @@ class _Recorder:
             self.add(value)
 
     def _add_object(self, value: Any) -> None:
-        torch: Any = sys.modules.get("torch")  # If nobody has imported it, no value is its.
+        torch: Any = sys.modules.get("torch")  # If torch is not imported, no value is a tensor.
         if isinstance(value, list | tuple):
             self._add_all("list", value)
         elif isinstance(value, dict):
@@ -148,21 +149,21 @@ class _Recorder:
         elif (
             (torch and isinstance(value, torch.nn.Module))
             or type(value).__module__.startswith(_PLAIN_MODULES)
-            or all(_is_own(base.__module__) for base in type(value).__mro__[:-1])
+            or all(_is_user_module(base.__module__) for base in type(value).__mro__[:-1])
         ) and (hasattr(value, "__dict__") and not getattr(value, "__slots__", ())):
             self.add((type(value), vars(value)))
         else:
-            self._give_up(type(value).__qualname__)
+            self._mark_unreadable(type(value).__qualname__)
 
     def _add_tensor(self, tensor: Any) -> None:
         try:
             flat = tensor.detach().cpu().contiguous().reshape(-1)
             data = flat.view(sys.modules["torch"].uint8).numpy()
         except (RuntimeError, TypeError):  # It is sparse, quantised or spread over ranks.
-            return self._give_up(type(tensor).__qualname__)
+            return self._mark_unreadable(type(tensor).__qualname__)
         self.note(tensor.dtype, tuple(tensor.shape), xxhash.xxh3_128_hexdigest(data))
 
-    def _give_up(self, what: str) -> None:
+    def _mark_unreadable(self, what: str) -> None:
         self.unreadable = self.unreadable or what
         self.note(what)
 
@@ -175,14 +176,14 @@ class _Recorder:
         self.add(code.co_consts)
         self._names |= dict.fromkeys(code.co_names)
         for step in dis.get_instructions(code):
-            if step.opname == "IMPORT_NAME" and _is_own(step.argval):
-                self._give_up(f"module {step.argval} that is imported inside a function")
+            if step.opname == "IMPORT_NAME" and _is_user_module(step.argval):
+                self._mark_unreadable(f"module {step.argval} that is imported inside a function")
 
     def _add_function(self, function: FunctionType) -> None:
-        if _is_own(function.__globals__.get("__name__")):
+        if _is_user_module(function.__globals__.get("__name__")):
             self.add((function.__code__, function.__defaults__, function.__kwdefaults__))
             self.add(vars(function))
-            for name in _names_in(function.__code__):
+            for name in _global_names(function.__code__):
                 if name in function.__globals__:
                     self.add((name, function.__globals__[name]))
             self._add_members()
@@ -197,7 +198,7 @@ class _Recorder:
         self._add_members()
 
     def _add_class(self, kind: type) -> None:
-        if not _is_own(kind.__module__):
+        if not _is_user_module(kind.__module__):
             return self._add_library(kind.__module__, kind.__qualname__)
         self.add((kind.__qualname__, kind.__bases__))
         for name, member in list(vars(kind).items()):
@@ -210,7 +211,7 @@ class _Recorder:
                 self.add((name, member))
 
     def _add_module(self, module: ModuleType) -> None:
-        if _is_own(module.__name__):
+        if _is_user_module(module.__name__):
             self.note(module.__name__)
             self._modules.append(module)
             self._add_members()
@@ -226,17 +227,17 @@ class _Recorder:
                     self.add((name, vars(module)[name]))
 
 
-def _names_in(code: CodeType) -> list[str]:
-    """The global names that some code, and the functions inside it, read."""
+def _global_names(code: CodeType) -> list[str]:
+    """Return the global names that some code, and the functions inside it, read."""
     steps = dis.get_instructions(code)
     names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            names += _names_in(constant)
+            names += _global_names(constant)
     return list(dict.fromkeys(names))
 
 
-def _is_own(module: str | None) -> bool:
+def _is_user_module(module: str | None) -> bool:
     """Whether a module is the user's, and not part of Python or of an installed library."""
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names or package == "shards":

@@ -1,4 +1,4 @@
-"""What a finished task leaves beside its shards, so that no later run has to do it again."""
+"""Receipts: what a finished task stores beside its shards, so that a rerun can skip it."""
 
 from contextlib import suppress
 from functools import partial
@@ -27,9 +27,9 @@ _Stored = tuple[
 ]
 
 
-def put(storage: Storage, name: str, note: Any) -> None:
-    """Store a note with its checksum, in place of any with that name."""
-    data = msgspec.msgpack.encode(note)
+def put(storage: Storage, name: str, value: Any) -> None:
+    """Store a value as MessagePack with a checksum, replacing any file of that name."""
+    data = msgspec.msgpack.encode(value)
     for _ in range(2):
         with suppress(ConflictError):
             with storage.create(name) as file:
@@ -39,7 +39,7 @@ def put(storage: Storage, name: str, note: Any) -> None:
 
 
 def get(storage: Storage, name: str, kind: Any) -> Any:
-    """A note, or None if it is absent or damaged."""
+    """Load what `put` stored, or return None if it is absent or damaged."""
     stored = storage.read_if_present(name) or b""
     data = stored[_DIGEST_BYTES:]
     if manifest.digest(data).encode() == stored[:_DIGEST_BYTES]:
@@ -49,22 +49,24 @@ def get(storage: Storage, name: str, kind: Any) -> Any:
 
 
 def save(storage: Storage, name: str, receipt: Receipt) -> None:
-    shards = [(w.shard, w.blocks.tobytes(), packed(w.samples), w.fields) for w in receipt.written]
-    put(storage, name, (shards, encoded(receipt.skipped)))
+    shards = [
+        (w.shard, w.blocks.tobytes(), table_to_ipc(w.samples), w.fields) for w in receipt.written
+    ]
+    put(storage, name, (shards, encode_skipped(receipt.skipped)))
 
 
-def encoded(skipped: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    """Places and reasons for a note. A file's name may not be Unicode."""
+def encode_skipped(skipped: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    """Encode the places and reasons of skipped input. A file's name may not be valid Unicode."""
     as_bytes = partial(str.encode, errors="backslashreplace")
     return [(as_bytes(where), as_bytes(why)) for where, why in skipped]
 
 
 def load(storage: Storage, name: str) -> Receipt | None:
-    """A receipt, if it is whole and its shards are still there."""
+    """Load a receipt, or return None if it is damaged or any of its shards is gone."""
     if (found := get(storage, name, _Stored)) is None:
         return None
     written = [
-        Written(shard, np.frombuffer(blocks, index.BLOCK_ROW), unpacked(samples), fields)
+        Written(shard, np.frombuffer(blocks, index.BLOCK_ROW), table_from_ipc(samples), fields)
         for shard, blocks, samples, fields in found[0]
     ]
     with suppress(NotFoundError):
@@ -73,12 +75,12 @@ def load(storage: Storage, name: str) -> Receipt | None:
     return None
 
 
-def packed(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -> bytes:
+def table_to_ipc(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=options) as stream:
         stream.write_table(table)
     return sink.getvalue().to_pybytes()
 
 
-def unpacked(data: bytes) -> pa.Table:
+def table_from_ipc(data: bytes) -> pa.Table:
     return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()

@@ -51,19 +51,21 @@ class Job:
     storage: Storage
     name: str  # Starts the names of its receipts.
     first: int  # The number of task 0's shard.
-    token: str  # Of its note. The receipts of a run that has been cleaned away count for nothing.
-    condemned: frozenset[str]  # The names that a cleaner may yet remove.
+    token: str  # From the job's note. It changes after a clean, which invalidates old receipts.
+    # The file names that a cleaner may yet remove, which must not be used.
+    condemned: frozenset[str]
     excludes_rivals: bool
     packing: Packing
     make: Make
     skip: bool
     schema: pa.Schema
     omitted: set[str]  # Columns that are not filled from the samples' files.
-    renumbering: Renumbering  # Of the labels, to fit those of the samples before them.
-    basis: str  # A digest of what `make` has been told about the whole source.
+    # Maps the source's labels to those of the dataset that is appended to.
+    renumbering: Renumbering
+    basis: str  # A digest of what `make` knows about the whole source, such as column types.
     sized: bool  # Whether the items' sizes were known, so that a task fits one shard.
     keeps_earlier_work: bool
-    layout: Layout | None  # Of a columnar dataset.
+    layout: Layout | None  # Set only for a columnar dataset.
     first_number: int  # The key of its first new row, if the keys number the rows.
 
     def shard_writer(self, file: IO[bytes], path: str) -> Any:
@@ -86,9 +88,9 @@ class Task(NamedTuple):
 
 class Outcome(NamedTuple):
     label: Label
-    name: str  # Of its receipt.
+    name: str  # The name of its receipt.
     receipt: receipts.Receipt
-    done: int  # The sum of its items' `samples`.
+    done: int  # The sum of its items' `encode_samples`.
     kept: bool  # Whether an earlier run had finished it.
 
 
@@ -107,7 +109,7 @@ def cut(items: Iterable[Item], shard_bytes: float) -> Iterator[list[Item]]:
 
 
 def receipt_name(job: Job, task: Task) -> str:
-    """A name that changes with anything that the task's samples depend on."""
+    """Name a task's receipt after a digest of everything that its samples depend on."""
     values = [item.value for item in task.items]
     files = None if job.sized else [fingerprints.of_file(value) for value in values]
     shared = job.first_number, job.token, job.renumbering, job.basis
@@ -124,20 +126,20 @@ def run(job: Job, task: Task) -> Outcome:
     if receipt is not None and usable and (job.skip or not receipt.skipped):
         return Outcome(task.label, name, receipt, done, True)
     for attempt in file_names.attempts(job.excludes_rivals):
-        with suppress(ConflictError):  # Other bytes have that name, and may yet be published.
-            receipt = _write(job, task, attempt)
+        with suppress(ConflictError):  # Another file has that name, and may yet be published.
+            receipt = _write_shards(job, task, attempt)
             break
     assert receipt is not None
     receipts.save(job.storage, name, receipt)
     return Outcome(task.label, name, receipt, done, False)
 
 
-def _write(job: Job, task: Task, attempt: int) -> receipts.Receipt:
+def _write_shards(job: Job, task: Task, attempt: int) -> receipts.Receipt:
     written, skipped = receipt = receipts.Receipt([], [])
-    room = float("inf") if job.sized and job.layout is None else job.packing.shard_bytes
+    max_bytes = float("inf") if job.sized and job.layout is None else job.packing.shard_bytes
     number, *within = (place for place in task.label if place is not None)
-    with closing(samples(job, task, skipped)) as made:
-        sample = next(made, None)
+    with closing(encode_samples(job, task, skipped)) as encoded:
+        sample = next(encoded, None)
         while sample is not None:
             path = job.packing.shard_name(job.first + number, [*within, len(written)], attempt)
             if path in job.condemned:
@@ -145,38 +147,40 @@ def _write(job: Job, task: Task, attempt: int) -> receipts.Receipt:
             try:
                 with job.storage.create(path) as file:
                     shard = job.shard_writer(file, path)
-                    while sample and (shard.raw_size + sample.size <= room or not shard.raw_size):
+                    while sample and (
+                        shard.raw_size + sample.size <= max_bytes or not shard.raw_size
+                    ):
                         shard.add(sample)
-                        sample = next(made, None)
+                        sample = next(encoded, None)
                     written.append(shard.finish())
             except ConflictError:
-                if not _is_there(job.storage, written[-1]):
+                if not _is_already_stored(job.storage, written[-1]):
                     raise
     return receipt
 
 
-def _is_there(storage: Storage, written: Written) -> bool:
-    """Whether a file of the shard's name has its bytes, from a run that left no receipt."""
+def _is_already_stored(storage: Storage, written: Written) -> bool:
+    """Whether the same shard is already stored, by a run that stopped before its receipt."""
     path, spans = written.shard.path, written.blocks[["offset", "size", "checksum"]].tolist()
     try:
         return storage.size(path) == written.shard.size and all(
-            blocks.checksum(storage.read(path, start, size)) == known
-            for start, size, known in spans
+            blocks.checksum(storage.read(path, start, size)) == checksum
+            for start, size, checksum in spans
         )
     except NotFoundError:
         return False
 
 
-def samples(
+def encode_samples(
     job: Job, task: Task, skipped: list[tuple[str, str]]
 ) -> Generator[Encoded | RowBlock, None, None]:
-    """A task's samples, encoded. What may be left out is added to `skipped`."""
+    """Yield a task's samples, encoded. With `job.skip`, bad input is added to `skipped`."""
 
     def leave_out(where: str, reason: str, cause: BaseException | None = None) -> None:
         if not job.skip:
             way = "--on-error skip" if job.sized else "on_error='skip'"
             message = f"{where}: {reason.rstrip('.')}. Mend it, or leave it out with {way}."
-            raise _Refused(message) from cause
+            raise _LocatedError(message) from cause
         skipped.append((where, reason))
 
     encode = Encoder(job.schema, job.omitted, job.renumbering).encode
@@ -189,21 +193,21 @@ def samples(
                     elif isinstance(made, RowBlock):
                         yield made.renumbered(job.layout, job.renumbering)
                     else:
-                        yield _numbered_on(encode(*made), job.first_number)
+                        yield _offset_numeric_key(encode(*made), job.first_number)
                 except SampleError as error:
                     leave_out(item.where, str(error))
-        except _Refused:
+        except _LocatedError:
             raise
         except (SampleError, SourceError, NotFoundError) as error:
             leave_out(item.where, str(error), error.__cause__)
 
 
-def _numbered_on(sample: Encoded, first: int) -> Encoded:
-    """A row whose key is its number in the source gets the next one in the dataset."""
+def _offset_numeric_key(sample: Encoded, first: int) -> Encoded:
+    """Continue the dataset's numbering for a row whose key is its number in the source."""
     if first and len(sample.key) >= NUMBER_DIGITS and sample.key.isdecimal():
         sample.key = f"{int(sample.key) + first:0{NUMBER_DIGITS}d}"
     return sample
 
 
-class _Refused(SourceError):
-    """A problem that has been given its place."""
+class _LocatedError(SourceError):
+    """An error whose message already says where the bad input is."""

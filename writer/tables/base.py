@@ -1,4 +1,4 @@
-"""What every kind of table file is read into."""
+"""`Table`, the common form that every kind of table file is read into."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,65 +21,65 @@ class Batch(NamedTuple):
 
     rows: pa.RecordBatch
     unit: str  # "line" or "row".
-    places: Sequence[int]  # Of each row in its file, from 1.
+    places: Sequence[int]  # Each row's line or row number in its file, from 1.
 
 
-class Counted(NamedTuple):
-    """The rows in a span of a file."""
+class RowCount(NamedTuple):
+    """The number of rows in a span of a file."""
 
     rows: int
     bad_rows: int = 0  # These take a number too, so that mending one moves no key.
 
 
-# Some columns of a span, with a Problem in place of each bad row.
+# Reads some columns of a span, with a Problem in place of each bad row.
 Read = Callable[[Span, Sequence[str]], Iterator[Batch | Problem]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """Files of one kind, after a first look has fixed the schema that they share.
+    """Files of one kind, after a first pass has found the schema that they share.
 
-    For a part of a job, the look may have covered only some of the spans.
+    For a part of a job, that pass may have covered only some of the spans.
     """
 
     schema: pa.Schema
     division: Division
-    counted: Mapping[Span, Counted]
+    row_counts: Mapping[Span, RowCount]
     columns: Mapping[str, Sequence[str]]  # Those that each file has. The others are null in it.
     read_span: Read
     notes: list[str]
     readings: Mapping[str, str] = field(default_factory=dict)  # How a column's text is typed.
-    typed: bool = False  # Whether the files state their types, and so mean something when empty.
+    typed: bool = False  # Whether the files state their types. Then an empty table is still valid.
     in_memory: bool = False  # Then its "files" are only names for messages.
-    in_workers: bool = False  # Whether `read_span` can be pickled, and needs no file's start.
+    in_workers: bool = False  # Whether `read_span` can be pickled, and can start within a file.
 
     @cached_property
     def sampled(self) -> dict[str, list[Span]]:
-        """The spans, by file, at which to look to tell what the columns hold."""
+        """The spans, by file, from which the columns' contents are inferred."""
         found: dict[str, list[Span]] = {}
         for span in self.division.sampled:
             found.setdefault(span.name, []).append(span)
         return found
 
     def read(self, name: str, columns: Sequence[str]) -> Iterator[Batch | Problem]:
-        """Some columns of one of the sampled files."""
+        """Read some columns of one of the sampled files."""
         for span in self.sampled[name]:
             yield from self.read_span(span, columns)
 
     def first_rows(self, name: str, columns: Sequence[str]) -> pa.RecordBatch | None:
-        """The first batch of some columns of a file, if it has any rows."""
+        """Read the first batch of some columns of a file, if it has any rows."""
         batches = (each.rows for each in self.read(name, columns) if isinstance(each, Batch))
         return next(filter(len, batches), None)
 
 
-def listed(names: Sequence[str], most: int = 12) -> str:
-    """Names for a message."""
+def format_names(names: Sequence[str], most: int = 12) -> str:
+    """Quote the first few names, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(f"{name!r:.60}" for name in names[:most]) + more
 
 
-def named(name: str, columns: Sequence[str]) -> str | None:
-    """The column that an option means: that of its name, else the only one in another case."""
+def find_column(name: str, columns: Sequence[str]) -> str | None:
+    """Find the column that an option names: exactly, or else uniquely in another letter case."""
     if name in columns:
         return name
     alike = [column for column in columns if column.casefold() == name.strip().casefold()]

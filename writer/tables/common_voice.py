@@ -15,7 +15,7 @@ _HEAD_BYTES = 4096
 
 
 def by_split(files: Files, paths: Sequence[str]) -> tuple[dict[str, list[str]], list[str]] | None:
-    """The tables of each split, and notes. None unless these are a release of Common Voice."""
+    """Return the tables of each split and notes, or None if these are not Common Voice's."""
     tables: dict[str, list[str]] = {}
     for path in paths:
         tables.setdefault(posixpath.basename(path).lower().removesuffix(".tsv"), []).append(path)
@@ -23,11 +23,11 @@ def by_split(files: Files, paths: Sequence[str]) -> tuple[dict[str, list[str]], 
         return None
     filled = {}
     for name in (*_SPLITS, *_OVERLAPPING):
-        if own := [path for path in tables.get(name, ()) if _has_clips(files, path)]:
-            filled[name] = own
+        if with_clips := [path for path in tables.get(name, ()) if _has_clips(files, path)]:
+            filled[name] = with_clips
     if not filled:
         return None
-    # The releases that only add to an earlier one have no splits.
+    # Delta releases, which only add to an earlier one, have no splits.
     chosen = [name for name in _SPLITS if name in filled] or list(filled)[:1]
     if files.options.split is not None:
         chosen = splits.select(filled, files.options.split)

@@ -1,4 +1,4 @@
-"""The type of each CSV column, from all its cells. What could mean two things stays text."""
+"""Inferring each CSV column's type from all its cells. An ambiguous column stays text."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -27,14 +27,14 @@ class Guess(Struct):
     @classmethod
     def new(cls, decimal: str | None) -> "Guess":
         refused = _MARKS - {decimal} if decimal else set()
-        return cls(_packed({name: pa.null() for name in READINGS if name not in refused}))
+        return cls(_serialise_types({name: pa.null() for name in READINGS if name not in refused}))
 
     @property
     def types(self) -> dict[str, pa.DataType]:
-        return _unpacked(self.schema)
+        return _deserialise_types(self.schema)
 
-    def joined(self, later: "Guess") -> "Guess":
-        """The guess for these cells and those of a later file."""
+    def merge(self, later: "Guess") -> "Guess":
+        """Combine this guess with that for a later file."""
         ours, theirs = self.types, later.types
         types = {
             name: kind if kind in _WIDEST or theirs[name] == pa.null() else theirs[name]
@@ -46,10 +46,10 @@ class Guess(Struct):
             misfit = later.misfit or (later.first if self.values else None)
         blank, values = self.blank and later.blank, self.values + later.values
         first, doubt = self.first or later.first, self.doubt or later.doubt
-        return Guess(_packed(types), values, blank, first, doubt, misfit)
+        return Guess(_serialise_types(types), values, blank, first, doubt, misfit)
 
-    def see(self, raw: pa.Array, where: Callable[[int], str]) -> None:
-        """Take in more cells. `where` names the file and line of one."""
+    def update(self, raw: pa.Array, where: Callable[[int], str]) -> None:
+        """Narrow the guess by more cells. `where` gives a cell's file and line."""
         if not self.types:
             return
         self.blank = (
@@ -66,10 +66,10 @@ class Guess(Struct):
             with suppress(ValueError):
                 read[name] = READINGS[name](cells)
         if not read:
-            at = max(_fitting(name, cells) for name in self.types)
+            at = max(_count_fitting(name, cells) for name in self.types)
             after = cells[at + 1 :].drop_null()[:2]
             others_fit = self.values or cells[:at].null_count < at
-            if others_fit or any(_fitting(name, after) for name in self.types):
+            if others_fit or any(_count_fitting(name, after) for name in self.types):
                 self.misfit = f"{where(at)} has {raw[at].as_py()!r:.60}"
         for one, other in RIVALS.items():
             if not self.doubt and one in read and other in read:
@@ -78,23 +78,23 @@ class Guess(Struct):
                 if (at := pc.index(differ, True).as_py()) >= 0:
                     self.doubt = f"{where(at)} has {raw[at].as_py()!r:.60}"
         earlier = self.types
-        self.schema = _packed(
+        self.schema = _serialise_types(
             {n: earlier[n] if earlier[n] in _WIDEST else array.type for n, array in read.items()}
         )
         self.values += len(cells) - cells.null_count
 
 
-def _packed(types: dict[str, pa.DataType]) -> bytes:
+def _serialise_types(types: dict[str, pa.DataType]) -> bytes:
     return bytes(pa.schema(types).serialize())
 
 
 @lru_cache(maxsize=256)
-def _unpacked(schema: bytes) -> dict[str, pa.DataType]:
+def _deserialise_types(schema: bytes) -> dict[str, pa.DataType]:
     return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(schema))}
 
 
-def _fitting(reading: str, cells: pa.Array) -> int:
-    """How many cells a reading fits before the first that it does not."""
+def _count_fitting(reading: str, cells: pa.Array) -> int:
+    """Count the cells that a reading fits, up to the first that it does not."""
     good, bad = 0, len(cells)
     while bad - good > 1:
         middle = (good + bad) // 2
@@ -106,8 +106,8 @@ def _fitting(reading: str, cells: pa.Array) -> int:
     return good
 
 
-def shown_mark(guesses: Collection[Guess]) -> str | None:
-    """The decimal mark, if the columns that leave no doubt agree on one."""
+def evident_decimal_mark(guesses: Collection[Guess]) -> str | None:
+    """Return the decimal mark on which all unambiguous columns agree, if any."""
     marks = [_MARKS & set(guess.types) for guess in guesses]
     shown = {mark for fitting in marks if len(fitting) == 1 for mark in fitting}
     return shown.pop() if len(shown) == 1 else None
@@ -116,7 +116,7 @@ def shown_mark(guesses: Collection[Guess]) -> str | None:
 def decide(
     column: str, guess: Guess, mark: str | None, commas: bool
 ) -> tuple[str | None, str | None]:
-    """A column's reading, or None for text, and a note if the user should know why.
+    """Choose a column's reading, or None for text, with a note if the user should know why.
 
     `mark` is the decimal mark that other columns show, and `commas` whether they separate cells.
     """

@@ -19,7 +19,7 @@ _PREFIX = "table_"
 class Indexed(NamedTuple):
     """One column of the index."""
 
-    column: str  # Of the table.
+    column: str  # Its name in the table.
     type: pa.DataType
     length: bool = False  # Whether it holds the number of characters in place of the text.
 
@@ -27,14 +27,14 @@ class Indexed(NamedTuple):
 def choose(
     schema: pa.Schema, asked: Sequence[str], taken: Collection[str], notes: list[str]
 ) -> dict[str, Indexed]:
-    """The index columns by name. A name that is `taken` or ours gets a prefix."""
+    """Choose the index columns, by name. A name that is `taken` or reserved gets a prefix."""
     direct, lengths = {}, {}
     for field in schema:
         kind = value_type(field.type)
         number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
         hidden = field.name.startswith("__")  # Such as the row numbers that pandas saves.
         if field.name in asked or ((number or types.is_boolean(kind)) and not hidden):
-            direct[field.name] = Indexed(field.name, _type(field.name, kind))
+            direct[field.name] = Indexed(field.name, _index_type(field.name, kind))
         if rows.is_text(kind) and not hidden and field.metadata != rows.ANY_JSON:
             lengths[f"{field.name}_length"] = Indexed(field.name, pa.int64(), length=True)
     chosen: dict[str, Indexed] = {}
@@ -58,14 +58,14 @@ def choose(
 
 
 def values(array: pa.Array, entry: Indexed) -> list[Any]:
-    """What a column of the table puts in the index."""
+    """Return the index's values for one column of the table."""
     array = rows.plain(array)
     if entry.length:
         return pc.utf8_length(array).to_pylist()
     return for_writer(array.cast(entry.type, safe=not types.is_floating(entry.type)))
 
 
-def _type(column: str, kind: pa.DataType) -> pa.DataType:
+def _index_type(column: str, kind: pa.DataType) -> pa.DataType:
     if types.is_decimal(kind):
         return pa.float64()
     if types.is_float16(kind):
@@ -75,7 +75,7 @@ def _type(column: str, kind: pa.DataType) -> pa.DataType:
     if rows.is_bytes(kind):
         return pa.binary()
     if rows.is_list(kind) and not types.is_nested(kind.value_type):
-        return pa.list_(_type(column, value_type(kind.value_type)))
+        return pa.list_(_index_type(column, value_type(kind.value_type)))
     if types.is_nested(kind):
         raise OptionError(
             f"--index takes columns of single values or lists of them, but {column!r} holds "

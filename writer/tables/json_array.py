@@ -19,7 +19,7 @@ _OF_ONE_RECORD = ("messages", "conversations")
 
 
 def start_of(head: str, may_be_wrapped: bool) -> int | None:
-    """Where an array of objects starts in a file, if it is one, or an object around one."""
+    """Find where a file's array of objects starts, also if one object wraps it."""
     if bare := _BARE.match(head):
         return bare.end()
     wrapped = _WRAPPED.match(head) if may_be_wrapped else None
@@ -29,7 +29,7 @@ def start_of(head: str, may_be_wrapped: bool) -> int | None:
 
 
 def elements(chunks: Iterator[str], start: int, url: str) -> Iterator[tuple[int, str]]:
-    """The line on which each element starts, and its text. The array is at `start`."""
+    """Yield each element's first line and its text. The array begins at `start`."""
     text, at, expected = next(chunks), start, "["
     line, is_wrapped = 1 + text.count("\n", 0, at), "{" in text[:at]
     decode = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
@@ -51,7 +51,7 @@ def elements(chunks: Iterator[str], start: int, url: str) -> Iterator[tuple[int,
         try:
             if between[1] and between[1] in expected:
                 _, end = decode(text, start)
-                if end < len(text):  # Or else a number might go on.
+                if end < len(text):  # Otherwise a number might go on in the next chunk.
                     yield begins, text[start:end]
                     at, line, expected = end, begins + text.count("\n", start, end), ",]"
                     continue

@@ -20,19 +20,19 @@ from ..jobs.tasks import Problem
 from ..options import Options
 from ..transforms.tokens import chats
 from . import json_array, text
-from .base import Batch, Counted, Table
+from .base import Batch, RowCount, Table
 
 # A shape is None (only nulls so far), one of these names, [shape] or {member: shape}.
 _TYPES = {
     "bool": pa.bool_(),
     "int": pa.int64(),
-    "long": pa.int64(),  # With a value that a float would round.
+    "long": pa.int64(),  # An int column with a value that a float would round.
     "float": pa.float64(),
     "str": pa.string(),
 }
 _ANY = "any"
 _WIDER = {frozenset(("int", "float")): "float", frozenset(("int", "long")): "long"}
-_MOST_MEMBERS = 256  # An object with more has data for keys.
+_MOST_MEMBERS = 256  # An object with more members uses its keys as data.
 _MOST_COLUMNS = 10_000
 _MOST_DEPTH = 16
 _ADVICE = "Save the table as an array of objects, or as JSON Lines: one whole object on each line."
@@ -44,29 +44,34 @@ _LINES = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{ *"(?:[^\r]|\r\n)*\r?\Z')
 _TEXT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class _Look(NamedTuple):
+class _Findings(NamedTuple):
     """What a span of a file holds."""
 
     shapes: dict[str, Any]
-    counted: Counted
+    row_counts: RowCount
     lines: int
-    fault: Problem | None  # Its first.
+    fault: Problem | None  # The first bad line.
 
 
 def survey(division: Division, options: Options) -> Table:
     """Read the files once to learn their columns. A member that a line lacks is null."""
-    division.cut(partial(_spans, division, options))
+    division.cut(partial(_cut_into_spans, division, options))
     storage, before = division.storage, _LinesBefore()
-    looks = division.findings("records", partial(_look, storage, options, before), _Look)
+    findings = division.gather_findings(
+        "records", partial(_inspect, storage, options, before), _Findings
+    )
     shapes: dict[str, Any] = {}
-    for span, look in looks.items():
-        before.add(span, look.lines)
-        if look.fault and not look.counted.rows and span.at is None:
+    for span, found in findings.items():
+        before.add(span, found.lines)
+        if found.fault and not found.row_counts.rows and span.at is None:
             raise SourceError(
-                f"{look.fault.where}: {look.fault.reason}, and no other line is a row either. "
+                f"{found.fault.where}: {found.fault.reason}, and no other line is a row either. "
                 + _ADVICE
             )
-        shapes |= {name: _joined(shapes.get(name), own) for name, own in look.shapes.items()}
+        shapes |= {
+            name: _merge_shapes(shapes.get(name), file_shape)
+            for name, file_shape in found.shapes.items()
+        }
         _check_width(shapes, storage.url(span.name))
     if options.chat:  # One type for all records would reorder members, and add nulls for some.
         shapes |= {column: _ANY for column, shape in shapes.items() if type(shape) in (list, dict)}
@@ -76,7 +81,7 @@ def survey(division: Division, options: Options) -> Table:
 
     def read(span: Span, columns: Sequence[str]) -> Iterator[Batch | Problem]:
         wanted, unit = pa.schema(map(schema.field, columns)), before.unit(span)
-        for group in text.grouped(_records(storage, span, options, before, [])):
+        for group in text.in_batches(_records(storage, span, options, before, [])):
             if isinstance(group, Problem):
                 yield group
             else:
@@ -86,7 +91,7 @@ def survey(division: Division, options: Options) -> Table:
     return Table(
         schema=schema,
         division=division,
-        counted={span: look.counted for span, look in looks.items()},
+        row_counts={span: found.row_counts for span, found in findings.items()},
         columns=dict.fromkeys(division.names, schema.names),
         read_span=read,
         notes=[],
@@ -107,13 +112,13 @@ class _LinesBefore:
             self._counts[span.name, span.at.stop] = before + lines
 
     def unit(self, span: Span) -> str:
-        """What stands before a line's number in a message."""
+        """Return the words that precede a line's number in a message."""
         known = span.at is None or self.of(span) is not None
         return "line" if known else f"from byte {span.at and span.at.start:,} on, line"
 
 
-def _spans(division: Division, options: Options, name: str) -> list[Span]:
-    """A large file of plain UTF-8 lines can be entered anywhere."""
+def _cut_into_spans(division: Division, options: Options, name: str) -> list[Span]:
+    """Cut a large file of plain UTF-8 lines by bytes. Any other file is one span."""
     plain = names.extension(name) in ("jsonl", "ndjson") and options.encoding is None
     large = plain and division.sizes[name] > division.shard_bytes
     if large and _LINES.match(division.storage.read(name, 0, _HEAD_BYTES)):
@@ -121,7 +126,7 @@ def _spans(division: Division, options: Options, name: str) -> list[Span]:
     return [Span(name)]
 
 
-def _look(storage: Storage, options: Options, before: _LinesBefore, span: Span) -> _Look:
+def _inspect(storage: Storage, options: Options, before: _LinesBefore, span: Span) -> _Findings:
     shapes: dict[str, Any] = {}
     good, bad, first, lines = 0, 0, None, list[int]()
     for record in _records(storage, span, options, before, lines):
@@ -130,11 +135,11 @@ def _look(storage: Storage, options: Options, before: _LinesBefore, span: Span) 
             continue
         good += 1
         for column, value in record.values.items():
-            shapes[column] = _widened(shapes.get(column), value, 0)
+            shapes[column] = _widen_shape(shapes.get(column), value, 0)
         if len(shapes) > _MOST_COLUMNS:
             _check_width(shapes, f"{storage.url(span.name)}, {before.unit(span)} {record.line}")
     before.add(span, lines[0])
-    return _Look(shapes, Counted(good, bad), lines[0], first)
+    return _Findings(shapes, RowCount(good, bad), lines[0], first)
 
 
 def _check_width(shapes: dict[str, Any], where: str) -> None:
@@ -148,7 +153,7 @@ def _check_width(shapes: dict[str, Any], where: str) -> None:
 def looks_right(storage: Storage, name: str, options: Options) -> bool:
     """Whether a file starts as an array of objects does, or with two lines of one object each."""
     with suppress(SourceError):
-        head = _start(storage, name, options)
+        head = _read_head(storage, name, options)
         return bool(_TWO_LINES.match(head)) or _array_start(name, head) is not None
     return False
 
@@ -158,18 +163,18 @@ def _array_start(name: str, head: str) -> int | None:
     return json_array.start_of(head, is_document)
 
 
-def _start(storage: Storage, name: str, options: Options) -> str:
+def _read_head(storage: Storage, name: str, options: Options) -> str:
     return next(text_lines.read(storage, name, options, _PIECE_CHARACTERS), "")
 
 
 def _records(
     storage: Storage, span: Span, options: Options, before: _LinesBefore, lines: list[int]
 ) -> Iterator[text.Record | Problem]:
-    """The records of a span. At its end, the number of its lines is added to `lines`."""
+    """Yield the records of a span, and then append its number of lines to `lines`."""
     name, url, first = span.name, storage.url(span.name), before.of(span) or 0
     typed = text_lines.read(storage, name, options, at=span.at, count=first)
     numbered: Iterator[tuple[int, str]] = enumerate(typed, first + 1)
-    start = _array_start(name, _start(storage, name, options)) if span.at is None else None
+    start = _array_start(name, _read_head(storage, name, options)) if span.at is None else None
     if start is not None:
         pieces = text_lines.read(storage, name, options, _PIECE_CHARACTERS)
         numbered = json_array.elements(pieces, start, url)
@@ -177,7 +182,7 @@ def _records(
     for number, line in numbered:
         if not line.isspace():
             try:
-                yield text.Record(number, len(line), _object(line))
+                yield text.Record(number, len(line), _parse_object(line))
             except ValueError as error:
                 # Some lines of a JSON document would pass for rows, and the rest be skipped.
                 document = line.lstrip().startswith("[") or line.strip() == "{"
@@ -189,7 +194,7 @@ def _records(
     lines.append(number - first)
 
 
-def _object(line: str) -> dict[str, Any]:
+def _parse_object(line: str) -> dict[str, Any]:
     try:
         try:
             value = msgspec.json.decode(line)
@@ -208,8 +213,8 @@ def _object(line: str) -> dict[str, Any]:
     return value
 
 
-def _widened(shape: Any, value: Any, depth: int) -> Any:
-    """The shape that also holds `value`. One misfit anywhere inside makes the whole _ANY."""
+def _widen_shape(shape: Any, value: Any, depth: int) -> Any:
+    """Widen a shape to hold `value` too. One mismatch at any depth makes all of it _ANY."""
     if value is None or shape is _ANY:
         return shape
     if isinstance(value, list):
@@ -217,14 +222,14 @@ def _widened(shape: Any, value: Any, depth: int) -> Any:
             return _ANY
         inner = shape[0] if shape else None
         for element in value:
-            inner = _widened(inner, element, depth + 1)
+            inner = _widen_shape(inner, element, depth + 1)
         return _ANY if inner is _ANY else [inner]
     if isinstance(value, dict):
         if depth > _MOST_DEPTH or not isinstance(shape, dict | None):
             return _ANY
         members = shape or {}
         for name, member in value.items():
-            members[name] = _widened(members.get(name), member, depth + 1)
+            members[name] = _widen_shape(members.get(name), member, depth + 1)
         return _ANY if len(members) > _MOST_MEMBERS or _ANY in members.values() else members
     kind = type(value).__name__
     if kind == "int" and abs(value) > 2**53:
@@ -234,15 +239,15 @@ def _widened(shape: Any, value: Any, depth: int) -> Any:
     return _WIDER.get(frozenset((shape, kind)), _ANY) if isinstance(shape, str) else _ANY
 
 
-def _joined(one: Any, other: Any) -> Any:
-    """The shape that holds the values of two others."""
+def _merge_shapes(one: Any, other: Any) -> Any:
+    """Return the shape that holds the values of two others."""
     if one is None or other is None:
         return other if one is None else one
     if isinstance(one, list) and isinstance(other, list):
-        inner = _joined(one[0], other[0])
+        inner = _merge_shapes(one[0], other[0])
         return _ANY if inner == _ANY else [inner]
     if isinstance(one, dict) and isinstance(other, dict):
-        members = one | {name: _joined(one.get(name), own) for name, own in other.items()}
+        members = one | {name: _merge_shapes(one.get(name), shape) for name, shape in other.items()}
         return _ANY if len(members) > _MOST_MEMBERS or _ANY in members.values() else members
     if isinstance(one, str) and isinstance(other, str):
         return one if one == other else _WIDER.get(frozenset((one, other)), _ANY)
@@ -251,17 +256,17 @@ def _joined(one: Any, other: Any) -> Any:
 
 def _field(name: str, shape: Any) -> pa.Field:
     try:
-        return pa.field(name, _type(shape))
+        return pa.field(name, _arrow_type(shape))
     except KeyError:
         return pa.field(name, pa.string(), metadata=rows.ANY_JSON)
 
 
-def _type(shape: Any) -> pa.DataType:
-    """KeyError for a shape without a type. Parquet has none for an object without members."""
+def _arrow_type(shape: Any) -> pa.DataType:
+    """Return a shape's Arrow type. KeyError if it has none, as for an empty object in Parquet."""
     if isinstance(shape, list):
-        return pa.list_(_type(shape[0]))
+        return pa.list_(_arrow_type(shape[0]))
     if isinstance(shape, dict) and shape:
-        return pa.struct({name: _type(member) for name, member in shape.items()})
+        return pa.struct({name: _arrow_type(member) for name, member in shape.items()})
     return pa.null() if shape is None else _TYPES[shape or _ANY]
 
 

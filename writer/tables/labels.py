@@ -12,15 +12,15 @@ from shards.errors import OptionError, SampleError
 from shards.format import rows
 
 from ..files.division import Span
-from .base import Batch, Read, Table, listed
+from .base import Batch, Read, Table, format_names
 
 _MOST_CLASSES = 1_000_000
 
 
-def names(
+def class_names(
     table: Table, column: str, feature: Mapping[str, Any], notes: list[str]
 ) -> list[str] | None:
-    """The classes: Hugging Face's names, or the sorted texts of all files. None for numbers."""
+    """Return Hugging Face's class names, or the sorted labels of all files. None for numbers."""
     kind = value_type(table.schema.field(column).type)
     if pa.types.is_integer(kind):
         return feature.get("names")
@@ -35,22 +35,22 @@ def names(
         )
     found: set[str] = set()
     topic = "labels", column, table.schema.field(column).metadata
-    look = partial(_labels, table.read_span, column)
-    for own in table.division.findings(topic, look, set[str]).values():
-        found |= own
+    look = partial(_distinct_labels, table.read_span, column)
+    for span_labels in table.division.gather_findings(topic, look, set[str]).values():
+        found |= span_labels
         _check_count(found, column)
     classes = sorted(found - {""})
     first: dict[str, str] = {}
-    if twins := [name for name in classes if first.setdefault(_folded(name), name) != name]:
-        pairs = [name for twin in twins for name in (first[_folded(twin)], twin)]
-        notes.append(f"These are separate classes, though they look alike: {listed(pairs)}.")
+    if twins := [name for name in classes if first.setdefault(_fold(name), name) != name]:
+        pairs = [name for twin in twins for name in (first[_fold(twin)], twin)]
+        notes.append(f"These are separate classes, though they look alike: {format_names(pairs)}.")
     return classes
 
 
-def number(label: Any, classes: Mapping[str, int] | None) -> int | None:
-    """The class of a row, or None if it has no label. `classes` is for a column of text."""
+def class_number(label: Any, classes: Mapping[str, int] | None) -> int | None:
+    """Return a row's class, or None if it has no label. `classes` is for a column of text."""
     if classes is not None:
-        return classes.get(_text(label))
+        return classes.get(_label_text(label))
     if label is None or label == "NaN":
         return None
     if isinstance(label, str) or label != int(label):
@@ -59,23 +59,23 @@ def number(label: Any, classes: Mapping[str, int] | None) -> int | None:
 
 
 def value_type(kind: pa.DataType) -> pa.DataType:
-    """The type of a column's values, however they are encoded."""
+    """Return the type of a column's values, however they are encoded."""
     if isinstance(kind, pa.BaseExtensionType):
         return value_type(kind.storage_type)
     return value_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
-def _text(label: Any) -> str:
+def _label_text(label: Any) -> str:
     if label is None:
         return ""
     return normalize("NFC", label.strip()) if isinstance(label, str) else json.dumps(label)
 
 
-def _folded(name: str) -> str:
+def _fold(name: str) -> str:
     return normalize("NFKC", name).casefold().rstrip(".")
 
 
-def _labels(read: Read, column: str, span: Span) -> set[str]:
+def _distinct_labels(read: Read, column: str, span: Span) -> set[str]:
     found: set[str] = set()
     for batch in read(span, [column]):
         if isinstance(batch, Batch):
@@ -83,7 +83,7 @@ def _labels(read: Read, column: str, span: Span) -> set[str]:
             distinct = pa.record_batch(
                 [values], pa.schema([batch.rows.schema[0].with_type(values.type)])
             )
-            found.update(_text(row[column]) for row in rows.spell(distinct))
+            found.update(_label_text(row[column]) for row in rows.spell(distinct))
             _check_count(found, column)
     return found
 

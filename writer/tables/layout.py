@@ -25,7 +25,7 @@ _NUMERIC = re.compile(r"[-+$]?\d[\d\s.,:/%eE+-]*")
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     dialect: dict[str, Any]  # Keywords of csv.reader.
-    line: int  # On which the header ends; 0 if there is none.
+    line: int  # The line on which the header ends, or 0 if there is none.
     header: list[str]  # "" for a column without a name.
     notes: list[str]
 
@@ -43,11 +43,11 @@ class Layout:
 
 
 def find(storage: Storage, name: str, options: Options) -> Layout:
-    """Look at the start of a file."""
+    """Infer a file's layout from its first lines."""
     url = storage.url(name)
     skipped = max((options.header or 1) - 1, 0)
     sample = list(islice(text_lines.read(storage, name, options), skipped, skipped + _SAMPLE_LINES))
-    delimiter = _given(options.delimiter)
+    delimiter = _parse_delimiter_option(options.delimiter)
     if sample and sample[0][:4].lower() == "sep=" and len(sample[0].rstrip("\r\n")) == 5:
         delimiter, sample[0] = delimiter or sample[0][4], "\n"  # Excel's hint.
     if sample and "\0" in sample[0]:
@@ -56,11 +56,11 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
             "--encoding utf-16-le or utf-16-be."
         )
     tabbed = names.extension(names.uncompressed(name)) == "tsv"
-    dialect: dict[str, Any] = {"delimiter": delimiter or _delimiter(sample, tabbed, url)}
+    dialect: dict[str, Any] = {"delimiter": delimiter or _infer_delimiter(sample, tabbed, url)}
     notes = []
     if dialect["delimiter"] == "\t" and any(
         shows(text_lines.read(storage, name, options))
-        for shows in (_quotes_speech, _has_bare_quotes)
+        for shows in (_is_unquoted_speech_table, _has_bare_quotes)
     ):
         dialect["quoting"] = csv.QUOTE_NONE
         notes.append(f"{url} does not quote its cells, so its quotation marks are kept as text.")
@@ -69,7 +69,7 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
         raise SourceError(f"{url} is empty: it has no header and no rows. Check the file.")
     if options.header == 0:
         return Layout(dialect=dialect, line=0, header=[""] * len(rows[0][1]), notes=notes)
-    at = 0 if options.header else _header(rows)
+    at = 0 if options.header else _find_header(rows)
     line, cells = rows[at]
     if at:
         notes.append(
@@ -81,7 +81,9 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
         cells = dict(_rows(sample, dialect)).get(line, cells)
     header = [cell.strip() for cell in cells]
     layout = Layout(dialect=dialect, line=skipped + line, header=header, notes=notes)
-    if not options.header and (alike := _like_its_column(header, [c for _, c in rows[at + 1 :]])):
+    if not options.header and (
+        alike := _header_cell_like_data(header, [c for _, c in rows[at + 1 :]])
+    ):
         raise SourceError(
             f"{url}, line {layout.line}: {alike!r:.80} looks like the cells below it, so this "
             f"could be the header or a row. Give --header {layout.line} if it is the header, or "
@@ -93,8 +95,11 @@ def find(storage: Storage, name: str, options: Options) -> Layout:
     return layout
 
 
-def _like_its_column(header: list[str], below: list[list[str]]) -> str | None:
-    """A name that is a file's or a code, as all the cells below it are. Numbers come later."""
+def _header_cell_like_data(header: list[str], below: list[list[str]]) -> str | None:
+    """Find a header cell that looks like a file name or a code, as all the cells below it do.
+
+    Headers that look like numbers are checked later, once the types are known.
+    """
 
     def pattern(cell: str) -> str | None:
         if names.is_image(cell) or names.extension(cell) in ("wav", "flac", "mp3", "mp4", "npy"):
@@ -103,21 +108,25 @@ def _like_its_column(header: list[str], below: list[list[str]]) -> str | None:
         return re.sub(r"\d+", "0", cell) if coded else None
 
     for n, name in enumerate(header):
-        own = pattern(name)
-        if own and below and all(pattern("".join(row[n : n + 1]).strip()) == own for row in below):
+        header_pattern = pattern(name)
+        if (
+            header_pattern
+            and below
+            and all(pattern("".join(row[n : n + 1]).strip()) == header_pattern for row in below)
+        ):
             return name
     return None
 
 
-def filled(cells: list[str]) -> int:
-    """How many cells there are up to the last that is not blank."""
+def filled_width(cells: list[str]) -> int:
+    """Count the cells up to the last that is not blank."""
     count = len(cells)
     while count and not cells[count - 1].strip():
         count -= 1
     return count
 
 
-def _given(delimiter: str | None) -> str | None:
+def _parse_delimiter_option(delimiter: str | None) -> str | None:
     if delimiter is None:
         return None
     mark = _SPELLED.get(delimiter, delimiter)
@@ -127,13 +136,13 @@ def _given(delimiter: str | None) -> str | None:
 
 
 def _rows(sample: list[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its last line."""
+    """Yield the rows that are not blank, each with its last line."""
     reader = long_csv.reader(sample, **dialect)
-    return ((reader.line_num, cells) for cells in reader if filled(cells))
+    return ((reader.line_num, cells) for cells in reader if filled_width(cells))
 
 
-def _delimiter(sample: list[str], tabbed: bool, url: str) -> str:
-    """The mark that cuts the most rows into the same number of cells."""
+def _infer_delimiter(sample: list[str], tabbed: bool, url: str) -> str:
+    """Choose the delimiter that cuts the most rows into the same number of cells."""
     usual = "\t" if tabbed else ","
     scores = {}
     for mark in _DELIMITERS:
@@ -155,10 +164,10 @@ def _delimiter(sample: list[str], tabbed: bool, url: str) -> str:
     return best[0] if best else usual
 
 
-def _quotes_speech(lines: Iterator[str]) -> bool:
-    """Whether a table of Common Voice or fairseq, which know no quoting, has quotation marks.
+def _is_unquoted_speech_table(lines: Iterator[str]) -> bool:
+    """Whether this is a table of Common Voice or fairseq whose quotation marks are plain text.
 
-    A program that saved it again with quoting would have doubled them.
+    These know no quoting. A program that saved one again with quoting would have doubled the marks.
     """
     if {"client_id", "n_frames"}.isdisjoint(next(lines, "").split()):
         return False
@@ -190,20 +199,20 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
     return False
 
 
-def _header(rows: list[tuple[int, list[str]]]) -> int:
-    """The place of the first row that is no title, comment or remark."""
+def _find_header(rows: list[tuple[int, list[str]]]) -> int:
+    """Return the index of the first row that is no title, comment or row of merged cells."""
     usual = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
-    width = max(filled(cells) for _, cells in rows if len(cells) == usual)
+    width = max(filled_width(cells) for _, cells in rows if len(cells) == usual)
     for at, (line, cells) in enumerate(rows[:-1]):
-        used = filled(cells)
+        used = filled_width(cells)
         set_apart = rows[at + 1][0] > line + 1 or cells[0].startswith("#")
         title = used < width and (used == 1 or set_apart)
-        if not (title or _names_groups([cells[:width] for _, cells in rows[at:]])):
+        if not (title or _is_merged_heading([cells[:width] for _, cells in rows[at:]])):
             return at
     return len(rows) - 1 if len(rows) > 2 else 0
 
 
-def _names_groups(rows: list[list[str]]) -> bool:
+def _is_merged_heading(rows: list[list[str]]) -> bool:
     """Whether the first row is merged cells, above a row of words that is above numbers."""
     if len(rows) < 3:
         return False

@@ -1,4 +1,4 @@
-"""The files that a table's cells name."""
+"""Finding and reading the files that a table's cells name."""
 
 import os
 import posixpath
@@ -25,7 +25,7 @@ _ABSOLUTE = re.compile(r"/|[a-z]:/")
 
 
 class _Search:
-    """Listed files by the ends of their paths, with and without their extensions."""
+    """Finds listed files by the ends of their paths, with or without their extensions."""
 
     def __init__(self, files: Files) -> None:
         self.storage = files.storage
@@ -38,7 +38,7 @@ class _Search:
                     self._by_ending[ending].append(name)
 
     def find(self, table: str, path: str) -> str | None:
-        """The one file that a cell can mean. Another split's folder is never used."""
+        """Find the one file that a cell can mean. Another split's folder is never used."""
         kind = splits.kind(splits.of_path(table) or "")
         wanted = names.folded(names.cleaned(path))
         found = self._by_ending.get(wanted, [])
@@ -59,7 +59,7 @@ def _is_media(name: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Linked:
-    """Finds them in the folder that `--images` names, or else in the table's own.
+    """Finds a table's files in the folder that `--images` names, or else in the table's own.
 
     For the tables whose files are not there, it searches the source's files and archives.
     """
@@ -72,21 +72,21 @@ class Linked:
     below: Mapping[str, str] = field(default_factory=dict)  # The subfolder of a table's files.
 
     @classmethod
-    def of(cls, files: Files, firsts: dict[str, Sequence[str]], in_memory: bool) -> "Linked":
-        """`firsts` has the first few paths in each table."""
+    def of(cls, files: Files, first_paths: dict[str, Sequence[str]], in_memory: bool) -> "Linked":
+        """Find where each table's files lie, by trying its `first_paths`."""
         options = files.options
         packed = options.images is not None and archives.SUFFIX.search(os.fspath(options.images))
         folder = open_storage(options.images, options.storage_options) if options.images else None
         linked = cls(tables=files.storage, folder=folder, in_memory=in_memory)
         lost = [
             table
-            for table, paths in firsts.items()
+            for table, paths in first_paths.items()
             if paths
             and (packed or all(linked.size(table, path) is None for path in paths[:_PROBES]))
         ]
         for table, name in product(() if options.images else [*lost], _USUAL_FOLDERS):
             trial = replace(linked, below={**linked.below, table: name})
-            if table in lost and not trial.none_found({table: firsts[table]}):
+            if table in lost and not trial.none_found({table: first_paths[table]}):
                 linked = trial
                 lost.remove(table)
         if lost and options.images:
@@ -102,11 +102,11 @@ class Linked:
         return replace(linked, search=_Search(files), searched=frozenset(lost))
 
     def where(self, table: str) -> str:
-        """A table, for messages."""
+        """Name a table for messages."""
         return table if self.in_memory else self.tables.url(table)
 
     def read(self, table: str, path: str, field: str = "") -> Any:
-        """A file's bytes. If `field` is for a sound or a video, a long one is an Excerpt."""
+        """Read a file. If `field` is for a sound or a video, a long file gives an Excerpt."""
         storage, name = self._locate(table, path)
         try:
             return long_files.read(media.of_field(field), storage, name)
@@ -116,26 +116,26 @@ class Linked:
             ) from None
 
     def size(self, table: str, path: str) -> int | None:
-        """None for a file that `read` will complain of."""
+        """Return a file's size, or None if `read` would raise."""
         with suppress(NotFoundError, SourceError):
             storage, name = self._locate(table, path)
             return storage.size(name)
         return None
 
-    def none_found(self, firsts: Mapping[str, Sequence[str]]) -> str | None:
-        """The first of some tables' first paths, if not one of them names a file."""
-        tried = [(table, path) for table, paths in firsts.items() for path in paths[:_PROBES]]
+    def none_found(self, first_paths: Mapping[str, Sequence[str]]) -> str | None:
+        """If none of the tables' first paths names a file, return the first as an example."""
+        tried = [(table, path) for table, paths in first_paths.items() for path in paths[:_PROBES]]
         return tried[0][1] if tried and all(self.size(*each) is None for each in tried) else None
 
     def stamp(self, table: str, path: str) -> tuple[int, int] | None:
-        """What changes with a local file. Asking a server about each would double the requests."""
+        """Return a local file's stamp. Asking a server for each would double the requests."""
         with suppress(SourceError):
             storage, name = self._locate(table, path)
             return fingerprints.of_file(storage.url(name))
         return None
 
     def urls(self, table: str, paths: Iterable[str]) -> Iterator[str]:
-        """Where the files are that some cells name."""
+        """Yield the URLs of the files that some cells name."""
         for path in paths:
             with suppress(SourceError):
                 storage, name = self._locate(table, path)

@@ -11,8 +11,8 @@ from typing import Any
 _CELL_CHARACTERS = 1 << 26
 
 _spec: Any = _csv.__spec__
-_own: Any = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_own)
-_own.field_size_limit(_CELL_CHARACTERS)
+_private_csv: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_private_csv)
+_private_csv.field_size_limit(_CELL_CHARACTERS)
 
-reader, Error = _own.reader, _own.Error
+reader, Error = _private_csv.reader, _private_csv.Error

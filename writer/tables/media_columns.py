@@ -17,10 +17,10 @@ from shards.format.features import TEXT_NAMES, is_file
 from ..files import names, text_lines
 from ..files.source_files import Files, head_of
 from . import jsonl
-from .base import Batch, Table, listed
+from .base import Batch, Table, format_names
 
 _HEAD_BYTES, _CELLS_CHARACTERS = 1 << 16, 8000
-_LOOKED_AT = 8  # Files, and values of a column.
+_MOST_PROBED = 8  # How many files, and values of a column, are looked at.
 _RECORDINGS = "|".join((*media.AUDIO.extensions, *media.VIDEO.extensions))
 _NAMES_MEDIA = re.compile(
     rf'\.(?:{_RECORDINGS})"|\[\s*"[^"]+\.(?:{"|".join(media.IMAGE.extensions)})"', re.IGNORECASE
@@ -31,7 +31,7 @@ _RECORDING_CELL = re.compile(rf'\.(?:{_RECORDINGS})[" ]*(?:[,;|\t\r\n]|\Z)', re.
 def records_name_media(files: Files) -> bool:
     """Whether JSON records name sounds, videos or lists of images, as manifests and chats do."""
     found = names.ending_in(files.non_images, "json", "jsonl", "ndjson")
-    for name in names.one_of_each_series(sorted(found, key=len))[:_LOOKED_AT]:
+    for name in names.one_of_each_series(sorted(found, key=len))[:_MOST_PROBED]:
         head = head_of(files.storage, name, _HEAD_BYTES, files.options.encoding)
         if _NAMES_MEDIA.search(head) and not posixpath.basename(name).lower().startswith(
             "metadata."
@@ -42,8 +42,8 @@ def records_name_media(files: Files) -> bool:
     return False
 
 
-def holds_words(column: str) -> bool:
-    """Whether a column is named as a transcript or a caption is, so that "1.50" is no number."""
+def is_transcript_column(column: str) -> bool:
+    """Whether a column is named like a transcript or a caption, in which "1.50" is text."""
     return column.strip().lower().endswith((*TEXT_NAMES, "translation"))
 
 
@@ -56,18 +56,18 @@ def cells_name_recordings(files: Files, name: str) -> bool:
 
 
 def paths_in(cell: Any) -> list[Any]:
-    """The entries of a cell that holds a list of paths, or one, or none."""
+    """Return the entries of a cell that holds a list of paths, or one, or none."""
     return cell if isinstance(cell, list) else [cell] if cell else []
 
 
-def assumed(
+def infer_fields(
     table: Table, features: Mapping[str, Any], taken: Mapping[str, str], notes: list[str]
 ) -> dict[str, str]:
-    """The column for each of `audio`, `video` and the plurals, given those that options fill."""
-    candidates = [f for f in table.schema if f.name not in taken.values() and _may_hold(f)]
+    """Find the columns that fill `audio`, `video` and the lists, besides those `taken`."""
+    candidates = [f for f in table.schema if f.name not in taken.values() and _may_hold_files(f)]
     fitting: dict[str, list[str]] = {}
     for column, cells in _first_cells(table, candidates).items():
-        files = [file for cell in cells for file in paths_in(cell)][:_LOOKED_AT]
+        files = [file for cell in cells for file in paths_in(cell)][:_MOST_PROBED]
         if medium := _medium_of(column, files, features.get(column, {})):
             several = any(isinstance(cell, list) for cell in cells)
             filled = medium.main_field(taken) or medium.plural in taken
@@ -79,20 +79,20 @@ def assumed(
         notes.append(f"Column {found[field]!r} fills {field}.")
         if others := [column for column in columns if column != found[field]]:
             notes.append(
-                f"The files in {listed(others)} are not stored as fields. To store them, give a "
-                f"--field such as other.{field.removesuffix('s')}={others[0]}."
+                f"The files in {format_names(others)} are not stored as fields. To store them, "
+                f"give a --field such as other.{field.removesuffix('s')}={others[0]}."
             )
     return found
 
 
-def _may_hold(field: pa.Field) -> bool:
+def _may_hold_files(field: pa.Field) -> bool:
     kind = field.type.value_type if rows.is_list(field.type) else field.type
     named = rows.is_bytes(field.type) and field.name.lower() in media.BY_NAME
     return rows.is_text(kind) or is_file(kind) or named
 
 
 def _first_cells(table: Table, fields: list[pa.Field]) -> dict[str, list[Any]]:
-    """Some cells of each column that are not empty. A chat's files may come late, and seldom."""
+    """Return a few non-empty cells of each column. In chats, the first file may come late."""
     cells: dict[str, list[Any]] = {field.name: [] for field in fields}
     for name in table.sampled if fields else ():
         wanted = [f for f in fields if not cells[f.name] and f.name in table.columns[name]]
@@ -100,14 +100,16 @@ def _first_cells(table: Table, fields: list[pa.Field]) -> dict[str, list[Any]]:
             if not isinstance(batch, Batch):
                 continue
             for field in wanted:
-                cells[field.name] = cells[field.name] or _filled(batch.rows[field.name], field)
+                cells[field.name] = cells[field.name] or _non_empty_cells(
+                    batch.rows[field.name], field
+                )
             late = (f.name for f in wanted if f.name.lower().removesuffix("s") in media.BY_NAME)
             if all(map(cells.get, late)):
                 break
-    return {column: own for column, own in cells.items() if own}
+    return {column: values for column, values in cells.items() if values}
 
 
-def _filled(array: pa.Array, field: pa.Field) -> list[Any]:
+def _non_empty_cells(array: pa.Array, field: pa.Field) -> list[Any]:
     values = (value.as_py() for value in rows.plain(array).drop_null())
     if field.metadata == rows.ANY_JSON:  # Only all of them show whether any is a list.
         return list(filter(None, map(json.loads, values)))
@@ -115,7 +117,7 @@ def _filled(array: pa.Array, field: pa.Field) -> list[Any]:
 
 
 def _medium_of(column: str, files: list[Any], feature: Mapping[str, Any]) -> media.Medium | None:
-    """What a column's first files are, by Hugging Face's word, their names or their bytes."""
+    """Infer the medium of some files from Hugging Face's features, their names or their bytes."""
     if not files:
         return None
     if isinstance(files[0], dict | bytes):

@@ -9,11 +9,11 @@ from shards.format.schemas import partition_fields, partition_values
 
 from ..files.division import Span
 from ..jobs.tasks import Problem
-from .base import Batch, Table, listed
+from .base import Batch, Table, format_names
 
 
-def added(table: Table) -> Table:
-    """The table with a column for each name in its files' folders that it lacks."""
+def with_partition_columns(table: Table) -> Table:
+    """Add a column for each name in the files' folders that the table lacks."""
     stored = set(table.schema.names)
     values = {
         name: {c: v for c, v in partition_values(name) if c not in stored}
@@ -43,6 +43,6 @@ def added(table: Table) -> Table:
                 batch = batch._replace(rows=pa.record_batch(arrays, wanted))
             yield batch
 
-    table.notes.append(f"Took {listed([f.name for f in fields])} from the folders' names.")
+    table.notes.append(f"Took {format_names([f.name for f in fields])} from the folders' names.")
     columns = {name: [*own, *values[name]] for name, own in table.columns.items()}
     return replace(table, schema=schema, columns=columns, read_span=read, in_workers=False)

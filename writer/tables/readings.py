@@ -29,7 +29,7 @@ _MONTH_FIRST = r"(?P<m>\d\d?)[/-](?P<d>\d\d?)[/-](?P<y>\d{4})"
 
 
 def tidy(cells: pa.Array) -> pa.Array:
-    """Cells as the readings take them: trimmed, in lower case, and null where there is no value."""
+    """Prepare cells for the readings: trim them, lower their case, and make missing ones null."""
     cells = pc.ascii_lower(pc.utf8_trim_whitespace(cells))
     return pc.if_else(pc.is_in(cells, _MISSING), None, cells)
 
@@ -50,7 +50,7 @@ def _whole(cells: pa.Array) -> pa.Array:
 
 
 def _number(mark: str, cells: pa.Array) -> pa.Array:
-    """Numbers with this decimal mark, and maybe others between their thousands."""
+    """Parse numbers with this decimal mark, and perhaps separators between their thousands."""
     between = f"[{',' if mark == '.' else '.'}{_SPACES}]"
     grouped = rf"[1-9]\d{{0,2}}(?:{between}\d{{3}}){{1,4}}"
     whole = rf"(?:0|[1-9]\d{{0,14}}|{grouped})"  # A float would round a longer one.
@@ -89,7 +89,7 @@ def _date(patterns: list[re.Pattern[str]], cell: str) -> date:
     return datetime(*day, hour, int(match["M"]), int(match["S"] or 0), microseconds)
 
 
-def _calendar(*more: str) -> Callable[[pa.Array], pa.Array]:
+def _date_reading(*more: str) -> Callable[[pa.Array], pa.Array]:
     return partial(_dates, [re.compile(day + _CLOCK, re.ASCII) for day in (*_PLAIN_DATES, *more)])
 
 
@@ -99,7 +99,7 @@ READINGS: dict[str, Callable[[pa.Array], pa.Array]] = {
     "whole": _whole,
     ".": partial(_number, "."),
     ",": partial(_number, ","),
-    "day first": _calendar(_DAY_FIRST),
-    "month first": _calendar(_MONTH_FIRST),
+    "day first": _date_reading(_DAY_FIRST),
+    "month first": _date_reading(_MONTH_FIRST),
 }
 RIVALS = {".": ",", "day first": "month first"}

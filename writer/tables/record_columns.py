@@ -1,4 +1,4 @@
-"""The columns of another library's samples, and the part that each plays in ours."""
+"""The columns of Mosaic's and litdata's samples, and the fields that they fill in ours."""
 
 import base64
 import json
@@ -32,20 +32,21 @@ class Column(NamedTuple):
 
     name: str
     kind: str  # A key of KINDS, or else NumPy's name for a type of number.
-    decode: Callable[[Any], Any]  # From a record. It can be pickled.
+    # Takes a record, and gives this column's value. It can be pickled.
+    decode: Callable[[Any], Any]
 
 
-def plain(value: Any) -> Any:
-    """A NumPy number, or an array without axes, as a Python one."""
+def as_python(value: Any) -> Any:
+    """Convert a NumPy number, or an array without axes, to a Python number."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def _spelled(value: Any) -> Any:
+def _json_fallback(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else value.tolist()
 
 
 def _json(value: Any) -> str:
-    text = json.dumps(value, default=_spelled)
+    text = json.dumps(value, default=_json_fallback)
     limits.check_nesting(text.encode())
     return text
 
@@ -56,44 +57,44 @@ def _file(data: bytes) -> dict[str, Any]:
 
 # The type of each kind of column, and what makes a cell of a value.
 KINDS: dict[str, tuple[pa.DataType, Callable[[Any], Any]]] = {
-    "float16": (pa.float32(), plain),
-    "text": (pa.string(), plain),
+    "float16": (pa.float32(), as_python),
+    "text": (pa.string(), as_python),
     "json": (pa.string(), _json),
-    "bytes": (pa.binary(), plain),
+    "bytes": (pa.binary(), as_python),
     "array": (pa.binary(), arrays.encode_npy),
-    "image": (pa.binary(), plain),
+    "image": (pa.binary(), as_python),
     "images": (pa.list_(_FILE), lambda files: list(map(_file, files))),
     "recording": (_FILE, _file),
 }
 
 
 def field_of(column: Column) -> pa.Field:
-    """A column's name and type in the table."""
+    """Return a column's name and type in the table."""
     kind = KINDS[column.kind][0] if column.kind in KINDS else pa.from_numpy_dtype(column.kind)
     return pa.field(column.name, kind, metadata=rows.ANY_JSON if column.kind == "json" else None)
 
 
 def cell_of(column: Column, record: Any) -> Any:
-    """A column's value in one record, as Arrow takes it."""
+    """Return a column's value in one record, as Arrow takes it."""
     value = column.decode(record)
-    return None if value is None else KINDS.get(column.kind, (None, plain))[1](value)
+    return None if value is None else KINDS.get(column.kind, (None, as_python))[1](value)
 
 
-def pieces(data: bytes, sizes: Sequence[int], start: int) -> list[bytes]:
-    """The values that follow one another from `start` to the end of some bytes."""
+def split_by_sizes(data: bytes, sizes: Sequence[int], start: int) -> list[bytes]:
+    """Cut `data`, from `start` to its end, into values of these sizes."""
     if start + sum(sizes) != len(data):
         raise ValueError(f"its values take {start + sum(sizes):,} bytes, not {len(data):,}")
     return [data[start : (start := start + size)] for size in sizes]
 
 
 def listed_files(data: bytes) -> list[bytes]:
-    """Files that follow their number and their sizes."""
+    """Read a list of files that is stored as their count, their sizes, and their bytes."""
     (count,) = struct.unpack_from("<I", data)
-    return pieces(data, struct.unpack_from(f"<{count}I", data, 4), 4 + 4 * count)
+    return split_by_sizes(data, struct.unpack_from(f"<{count}I", data, 4), 4 + 4 * count)
 
 
 def image_of_pixels(data: bytes) -> bytes:
-    """An image file, without loss, from Pillow's raw pixels after their size and mode."""
+    """Encode raw Pillow pixels, stored after their size and mode, as a lossless image file."""
     width, height, length = struct.unpack_from("<3I", data)
     mode, pixels = data[12 : 12 + length].decode(), data[12 + length :]
     if width * height > min(8 * len(pixels), limits.IMAGE_PIXELS):
@@ -102,10 +103,10 @@ def image_of_pixels(data: bytes) -> bytes:
     return images.lossless(Image.frombytes("L" if mode == "P" else mode, (width, height), pixels))
 
 
-def refined(column: Column, first: Any) -> Column:
-    """A column whose first value shows more of what it holds than its encoding does."""
+def refine_kind(column: Column, first: Any) -> Column:
+    """Narrow a column's kind by its first value, as from bytes to an image."""
     if column.kind == "bytes" and isinstance(first, bytes):
-        if _extension(first):
+        if _image_extension(first):
             return column._replace(kind="image")
         if first.startswith(_RECORDING_STARTS) or first[4:8] == b"ftyp":
             return column._replace(kind="recording")
@@ -113,19 +114,24 @@ def refined(column: Column, first: Any) -> Column:
         return column._replace(kind=first.dtype.name)
     if column.kind == "json" and type(first) is int and column.name.lower() in _LABELS + _TARGETS:
         return column._replace(kind="int64")  # Such as a pickled NumPy number.
-    if column.kind == "json" and isinstance(first, list) and first and all(map(_extension, first)):
+    if (
+        column.kind == "json"
+        and isinstance(first, list)
+        and first
+        and all(map(_image_extension, first))
+    ):
         return column._replace(kind="images")
     return column
 
 
-def _extension(data: Any) -> str | None:
+def _image_extension(data: Any) -> str | None:
     with suppress(SampleError):
         return images.read_header(data).extension if isinstance(data, bytes) else None
     return None
 
 
 def with_token_count(columns: list[Column], first: Mapping[str, Any]) -> list[Column]:
-    """An array named `tokens` is a document, which packing plans by the column of that name."""
+    """Store an array named `tokens` as a document, with a column of its length for packing."""
     for at, column in enumerate(columns):
         value = first.get(column.name)
         if column.name == tokens.COLUMN and isinstance(value, np.ndarray) and value.ndim == 1:
@@ -141,7 +147,7 @@ def _length(decode: Callable[[Any], Any], record: Any) -> int:
 def with_usual_roles(
     options: Options, columns: Sequence[Column], first: Mapping[str, Any], notes: list[str]
 ) -> Options:
-    """The options, with the main image, the label, the caption and the fields that they leave."""
+    """Fill in the options for the main image, the label, the caption and the other fields."""
     if options.tokenizer is not None:
         return options
     given = options.field or ()
@@ -156,10 +162,12 @@ def with_usual_roles(
     photos = [name for name in among("image") if name.lower() not in _MASKS]
     has_main = any(pair.partition("=")[0].lower() in images.EXTENSIONS for pair in pairs)
     image = options.image_column or (
-        None if has_main else _first(photos, ("image", "img", "jpg")) or next(iter(photos), None)
+        None
+        if has_main
+        else _first_with_usual_name(photos, ("image", "img", "jpg")) or next(iter(photos), None)
     )
     usual = _LABELS + _TARGETS * bool(image or among("array"))
-    label = options.label_column or _first(among(*_WHOLE), usual)
+    label = options.label_column or _first_with_usual_name(among(*_WHOLE), usual)
     if options.columnar:
         return replace(options, label_column=label)
     text = options.text_column or (text_column(among("text")) if image else None)
@@ -175,20 +183,20 @@ def with_usual_roles(
         f"Column {name!r} stays in json: a sample has one list." for name in among("images")[1:]
     ]
     for column in free:
-        if column.name != image and (field := _field(column, first.get(column.name))):
+        if column.name != image and (field := _field_for(column, first.get(column.name))):
             pairs.append(f"{field}={column.name}")
     return replace(options, image_column=image, label_column=label, text_column=text, field=pairs)
 
 
-def _first(columns: list[str], usual: Sequence[str]) -> str | None:
+def _first_with_usual_name(columns: list[str], usual: Sequence[str]) -> str | None:
     return next((column for name in usual for column in columns if column.lower() == name), None)
 
 
-def _field(column: Column, first: Any) -> str | None:
-    """The field for a column of bytes, which would otherwise be spelled out in `json`."""
+def _field_for(column: Column, first: Any) -> str | None:
+    """Name the field for a column of bytes, which would otherwise be base64 in `json`."""
     name = column.name.lower().strip("._").replace("/", "_").replace("=", "_") or "value"
     if column.kind == "image":
-        extension = _extension(first) or "png"
+        extension = _image_extension(first) or "png"
         return label_maps.FIELD if name in _MASKS and extension == "png" else f"{name}.{extension}"
     if column.kind == "array":
         return name if name.rpartition(".")[2] == "npy" else f"{name}.npy"

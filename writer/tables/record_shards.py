@@ -28,8 +28,8 @@ from ..jobs.tasks import Item, Make, Problem
 from ..options import COLUMN_OPTIONS, Options
 from ..source import Section, Sections, Source, Split
 from . import record_columns, table_splits, text
-from .base import Batch, Counted, Table
-from .items import Piece, packed
+from .base import Batch, RowCount, Table
+from .items import Piece, batch_to_ipc
 from .record_columns import Column
 
 OPTIONS = ("images", "columnar", "tokenizer", "chat", *COLUMN_OPTIONS)
@@ -37,7 +37,7 @@ MOST_BYTES = 1 << 32  # Of a shard, whose offsets have 32 bits.
 
 _HEAD_BYTES = 1 << 16
 _PROBES = 16
-_MOST_RECORDS_IN_BYTE = 100  # Their offsets do not compress better.
+_MOST_RECORDS_IN_BYTE = 100  # A bound for damaged indexes: even the offsets compress no further.
 _DAMAGE = (
     *(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError),
     *(struct.error, pa.ArrowException, SampleError, SourceError, *compression.DAMAGE),
@@ -49,9 +49,9 @@ class Shard(NamedTuple):
 
     entry: Entry
     records: int
-    size: int  # About, once it is decompressed.
+    size: int  # Its approximate size after decompression.
     columns: tuple[Column, ...]
-    # Some records, each with its size, or a ValueError in the place of one. It can be pickled.
+    # Yields some records with their sizes, and a ValueError for a bad one. It can be pickled.
     read: Callable[[Storage, str, range], Iterator[tuple[int, Any]]]
     is_seekable: bool = True  # Whether some records can be read without the file's other bytes.
 
@@ -63,19 +63,19 @@ class _Range(NamedTuple):
 
 
 def _indexes(files: Files) -> list[str]:
-    """The outermost come first, since they join those below them in their own order."""
+    """List the indexes, outermost first, since those give the order of the ones below them."""
     found = (e.name for e in files.non_images if posixpath.basename(e.name) == "index.json")
     return sorted(found, key=lambda name: name.count("/"))
 
 
 def heads(files: Files) -> Iterator[str]:
-    """The start of each index, by which to recognise a format, also in another encoding."""
+    """Yield the start of each index, for recognising a format even in UTF-16."""
     for name in _indexes(files):
         yield head_of(files.storage, name, _HEAD_BYTES, files.options.encoding).replace("\0", "")
 
 
 def claimed(files: Files, is_shard: Callable[[str], Any]) -> list[str]:
-    """The indexes, and the files that are named as shards."""
+    """Return the indexes, and the files that are named as shards."""
     return [*_indexes(files), *filter(is_shard, (entry.name for entry in files.non_images))]
 
 
@@ -86,9 +86,10 @@ def read(
     shards_in: Callable[[Any, Callable[..., Entry]], Iterator[Shard]],
     is_shard: Callable[[str], Any],
 ) -> Source:
-    """Understand the indexes of this `schema`.
+    """Read the indexes, which msgspec decodes as `schema`, and make a source of their shards.
 
-    `shards_in` gets one, and what finds the first that exists of some files that it names.
+    `shards_in` gets a decoded index, and a function that finds the first existing file among some
+    names.
     """
     storage, shards = files.storage, dict[str, Shard]()
     listed = {entry.name: entry for entry in files.entries}
@@ -96,7 +97,7 @@ def read(
         try:
             data = text_of(storage, name, files.options.encoding).encode()
             limits.check_nesting(data)
-            find = partial(_find, storage, listed, name)
+            find = partial(_find_file, storage, listed, name)
             for shard in shards_in(msgspec.json.decode(data, type=schema), find):
                 most = min(MOST_BYTES // 4, _MOST_RECORDS_IN_BYTE * shard.entry.size)
                 if not (0 <= shard.records <= most and 0 <= shard.size <= MOST_BYTES):
@@ -115,10 +116,10 @@ def read(
     files.account.leave_out("that are compressed copies", storage, beside, "")
     remedy = "Finish writing the dataset, or merge its indexes."
     files.account.leave_out("in no index.json", storage, filter(is_shard, listed), remedy)
-    return _source(format, files, groups, shards)
+    return _make_source(format, files, groups, shards)
 
 
-def _find(storage: Storage, listed: Mapping[str, Entry], index: str, *given: str) -> Entry:
+def _find_file(storage: Storage, listed: Mapping[str, Entry], index: str, *given: str) -> Entry:
     if any(name.startswith(("/", "../")) or "://" in name for name in map(names.cleaned, given)):
         raise ValueError(f"it names {given[0]!r:.200}, which lies outside its folder")
     paths = [posixpath.join(names.folder(index), names.cleaned(name)) for name in given]
@@ -133,47 +134,51 @@ def _find(storage: Storage, listed: Mapping[str, Entry], index: str, *given: str
     )
 
 
-def _source(
+def _make_source(
     format: str,
     files: Files,
     groups: Mapping[str, Sequence[str]],
     shards: dict[str, Shard],
 ) -> Source:
     storage, notes = files.storage, list[str]()
-    shards, first = _typed(storage, {n: shards[n] for group in groups.values() for n in group})
+    shards, first = _unify_column_kinds(
+        storage, {n: shards[n] for group in groups.values() for n in group}
+    )
     columns = list({c.name: c for shard in shards.values() for c in shard.columns}.values())
     schema = pa.schema(map(record_columns.field_of, columns))
     options = record_columns.with_usual_roles(files.options, columns, first, notes)
     entries = [shard.entry for shard in shards.values()]
     division = Division.of(replace(files, entries=entries), groups)
-    division.cut(lambda name: _spans(shards[name], division.shard_bytes, options))
+    division.cut(lambda name: _cut_into_spans(shards[name], division.shard_bytes, options))
     storage = division.storage
     table = Table(
         schema=schema,
         division=division,
-        counted={span: Counted(len(span.groups or ())) for span in division.spans},
+        row_counts={span: RowCount(len(span.groups or ())) for span in division.spans},
         columns={name: [column.name for column in s.columns] for name, s in shards.items()},
         read_span=partial(_read_span, storage, shards, schema),
         notes=notes,
         typed=True,
         in_workers=True,
     )
-    # Only then may rows name other files, which takes the way of any table's rows.
+    # Rows can name other files only if there are media. Then they are read as any table's are.
     has_media = any(names.medium_of(entry.name) for entry in files.seen)
     has_masks = any(pair.startswith(f"{label_maps.FIELD}=") for pair in options.field or ())
     masks = {label_maps.METADATA: [label_maps.FIELD]} if has_masks else {}
-    made = []
+    splits = []
     for split in table_splits.splits_of(
         table, files if has_media else replace(files, seen=entries), options
     ):
         if split.layout is None and not has_media:
             split = _read_by_workers(split, table, storage, shards)
-        made.append(replace(split, metadata={**split.metadata, **masks}))
-    return Source(format=format, splits=made, notes=notes)
+        splits.append(replace(split, metadata={**split.metadata, **masks}))
+    return Source(format=format, splits=splits, notes=notes)
 
 
-def _typed(storage: Storage, shards: dict[str, Shard]) -> tuple[dict[str, Shard], dict[str, Any]]:
-    """The shards with one kind for each column, and each column's first value that is not empty."""
+def _unify_column_kinds(
+    storage: Storage, shards: dict[str, Shard]
+) -> tuple[dict[str, Shard], dict[str, Any]]:
+    """Give each column one kind in all shards, and return each one's first non-empty value."""
     kinds: dict[str, tuple[str, str]] = {}
     first: dict[str, Any] = {}
     for name, shard in shards.items():
@@ -188,13 +193,13 @@ def _typed(storage: Storage, shards: dict[str, Shard]) -> tuple[dict[str, Shard]
         first |= _first_values(storage, shard, new) if new else {}
     typed = {}
     for name, shard in shards.items():
-        columns = [record_columns.refined(c, first.get(c.name)) for c in shard.columns]
+        columns = [record_columns.refine_kind(c, first.get(c.name)) for c in shard.columns]
         typed[name] = shard._replace(columns=(*record_columns.with_token_count(columns, first),))
     return typed, first
 
 
 def _first_values(storage: Storage, shard: Shard, columns: list[Column]) -> dict[str, Any]:
-    """Damage is reported when the samples are made."""
+    """Read each column's first non-empty value. Damage is reported when samples are made."""
     found: dict[str, Any] = {}
     some = range(min(shard.records, _PROBES))
     with suppress(*_DAMAGE):
@@ -207,8 +212,8 @@ def _first_values(storage: Storage, shard: Shard, columns: list[Column]) -> dict
     return found
 
 
-def _spans(shard: Shard, shard_bytes: float, options: Options) -> list[Span]:
-    """A file that is read from its start stays whole, unless that would make a very large shard."""
+def _cut_into_spans(shard: Shard, shard_bytes: float, options: Options) -> list[Span]:
+    """Cut a shard by records. One that cannot seek stays whole unless it is very large."""
     filled = (
         options.image_column,
         options.label_column,
@@ -218,19 +223,19 @@ def _spans(shard: Shard, shard_bytes: float, options: Options) -> list[Span]:
     size = shard.size + 2 * tar.RECORD * (1 + sum(map(bool, filled))) * shard.records
     count = min(math.ceil(size / shard_bytes / (1 if shard.is_seekable else 2)), shard.records) or 1
     ends = (shard.records * n // count for n in range(count + 1))
-    # Which bytes they have is not known, so a part of a job copies the whole file.
+    # The records' bytes are not known, so a part of a job copies the whole file.
     return [Span(shard.entry.name, None, range(*two), size // count) for two in pairwise(ends)]
 
 
 def _read_by_workers(
     split: Split, table: Table, storage: Storage, shards: Mapping[str, Shard]
 ) -> Split:
-    """The same split, with an item for each span in the place of the rows themselves."""
+    """Return the split with an item for each span, so that workers read the rows themselves."""
 
     def sections() -> list[Section]:
         found = []
-        stretches = table.division.by_split()[split.name]
-        for section, (_, spans, _) in zip(split.sections(), stretches, strict=True):
+        section_spans = table.division.by_split()[split.name]
+        for section, (_, spans, _) in zip(split.sections(), section_spans, strict=True):
             number, items = section.first, []
             for name, _, records, size in (span for span in spans if span.groups):
                 assert records is not None
@@ -256,27 +261,29 @@ def _read_span(
 
 
 def _make(storage: Storage, schema: pa.Schema, make: Make, item: _Range) -> Iterator[Any]:
-    """A bad record takes a number too, so mending it moves no key."""
+    """Make the samples of a range. A bad record takes a number too, so mending it moves no key."""
     for batch in _batches(storage, item.shard, item.records, schema):
         if isinstance(batch, Problem):
             yield batch
             continue
         first = item.first + batch.places[0] - 1 - item.records.start
         name = item.shard.entry.name
-        yield from make(Piece(packed(batch.rows), name, first, batch.unit, batch.places, []))
+        yield from make(Piece(batch_to_ipc(batch.rows), name, first, batch.unit, batch.places, []))
 
 
 def _batches(
     storage: Storage, shard: Shard, wanted: range, schema: pa.Schema
 ) -> Iterator[Batch | Problem]:
     url = storage.url(shard.entry.name)
-    for group in text.grouped(_rows(storage, shard, wanted, schema)):
+    for group in text.in_batches(_rows(storage, shard, wanted, schema)):
         if isinstance(group, Problem):
             yield group
             continue
         try:
             cells = zip(schema, zip(*(row.values for row in group), strict=True), strict=True)
-            rows = pa.record_batch([pa.array(own, field.type) for field, own in cells], schema)
+            rows = pa.record_batch(
+                [pa.array(values, field.type) for field, values in cells], schema
+            )
         except _DAMAGE as error:
             where = f"{url}, samples {group[0].line:,} to {group[-1].line:,}"
             yield Problem(where, f"a value is not of its column's type ({error})")

@@ -17,7 +17,7 @@ from ..files import names
 from ..options import Options
 from ..output.encoding import Encoder
 from . import indexing, labels, media_columns, times
-from .base import Batch, Table, listed, named
+from .base import Batch, Table, find_column, format_names
 from .times import Times
 
 # Text in a column that fills a field of one of these kinds is the path of a file.
@@ -33,8 +33,8 @@ _FLAGS = {images.MAIN: "image_column", "cls": "label_column", "txt": "text_colum
 Holding = Literal["bytes", "file", "path", "files", "paths", "label", "text", "json", "array"]
 
 
-class Filled(NamedTuple):
-    """Where a field comes from."""
+class FieldSource(NamedTuple):
+    """The column that fills a field, and what its cells hold."""
 
     column: str
     holding: Holding
@@ -43,23 +43,23 @@ class Filled(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Roles:
     key: str | None
-    fields: dict[str, Filled]
+    fields: dict[str, FieldSource]
     index: dict[str, indexing.Indexed]
     classes: list[str] | None
     class_numbers: dict[str, int] | None  # If the labels are text.
     any_json: list[str]  # The columns that hold JSON of no one type.
-    assumed: list[str]  # The fields of sounds, videos and lists that no option has asked for.
+    assumed: list[str]  # The fields of sounds, videos and lists that were inferred, not asked for.
     times: Times | None = None  # If a row may mean only a part of its sound or video.
 
     @property
-    def linking(self) -> list[Filled]:
+    def file_columns(self) -> list[FieldSource]:
         """The columns whose cells may name files."""
         return [
             filled for filled in self.fields.values() if filled.holding.startswith(("file", "path"))
         ]
 
     @property
-    def recorded(self) -> list[str]:
+    def recording_fields(self) -> list[str]:
         """The fields that hold one sound or video each."""
         return [field for field in self.fields if media.of_field(field) in media.RECORDED]
 
@@ -69,7 +69,7 @@ class Roles:
         return pa.schema(types | {name: entry.type for name, entry in self.index.items()})
 
     def key_of(self, row: Mapping[str, Any], number: int) -> str:
-        """The key of a spelled row, which has this number in its split."""
+        """Return the key of a row in its JSON form. `number` is its number in the split."""
         if self.key is None:
             return f"{number:09d}"
         key = row[self.key]
@@ -77,8 +77,8 @@ class Roles:
             raise SampleError(f"it has no key in column {self.key!r}")
         return rows.key_text(key)
 
-    def marked(self, arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
-        """Some columns as a batch, with the marks back on those that hold JSON of no one type."""
+    def to_batch(self, arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        """Make a batch of some columns, and restore the metadata of those that hold any JSON."""
         marks = dict.fromkeys(self.any_json, rows.ANY_JSON)
         schema = pa.schema(pa.field(n, a.type, metadata=marks.get(n)) for n, a in arrays.items())
         return pa.record_batch(list(arrays.values()), schema)
@@ -89,36 +89,36 @@ class Roles:
 
 
 def assign(table: Table, options: Options, notes: list[str], finds_media: bool = True) -> Roles:
-    """Follow the options, what Hugging Face says of the columns, and what their cells name."""
+    """Assign the roles from the options, from Hugging Face's features, and from the cells."""
     schema = table.schema
     features = features_of(schema)
     columns = _asked_fields(options, schema)
     if images.MAIN in columns and _holds_several(schema.field(columns[images.MAIN])):
         columns[media.IMAGE.plural] = columns.pop(images.MAIN)
-    assumed = media_columns.assumed(table, features, columns, notes) if finds_media else {}
+    assumed = media_columns.infer_fields(table, features, columns, notes) if finds_media else {}
     columns |= assumed
     if assumed.keys() & media.BY_NAME and "txt" not in columns:
         texts = [f.name for f in schema if rows.is_text(f.type) and f.metadata != rows.ANY_JSON]
-        _assume(columns, "txt", filter(None, [text_column(texts)]), notes)
+        _fill_by_default(columns, "txt", filter(None, [text_column(texts)]), notes)
     if not any(field.lower() in images.EXTENSIONS for field in columns):
         pictures = (f.name for f in schema if _is_picture(table, f, features.get(f.name, {})))
-        _assume(columns, images.MAIN, pictures, notes)
+        _fill_by_default(columns, images.MAIN, pictures, notes)
     elif images.MAIN in columns:
         raise OptionError(
             "A --field named after an image format would be taken for the main image. "
             "Give it a longer name, such as --field mask.png=COLUMN."
         )
     classed = (name for name in schema.names if features.get(name, {}).get("names"))
-    _assume(columns, "cls", classed, notes)
-    notes += _unused_pictures(table, columns)
-    fields = {f: Filled(c, _holding(f, schema.field(c))) for f, c in columns.items()}
+    _fill_by_default(columns, "cls", classed, notes)
+    notes += _notes_on_unused_images(table, columns)
+    fields = {f: FieldSource(c, _holding_of(f, schema.field(c))) for f, c in columns.items()}
     classes = numbers = None
     if (label := columns.get("cls")) is not None:
-        classes = labels.names(table, label, features.get(label, {}), notes)
+        classes = labels.class_names(table, label, features.get(label, {}), notes)
         if rows.is_text(labels.value_type(schema.field(label).type)):
             numbers = {name: n for n, name in enumerate(classes or ())}
-    key = None if options.key_column is None else _key(options.key_column, schema)
-    asked = [_column("--index", name, schema) for name in _several(options.index)]
+    key = None if options.key_column is None else _key_column(options.key_column, schema)
+    asked = [_require_column("--index", name, schema) for name in _as_list(options.index)]
     taken = {"json", images.MAIN, *images.EXTENSIONS, *fields}
     if media.IMAGE.main_field(fields):
         taken |= {"width", "height"}
@@ -127,7 +127,7 @@ def assign(table: Table, options: Options, notes: list[str], finds_media: bool =
             taken |= {*medium.columns, medium.count_column, medium.name}
     timed = None
     if options.segments and any(medium.main_field(fields) for medium in media.RECORDED):
-        timed = times.among(schema.names)
+        timed = times.find_columns(schema.names)
     if timed and timed.start:
         taken |= {*excerpt.COLUMNS, "duration"}
         notes.append(f"Each row is the part of its file that {' and '.join(timed.names)} name.")
@@ -143,7 +143,7 @@ def assign(table: Table, options: Options, notes: list[str], finds_media: bool =
     )
 
 
-def _is_list(field: str, fields: Mapping[str, Filled]) -> bool:
+def _is_list(field: str, fields: Mapping[str, FieldSource]) -> bool:
     return field in fields and fields[field].holding in ("files", "paths")
 
 
@@ -154,10 +154,10 @@ def _holds_several(column: pa.Field) -> bool:
 
 
 def only_asked(roles: Roles, options: Options, notes: list[str]) -> Roles:
-    """The roles without an image or unasked index columns. The notes on those are taken back."""
+    """Drop the image and the index columns that nobody asked for, and the notes on them."""
     copied = {name: entry for name, entry in roles.index.items() if not entry.length}
     columns = list(dict.fromkeys(entry.column for entry in copied.values()))
-    asked = {named(str(name), columns) for name in _several(options.index)}
+    asked = {find_column(str(name), columns) for name in _as_list(options.index)}
     kept = {name: entry for name, entry in copied.items() if entry.column in asked}
     stale = [f"as {name!r}, since that name is taken." for name in roles.index.keys() - kept]
     stale += [f"fills {images.MAIN}.", "stays in json"]
@@ -167,20 +167,21 @@ def only_asked(roles: Roles, options: Options, notes: list[str]) -> Roles:
     return replace(roles, fields=fields, index=kept)
 
 
-def _several(value: Sequence[str] | None) -> list[str]:
+def _as_list(value: Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
-def _column(option: str, name: Any, schema: pa.Schema) -> str:
-    if (column := named(str(name), schema.names)) is None:
+def _require_column(option: str, name: Any, schema: pa.Schema) -> str:
+    if (column := find_column(str(name), schema.names)) is None:
         raise OptionError(
-            f"{option}: the table has no column {name!r}. Name one of {listed(schema.names, 30)}."
+            f"{option}: the table has no column {name!r}. "
+            f"Name one of {format_names(schema.names, 30)}."
         )
     return column
 
 
-def _key(name: str, schema: pa.Schema) -> str:
-    column = _column("--key-column", name, schema)
+def _key_column(name: str, schema: pa.Schema) -> str:
+    column = _require_column("--key-column", name, schema)
     kind = schema.field(column).type
     if types.is_nested(kind) or (rows.is_bytes(kind) and not types.is_fixed_size_binary(kind)):
         raise OptionError(f"--key-column takes text or numbers, but {column!r} holds {kind}.")
@@ -188,15 +189,15 @@ def _key(name: str, schema: pa.Schema) -> str:
 
 
 def _asked_fields(options: Options, schema: pa.Schema) -> dict[str, str]:
-    """The column for each field that the options name."""
+    """Return the column for each field that the options name."""
     columns = {
-        field: _column(f"--{flag.replace('_', '-')}", getattr(options, flag), schema)
+        field: _require_column(f"--{flag.replace('_', '-')}", getattr(options, flag), schema)
         for field, flag in _FLAGS.items()
         if getattr(options, flag) is not None
     }
     given = options.field
     pairs = (
-        [f"{f}={c}" for f, c in given.items()] if isinstance(given, Mapping) else _several(given)
+        [f"{f}={c}" for f, c in given.items()] if isinstance(given, Mapping) else _as_list(given)
     )
     for pair in pairs:
         field, equals, name = pair.partition("=")
@@ -211,23 +212,23 @@ def _asked_fields(options: Options, schema: pa.Schema) -> dict[str, str]:
                 f"--field {pair}: a field's name has up to 100 characters, without slashes, "
                 "control characters or a leading dot."
             ) from None
-        columns[field] = _column("--field", name, schema)
+        columns[field] = _require_column("--field", name, schema)
     return columns
 
 
-def _assume(columns: dict[str, str], field: str, fitting: Any, notes: list[str]) -> None:
+def _fill_by_default(columns: dict[str, str], field: str, fitting: Any, notes: list[str]) -> None:
     """Fill a field that no option fills, from the column of the usual name or else the first."""
     free = [] if field in columns else [name for name in fitting if name not in columns.values()]
     if free:
         usual = (name for name in free if name.lower() in USUAL_NAMES)
         columns[field] = next(usual, free[0])
         others = [name for name in free if name != columns[field]]
-        choose = f" --{_FLAGS[field].replace('_', '-')} can name {listed(others)} instead."
+        choose = f" --{_FLAGS[field].replace('_', '-')} can name {format_names(others)} instead."
         notes.append(f"Column {columns[field]!r} fills {field}.{choose if others else ''}")
 
 
 def _is_picture(table: Table, field: pa.Field, feature: Mapping[str, Any]) -> bool:
-    """Audio has the same struct, so without Hugging Face's word the first value decides."""
+    """Whether a column holds images. Audio has the same struct, so the first value may decide."""
     if rows.is_bytes(field.type) and IMAGE_NAME.fullmatch(field.name):
         return _holds_image(_first_values(table, [field.name]).get(field.name))
     if not is_file(field.type):
@@ -260,8 +261,8 @@ def _holds_image(value: Any) -> bool:
     return False
 
 
-def _unused_pictures(table: Table, columns: Mapping[str, str]) -> list[str]:
-    """A note on each column that holds or names images, but stays in `json`."""
+def _notes_on_unused_images(table: Table, columns: Mapping[str, str]) -> list[str]:
+    """Return a note on each column that holds or names images, but stays in `json`."""
     if media.IMAGE.main_field(columns) or media.IMAGE.plural in columns:
         return []
     plain = (f for f in table.schema if rows.is_bytes(f.type) or rows.is_text(f.type))
@@ -275,7 +276,7 @@ def _unused_pictures(table: Table, columns: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _holding(field: str, column: pa.Field) -> Holding:
+def _holding_of(field: str, column: pa.Field) -> Holding:
     kind = labels.value_type(column.type)
     extension = field.rpartition(".")[2].lower()
     if field == "cls":

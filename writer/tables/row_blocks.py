@@ -22,7 +22,7 @@ from ..options import Options
 from ..output.columnar_shard import RowBlock
 from ..output.shard import Packing
 from . import labels
-from .base import MOST_ROWS, Batch, Counted, Read, Table
+from .base import MOST_ROWS, Batch, Read, RowCount, Table
 from .roles import Roles, only_asked
 
 _LEAST_ROWS, _LEAST_BLOCKS = 1 << 10, 32  # A small table gets smaller blocks, to shuffle well.
@@ -30,9 +30,9 @@ _SHRINKAGE = 4  # About how much smaller a block's member is than its rows are i
 _HINT_ROWS = 100_000
 
 
-def hint(table: Table, roles: Roles) -> list[str]:
-    """A note for a large table of plain values, which would be far better off as columns."""
-    count = sum(each.rows for each in table.counted.values())
+def columnar_hint(table: Table, roles: Roles) -> list[str]:
+    """Suggest --columnar for a large table of plain values."""
+    count = sum(each.rows for each in table.row_counts.values())
     if count < _HINT_ROWS or roles.fields.keys() - {"cls"} or any(map(_has_bytes, table.schema)):
         return []
     return [
@@ -42,7 +42,7 @@ def hint(table: Table, roles: Roles) -> list[str]:
 
 
 def block_rows(count: int) -> int:
-    """The most rows in a block of a table that has about so many."""
+    """Return the most rows in a block, for a table of about `count` rows."""
     return min(max(-(-count // _LEAST_BLOCKS), _LEAST_ROWS), MOST_ROWS)
 
 
@@ -51,8 +51,8 @@ def _has_bytes(field: pa.Field) -> bool:
     return rows.is_bytes(field.type) or any(map(_has_bytes, inner))
 
 
-def restricted(roles: Roles, options: Options, notes: list[str]) -> Roles:
-    """The roles that a columnar dataset has: a key, a label, a text and the asked index columns."""
+def columnar_roles(roles: Roles, options: Options, notes: list[str]) -> Roles:
+    """Keep the roles that a columnar dataset has: key, label, text and asked index columns."""
     for name in ("image_column", "images", "field", "max_side", "quality"):
         if name in options.given():
             raise OptionError(
@@ -85,7 +85,7 @@ class _Groups(NamedTuple):
 
     span: Span
     first: int  # The number of their first row in the split.
-    most: int  # Rows in a block.
+    most: int  # The most rows in a block.
 
 
 class _Rows(NamedTuple):
@@ -106,18 +106,21 @@ class Cutter:
     read_groups: Read | None  # If workers can read spans by themselves.
 
     def items(
-        self, read: Read, counted: Mapping[Span, Counted], most: int, number: int
+        self, read: Read, row_counts: Mapping[Span, RowCount], max_rows: int, number: int
     ) -> Iterator[Item]:
-        """A section's spans. If those are far larger than a shard, or tiny, single blocks."""
-        count, largest = sum(each.rows for each in counted.values()), max(s.weight for s in counted)
-        fitting = 0 < largest <= 8 * self.packing.shard_bytes and count >= 4 * most * len(counted)
+        """Yield an item for each span. If spans are huge or tiny, yield single blocks instead."""
+        count = sum(each.rows for each in row_counts.values())
+        largest = max(s.weight for s in row_counts)
+        fitting = 0 < largest <= 8 * self.packing.shard_bytes and count >= 4 * max_rows * len(
+            row_counts
+        )
         if self.read_groups is None or not fitting:
-            batches = ((s.name, b) for s in counted for b in read(s, self.layout.schema.names))
-            yield from map(self._item, self._blocks(batches, number, most))
+            batches = ((s.name, b) for s in row_counts for b in read(s, self.layout.schema.names))
+            yield from map(self._item, self._blocks(batches, number, max_rows))
             return
-        for span, (count, _) in counted.items():
+        for span, (count, _) in row_counts.items():
             where = f"{self.where(span.name)}, rows {number + 1:,} to {number + count:,}"
-            yield Item(where, span.weight, _Groups(span, number, most), count)
+            yield Item(where, span.weight, _Groups(span, number, max_rows), count)
             number += count
 
     def __call__(self, item: _Groups | _Rows | Problem) -> Iterator[RowBlock | Problem]:
@@ -125,20 +128,22 @@ class Cutter:
             assert self.read_groups is not None
             read = self.read_groups(item.span, self.layout.schema.names)
             blocks = self._blocks(zip(repeat(item.span.name), read), item.first, item.most)
-            yield from map(self._indexed, blocks)
+            yield from map(self._with_index_columns, blocks)
         elif isinstance(item, _Rows):
-            yield self._indexed(RowBlock(receipts.unpacked(item.data), item.first, {}))
+            yield self._with_index_columns(
+                RowBlock(receipts.table_from_ipc(item.data), item.first, {})
+            )
         else:
             yield item
 
     def _item(self, block: RowBlock | Problem) -> Item:
         if isinstance(block, Problem):
             return Item(block.where, 0, block, 0)
-        data, count = receipts.packed(block.table), len(block.table)
+        data, count = receipts.table_to_ipc(block.table), len(block.table)
         where = f"Rows {block.first + 1:,} to {block.first + count:,}"
         return Item(where, len(data), _Rows(data, block.first), count)
 
-    def _indexed(self, block: RowBlock | Problem) -> RowBlock | Problem:
+    def _with_index_columns(self, block: RowBlock | Problem) -> RowBlock | Problem:
         if isinstance(block, Problem):
             return block
         columns = {
@@ -148,7 +153,7 @@ class Cutter:
         return dataclasses.replace(block, indexed=columns)
 
     def _blocks(
-        self, batches: Iterable[tuple[str, Batch | Problem]], number: int, most: int
+        self, batches: Iterable[tuple[str, Batch | Problem]], number: int, max_rows: int
     ) -> Iterator[RowBlock | Problem]:
         """Cut rows into blocks. A bad row takes a number too, so mending it moves no key."""
         waiting, first, size = self.layout.block_schema.empty_table(), number, 1
@@ -157,7 +162,7 @@ class Cutter:
                 yield batch
                 number += 1
                 continue
-            stored, faults = _as_stored(batch, number, self.roles, self.layout)
+            stored, faults = _with_keys_and_labels(batch, number, self.roles, self.layout)
             for place, reason in sorted(faults.items()):
                 yield Problem(f"{self.where(name)}, {batch.unit} {batch.places[place]}", reason)
             if faults:
@@ -165,7 +170,7 @@ class Cutter:
             number += len(batch.rows)
             if len(stored):
                 room = _SHRINKAGE * self.packing.block_bytes
-                size = min(max(room * len(stored) // stored.nbytes, 1), most)
+                size = min(max(room * len(stored) // stored.nbytes, 1), max_rows)
                 waiting = pa.concat_tables([waiting, stored]) if len(waiting) else stored
             while len(waiting) >= size:
                 yield RowBlock(waiting[:size], first, {})
@@ -174,10 +179,10 @@ class Cutter:
             yield RowBlock(waiting, first, {})
 
 
-def _as_stored(
+def _with_keys_and_labels(
     batch: Batch, first: int, roles: Roles, layout: Layout
 ) -> tuple[pa.Table, dict[int, str]]:
-    """Rows with their keys and labels, and the reason for each place that holds a bad row."""
+    """Add the keys and the labels to some rows, and give the reason for each bad row."""
     arrays = dict(zip(batch.rows.schema.names, map(rows.plain, batch.rows.columns), strict=True))
     columns, faults = list(arrays.values()), {}
     if roles.key is None:
@@ -195,10 +200,10 @@ def _as_stored(
     if "cls" in roles.fields:
         values = arrays[roles.fields["cls"].column].dictionary_encode()
         numbers: list[int | None] = []
-        for code, label in enumerate(_spelled(values.dictionary)):
+        for code, label in enumerate(_json_values(values.dictionary)):
             try:
                 numbers.append(
-                    pa.scalar(labels.number(label, roles.class_numbers), pa.int64()).as_py()
+                    pa.scalar(labels.class_number(label, roles.class_numbers), pa.int64()).as_py()
                 )
             except (SampleError, OverflowError) as error:
                 numbers.append(None)
@@ -208,14 +213,16 @@ def _as_stored(
     return pa.Table.from_arrays(columns, schema=layout.block_schema), faults
 
 
-def _spelled(array: pa.Array) -> list[Any]:
+def _json_values(array: pa.Array) -> list[Any]:
     return [row["value"] for row in rows.spell(pa.record_batch([array], ["value"]))]
 
 
 def _keys(array: pa.Array, layout: Layout) -> pa.Array:
-    """The same keys as a dataset that is not columnar would have."""
+    """Return the keys that the rows would have in a dataset that is not columnar."""
     if layout.stored.key_digits is not None:
         return array.cast(pa.int64())
     if rows.is_text(array.type) or types.is_integer(array.type):
         return array.cast(pa.string())
-    return pa.array([None if v is None else rows.key_text(v) for v in _spelled(array)], pa.string())
+    return pa.array(
+        [None if v is None else rows.key_text(v) for v in _json_values(array)], pa.string()
+    )

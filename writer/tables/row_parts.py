@@ -1,4 +1,4 @@
-"""The part of its sound or video that a row's times name, in a worker."""
+"""Cutting out the segment of a sound or a video that a row's times name, in a worker."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -20,9 +20,9 @@ class _Opened(NamedTuple):
 
 
 class RowParts:
-    """Keeps each field's latest recording, which the next rows may name again.
+    """Cuts rows' segments, and keeps each field's latest recording open for the next rows.
 
-    `shared` has the URLs of those that several rows name.
+    `shared` has the URLs of the recordings that several rows name.
     """
 
     def __init__(self, times: Times, shared: Collection[str]) -> None:
@@ -32,7 +32,7 @@ class RowParts:
     def part(
         self, field: str, path: str, url: str, read: Callable[[], Any], cells: Mapping[str, Any]
     ) -> tuple[Recording, dict[str, Any]]:
-        """A row's file, or its part of it, and any index columns that the Encoder will not find.
+        """Return a row's file or segment, and any index columns that the Encoder cannot derive.
 
         A file whose bytes are in the table has neither a `path` nor a `url`.
         """
@@ -43,11 +43,11 @@ class RowParts:
             whole = replace(excerpt.excerpt_of(medium, file.data), name=name)
             self._opened[field] = _Opened(url, file, whole)
         (_, file, whole), times = self._opened[field], self._times
-        lasting = file.header.duration
-        if (span := times.span(cells, lasting, url in self._shared)) is None:
-            place = zip(excerpt.COLUMNS, (whole.name, 0.0, lasting), strict=True)
+        duration = file.header.duration
+        if (span := times.span(cells, duration, url in self._shared)) is None:
+            place = zip(excerpt.COLUMNS, (whole.name, 0.0, duration), strict=True)
             return file, dict(place) if times.start else {}
-        if fault := span.fault(lasting):
+        if fault := span.fault(duration):
             raise SampleError(
                 f"{fault} (if {' and '.join(times.names)} are no times within the file, give "
                 "--no-segments)"

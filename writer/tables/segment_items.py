@@ -11,18 +11,18 @@ from shards.format import tar
 from ..files.division import Span
 from ..jobs import tasks
 from ..jobs.tasks import Item, Problem
-from .items import ITEM_BYTES, Piece, RowItems, batches, packed
-from .samples import Together
+from .items import ITEM_BYTES, Piece, RowItems, batch_to_ipc, batches
+from .samples import RecordingRows
 
 _ROW_BYTES = 6 * tar.RECORD  # A reference, a text and a row.
 
 
 @dataclass(frozen=True)
 class SegmentItems:
-    """Holds the rows of a split, which then come recording by recording, as first named."""
+    """Holds all of a split's rows, and yields them by recording, in order of first mention."""
 
     rows: RowItems
-    column: str  # That names the recordings.
+    column: str  # The column that names the recordings.
 
     def __call__(self, spans: Sequence[Span], number: int) -> Iterator[Item]:
         linked, held = self.rows.linked, list[tuple[pa.RecordBatch, str, str, Sequence[int], int]]()
@@ -47,28 +47,28 @@ class SegmentItems:
             rows, name, unit, places, first = held[source]
             paths = dict.fromkeys(map(str, rows[self.column][start:stop].to_pylist()))
             stamps = [linked.stamp(name, path) for path in paths]
-            data = packed(rows[start:stop])
+            data = batch_to_ipc(rows[start:stop])
             return Piece(data, name, first + start, unit, places[start:stop], stamps)
 
-        for urls_at_once in _gathered(
+        for urls_at_once in _group_recordings(
             {url: sizes[url] + _ROW_BYTES * len(named[url]) for url in named}
         ):
             rows = [row for url in urls_at_once for row in named[url]]
-            pieces = [piece(*run) for run in _runs(rows)]
+            pieces = [piece(*run) for run in _consecutive_runs(rows)]
             where = f"{linked.where(pieces[0].file)}, {pieces[0].unit} {pieces[0].places[0]}"
             shared = [url for url in urls_at_once if len(named[url]) > 1]
             size = sum(sizes[url] for url in urls_at_once) + _ROW_BYTES * len(rows)
-            yield Item(where, size, Together(pieces, shared), len(rows))
+            yield Item(where, size, RecordingRows(pieces, shared), len(rows))
 
 
-def _gathered(sizes: dict[str, int]) -> Iterator[list[str]]:
-    """Neighbouring recordings, up to the usual size of an item."""
+def _group_recordings(sizes: dict[str, int]) -> Iterator[list[str]]:
+    """Group neighbouring recordings, up to the usual size of an item."""
     items = (Item(url, size, url) for url, size in sizes.items())
     return ([item.value for item in group] for group in tasks.cut(items, ITEM_BYTES))
 
 
-def _runs(rows: list[tuple[int, int]]) -> list[list[int]]:
-    """The batch, the start and the stop of each run of rows that follow one another."""
+def _consecutive_runs(rows: list[tuple[int, int]]) -> list[list[int]]:
+    """Return the batch, the start and the stop of each run of rows that follow one another."""
     runs: list[list[int]] = []
     for source, at in rows:
         if runs and (runs[-1][0], runs[-1][2]) == (source, at):

@@ -22,7 +22,7 @@ from . import (
     jsonl,
     typed,
 )
-from .base import Table, listed
+from .base import Table, format_names
 
 _Survey = Callable[[Division, Options], Table]
 _SURVEYS: dict[str, _Survey] = {
@@ -37,12 +37,12 @@ _MAP_CACHE = re.compile(r"(?:.*/)?cache-[0-9a-f]+(?:_\d+_of_\d+)?\.arrow")  # Hu
 
 def named_as_tables(files: Files) -> bool:
     """Whether any file is named like a table."""
-    return bool(_matching([entry.name for entry in files.entries], _SURVEYS))
+    return bool(_surveys_by_file([entry.name for entry in files.entries], _SURVEYS))
 
 
 def holds_json_records(files: Files) -> bool:
     """Whether a `.json` file is an array of objects, or has one on each line."""
-    found = _matching([entry.name for entry in files.entries], {".json": jsonl.survey})
+    found = _surveys_by_file([entry.name for entry in files.entries], {".json": jsonl.survey})
     return any(jsonl.looks_right(files.storage, name, files.options) for name in list(found)[:8])
 
 
@@ -53,11 +53,11 @@ def rows_of(
     notes: list[str] | None = None,
     is_text: Callable[[str], bool] = lambda column: False,
 ) -> Iterator[dict[str, Any]]:
-    """The rows of one table file, as `json` would hold them. SourceError for a bad row.
+    """Yield the rows of one table file, as `json` would hold them. SourceError for a bad row.
 
     What was assumed about the file is added to `notes`. `is_text` picks untyped CSV columns.
     """
-    table = _surveyed(storage, name, options, is_text)
+    table = _survey_one_file(storage, name, options, is_text)
     if notes is not None:
         notes += table.notes
     for batch in table.read(name, table.schema.names):
@@ -69,12 +69,12 @@ def rows_of(
 def read_whole(
     path: str, options: Options, is_text: Callable[[str], bool]
 ) -> tuple[pa.Table, list[str]]:
-    """One table file in memory, and what was assumed. `is_text` picks untyped CSV columns."""
+    """Read one table file whole, with notes on what was assumed. `is_text` is as in `rows_of`."""
     found = listing.gather(path, options.storage_options)
     if len(found.entries) != 1:
         raise SourceError(f"{path} holds {len(found.entries):,} files. Name one table.")
     storage, name = found.storage, found.entries[0].name
-    table, batches = _surveyed(storage, name, options, is_text), []
+    table, batches = _survey_one_file(storage, name, options, is_text), []
     for batch in table.read(name, table.schema.names):
         if isinstance(batch, Problem):
             raise SourceError(f"{batch.where}: {batch.reason}. Mend it.")
@@ -84,17 +84,17 @@ def read_whole(
     ), table.notes
 
 
-def _surveyed(
+def _survey_one_file(
     storage: Storage, name: str, options: Options, is_text: Callable[[str], bool]
 ) -> Table:
-    survey = _matching([name], _SURVEYS | _LAST_RESORTS).get(name, delimited.survey)
+    survey = _surveys_by_file([name], _SURVEYS | _LAST_RESORTS).get(name, delimited.survey)
     if survey is delimited.survey:
         survey = partial(delimited.survey, is_text=is_text)
     # Each row here names a file, a sample or a class, and a class may well be called "total".
-    return survey(Division.alone(storage, name), replace(options, totals="keep"))
+    return survey(Division.of_one_file(storage, name), replace(options, totals="keep"))
 
 
-def _matching(paths: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _Survey]:
+def _surveys_by_file(paths: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _Survey]:
     suffixes = {name: f".{names.extension(names.uncompressed(name))}" for name in paths}
     return {
         name: surveys[suffix]
@@ -106,13 +106,14 @@ def _matching(paths: Sequence[str], surveys: dict[str, _Survey]) -> dict[str, _S
 
 
 def tables_among(files: Files) -> tuple[_Survey, list[str]]:
-    """The table files, with part-2 before part-10, and what reads them."""
+    """Return the function that reads the tables, and their files, with part-2 before part-10."""
     paths = [entry.name for entry in files.entries]
     files.account.leave_out(
         "of Hugging Face's cache", files.storage, filter(_MAP_CACHE.fullmatch, paths), ""
     )
-    found = _matching(paths, _SURVEYS) or _matching(paths, _LAST_RESORTS)
-    if not _matching(paths, _SURVEYS):  # A README or a file of settings may lie beside the records.
+    found = _surveys_by_file(paths, _SURVEYS) or _surveys_by_file(paths, _LAST_RESORTS)
+    if not _surveys_by_file(paths, _SURVEYS):
+        # A README or a file of settings may lie beside the records.
         found = {
             n: s
             for n, s in found.items()
@@ -120,13 +121,13 @@ def tables_among(files: Files) -> tuple[_Survey, list[str]]:
         } or found
     if not found:
         raise SourceError(
-            f"{files.storage.url()} holds no table: it has {listed(paths, 3)}. "
+            f"{files.storage.url()} holds no table: it has {format_names(paths, 3)}. "
             f"A table's name ends in one of {', '.join(_SURVEYS)}."
         )
     examples = {survey: name for name, survey in found.items()}
     if len(examples) > 1:
         raise SourceError(
             f"{files.storage.url()} holds tables of different kinds, such as "
-            f"{listed(list(examples.values()))}. Name those to convert, as in '*.parquet'."
+            f"{format_names(list(examples.values()))}. Name those to convert, as in '*.parquet'."
         )
     return next(iter(examples)), sorted(found, key=listing.natural)

@@ -13,7 +13,7 @@ class Record(NamedTuple):
     values: Any
 
 
-def grouped(records: Iterable[Record | Problem]) -> Iterator[list[Record] | Problem]:
+def in_batches(records: Iterable[Record | Problem]) -> Iterator[list[Record] | Problem]:
     """Gather the records between problems into batches of bounded size."""
     group: list[Record] = []
     size = 0

@@ -11,7 +11,8 @@ from shards.errors import SampleError
 from shards.format.recordings.excerpt import OVERRUN_SECONDS, Span
 
 _STARTS, _ENDS = ("start", "begin", "onset", "offset"), ("end", "stop")
-START = re.compile("|".join(_STARTS), re.IGNORECASE)  # No table with times lacks this.
+# Every table with times has a column that matches this.
+START = re.compile("|".join(_STARTS), re.IGNORECASE)
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "millis": 1e-3, "milliseconds": 1e-3}
 _FILLERS = {"time", "timestamp", "s", "sec", "secs", "second", "seconds", "segment", "seg", "clip"}
 _CLOCK = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d?(?:[.,]\d+)?)")
@@ -26,7 +27,7 @@ class Column(NamedTuple):
 
 
 class Times(NamedTuple):
-    """At least one is there."""
+    """The columns of a row's start, end and duration. At least one of them is set."""
 
     start: Column | None
     end: Column | None
@@ -36,8 +37,8 @@ class Times(NamedTuple):
     def names(self) -> list[str]:
         return [column.name for column in self if column]
 
-    def span(self, cells: Mapping[str, Any], lasting: float, is_shared: bool) -> Span | None:
-        """A row's part of a file that lasts so long, or None if the row means all of it.
+    def span(self, cells: Mapping[str, Any], file_seconds: float, is_shared: bool) -> Span | None:
+        """Return a row's segment of a file, or None if the row means the whole file.
 
         `is_shared` says that other rows name the file too.
         """
@@ -45,26 +46,27 @@ class Times(NamedTuple):
         if self.end and (start is None) != (end is None):
             raise SampleError(f"it has only one of {' and '.join(self.names)}")
         if end is None:
-            end = lasting if seconds is None else round((start or 0) + seconds, 9)
-        if start is None and not 0 < end < lasting - _SLACK_SECONDS:
+            end = file_seconds if seconds is None else round((start or 0) + seconds, 9)
+        if start is None and not 0 < end < file_seconds - _SLACK_SECONDS:
             return None
         span = Span(start or 0.0, end)
         # Files that were cut out of longer ones often keep the times that they had there.
         was_cut = (
-            end > lasting + OVERRUN_SECONDS and abs(end - span.start - lasting) < _SLACK_SECONDS
+            end > file_seconds + OVERRUN_SECONDS
+            and abs(end - span.start - file_seconds) < _SLACK_SECONDS
         )
-        if not is_shared and span.start >= 0 and (was_cut or covers(span, lasting)):
+        if not is_shared and span.start >= 0 and (was_cut or covers(span, file_seconds)):
             return None
         return span
 
 
-def covers(span: Span, lasting: float) -> bool:
-    """Whether a span is all of a recording that lasts so long."""
-    return span.start == 0 and -_ROUNDING_SECONDS <= span.end - lasting <= OVERRUN_SECONDS
+def covers(span: Span, file_seconds: float) -> bool:
+    """Whether a span is the whole of a recording."""
+    return span.start == 0 and -_ROUNDING_SECONDS <= span.end - file_seconds <= OVERRUN_SECONDS
 
 
-def among(columns: Collection[str]) -> Times | None:
-    """The columns of times, by their names. Only in NeMo's manifests is a duration enough."""
+def find_columns(columns: Collection[str]) -> Times | None:
+    """Find the columns of times by their names. Only in NeMo's manifests is a duration enough."""
     found: dict[str, Column] = {}
     for name in sorted(columns, key=len):
         words = re.findall("[a-z]+|[^a-z_ ()-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
@@ -84,7 +86,7 @@ def among(columns: Collection[str]) -> Times | None:
 
 
 def clock_seconds(text: str) -> float | None:
-    """The seconds of a time such as 1:02:03.5, 02:03,500 or 123.5, if the text is one."""
+    """Parse a time such as 1:02:03.5, 02:03,500 or 123.5 as seconds, or return None."""
     if clock := _CLOCK.fullmatch(text := text.strip()):
         hours, minutes, seconds = clock.groups("0")
         return round(3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", ".")), 9)
@@ -95,7 +97,7 @@ def clock_seconds(text: str) -> float | None:
 
 
 def _seconds(column: Column, cell: Any) -> float | None:
-    """None for an empty cell."""
+    """Read a cell as seconds, or return None if it is empty."""
     if isinstance(cell, datetime.time):
         cell = cell.replace(tzinfo=None).isoformat()
     if isinstance(cell, datetime.timedelta):

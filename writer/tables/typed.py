@@ -21,20 +21,20 @@ from shards.storage import Storage
 from ..files.division import Division, Span
 from ..jobs import tasks
 from ..options import Options
-from .base import BATCH_BYTES, BATCH_ROWS, MOST_ROWS, Batch, Counted, Table
+from .base import BATCH_BYTES, BATCH_ROWS, MOST_ROWS, Batch, RowCount, Table
 
 SUFFIXES = (*_PARQUET, ".arrow", ".arrows", ".feather", ".ipc")
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-class _Look(NamedTuple):
+class _ParquetFindings(NamedTuple):
     schema: pa.Schema
-    spans: dict[Span, Counted]
+    spans: dict[Span, RowCount]
     has_far_times: bool
-    footer: range  # Its bytes.
+    footer: range  # The footer's bytes in the file.
 
 
-class _ArrowLook(NamedTuple):
+class _ArrowFindings(NamedTuple):
     schema: bytes
     length: int
 
@@ -42,28 +42,33 @@ class _ArrowLook(NamedTuple):
 def survey(division: Division, options: Options) -> Table:
     """Find the schema that holds the rows of all the files."""
     storage, names = division.storage, list(filter(_is_parquet, division.names))
-    looks, unit = {name: _look(division, name, "ns") for name in names}, "ns"
-    if any(look.has_far_times for look in looks.values()):
-        looks, unit = {name: _look(division, name, "us") for name in names}, "us"
+    findings, unit = {name: _inspect_parquet(division, name, "ns") for name in names}, "ns"
+    if any(inspected.has_far_times for inspected in findings.values()):
+        findings, unit = {name: _inspect_parquet(division, name, "us") for name in names}, "us"
         for name in names:
             _check_microseconds(storage, name)
     division.cut(
-        lambda name: looks[name].spans if name in looks else [Span(name)],
-        lambda name: looks[name].footer if name in looks else range(0),
+        lambda name: findings[name].spans if name in findings else [Span(name)],
+        lambda name: findings[name].footer if name in findings else range(0),
     )
-    counted = {span: count for look in looks.values() for span, count in look.spans.items()}
-    found = {name: look.schema for name, look in looks.items()}
-    if len(looks) < len(division.names):  # Only all of an Arrow file tells its length.
-        arrows = division.findings(
-            "arrow", partial(_arrow_look, division.storage), _ArrowLook | None
+    row_counts = {
+        span: count for inspected in findings.values() for span, count in inspected.spans.items()
+    }
+    found = {name: inspected.schema for name, inspected in findings.items()}
+    if len(findings) < len(division.names):
+        # An Arrow file's length is known only after reading all of it.
+        arrows = division.gather_findings(
+            "arrow", partial(_inspect_arrow, division.storage), _ArrowFindings | None
         )
-        for span, (stored, count) in ((s, look) for s, look in arrows.items() if look):
-            found[span.name], counted[span] = (
-                pa.ipc.read_schema(pa.py_buffer(stored)),
-                Counted(count),
-            )
+        for span, (stored, count) in (
+            (s, inspected) for s, inspected in arrows.items() if inspected
+        ):
+            found[span.name] = pa.ipc.read_schema(pa.py_buffer(stored))
+            row_counts[span] = RowCount(count)
     schemas = {name: found[name] for name in division.names if name in found}
-    schema = shared_schema({storage.url(name): own for name, own in schemas.items()}, options)
+    schema = shared_schema(
+        {storage.url(name): file_schema for name, file_schema in schemas.items()}, options
+    )
     most = MOST_ROWS if options.columnar else BATCH_ROWS
     notes = [
         f"Column {field.name!r} keeps its values, but not the order of its categories."
@@ -73,28 +78,33 @@ def survey(division: Division, options: Options) -> Table:
     return Table(
         schema=schema,
         division=division,
-        counted=counted,
-        columns={name: own.names for name, own in schemas.items()},
+        row_counts=row_counts,
+        columns={name: file_schema.names for name, file_schema in schemas.items()},
         read_span=partial(_batches, division.storage, schema, most, unit),
         notes=notes,
         typed=True,
-        in_workers=len(looks) == len(division.names),
+        in_workers=len(findings) == len(division.names),
     )
 
 
 def _batches(
-    storage: Storage, schema: pa.Schema, most: int, unit: str, span: Span, columns: Sequence[str]
+    storage: Storage,
+    schema: pa.Schema,
+    max_rows: int,
+    unit: str,
+    span: Span,
+    columns: Sequence[str],
 ) -> Iterator[Batch]:
-    """Some columns of a file, or of some of its row groups. INT96 times are read in `unit`."""
+    """Read some columns of a file, or of some row groups. INT96 times are read in `unit`."""
     name, wanted, done = span.name, pa.schema(map(schema.field, columns)), 0
     with storage.open(name) as file:
         if span.groups is None:
-            batches = _arrow(file)
+            batches = _arrow_batches(file)
         else:
             with _reading(storage.url(name)):
-                footer, _ = _footer(storage, name, file.seek(0, 2))
+                footer, _ = _read_footer(storage, name, file.seek(0, 2))
                 done = sum(footer.row_group(n).num_rows for n in range(span.groups.start))
-            batches = _parquet(file, footer, wanted.names, most, unit, span.groups)
+            batches = _parquet_batches(file, footer, wanted.names, max_rows, unit, span.groups)
         while True:
             with _reading(f"{storage.url(name)}, from row {done + 1} on,"):
                 if (batch := next(batches, None)) is None:
@@ -105,7 +115,7 @@ def _batches(
 
 
 def shared_schema(schemas: Mapping[str, pa.Schema], options: Options) -> pa.Schema:
-    """The schema that holds the rows of several tables, each given under its name for messages."""
+    """Find a schema that holds the rows of several tables, which are keyed by name."""
     schema = next(iter(schemas.values()))
     for where, other in schemas.items():
         if not other.equals(schema):
@@ -132,8 +142,8 @@ def _reading(where: str) -> Iterator[None]:
         ) from None
 
 
-def _footer(storage: Storage, name: str, size: int) -> tuple[pq.FileMetaData, bytes]:
-    """A Parquet file's footer and its bytes. Arrow would read 64 KiB, however short it is."""
+def _read_footer(storage: Storage, name: str, size: int) -> tuple[pq.FileMetaData, bytes]:
+    """Read a Parquet footer, and return it with its bytes. Arrow would always fetch 64 KiB."""
     end = storage.read(name, max(size - 8, 0), 8)
     length = int.from_bytes(end[:4], "little") if end.endswith(b"PAR1") else 0
     start = max(size - 8 - length, 0)
@@ -142,9 +152,9 @@ def _footer(storage: Storage, name: str, size: int) -> tuple[pq.FileMetaData, by
 
 
 def _group_spans(
-    name: str, parquet: pq.ParquetFile, places: list[range], most: float
-) -> dict[Span, Counted]:
-    """A file as runs of row groups that take at most so many bytes in memory."""
+    name: str, parquet: pq.ParquetFile, places: list[range], max_bytes: float
+) -> dict[Span, RowCount]:
+    """Cut a file into runs of row groups that take at most `max_bytes` in memory."""
     # Repeated values are stored once, but take their room in memory.
     width = sum(
         field.type.bit_width // 8
@@ -153,39 +163,39 @@ def _group_spans(
     )
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     sizes = [max(group.total_byte_size, group.num_rows * width) for group in groups]
-    spans = {} if groups else {Span(name, range(0), range(0)): Counted(0)}
-    for run in tasks.cut((tasks.Item(name, size, n) for n, size in enumerate(sizes)), most):
+    spans = {} if groups else {Span(name, range(0), range(0)): RowCount(0)}
+    for run in tasks.cut((tasks.Item(name, size, n) for n, size in enumerate(sizes)), max_bytes):
         numbers = range(run[0].value, run[-1].value + 1)
         first, last = places[numbers[0]], places[numbers[-1]]
         span = Span(name, range(first.start, last.stop), numbers, sum(item.size for item in run))
-        spans[span] = Counted(sum(groups[number].num_rows for number in numbers))
+        spans[span] = RowCount(sum(groups[number].num_rows for number in numbers))
     return spans
 
 
-def _look(division: Division, name: str, unit: str) -> _Look:
+def _inspect_parquet(division: Division, name: str, unit: str) -> _ParquetFindings:
     storage, url = division.storage, division.storage.url(name)
     with storage.open(name) as file, _reading(url):
-        footer, data = _footer(storage, name, size := division.sizes[name])
+        footer, data = _read_footer(storage, name, size := division.sizes[name])
         parquet = pq.ParquetFile(file, metadata=footer, coerce_int96_timestamp_unit=unit)
         _check_schema(parquet.schema_arrow, url)
         try:
             places = footers.bytes_of_groups(data)
         except thrift.FAULTS as error:
             raise OSError(error) from None
-        spans, at = (
-            _group_spans(name, parquet, places, division.shard_bytes),
-            range(size - len(data), size),
+        spans = _group_spans(name, parquet, places, division.shard_bytes)
+        at = range(size - len(data), size)
+        return _ParquetFindings(
+            parquet.schema_arrow, spans, unit == "ns" and has_far_times(file, parquet), at
         )
-        return _Look(parquet.schema_arrow, spans, unit == "ns" and has_far_times(file, parquet), at)
 
 
-def _arrow_look(storage: Storage, span: Span) -> _ArrowLook | None:
+def _inspect_arrow(storage: Storage, span: Span) -> _ArrowFindings | None:
     if span.groups is not None:
         return None
     url = storage.url(span.name)
     with storage.open(span.name) as file, _reading(url):
         reader = _open_arrow(file)
-        schema, count = reader.schema, sum(map(len, _arrow(file)))
+        schema, count = reader.schema, sum(map(len, _arrow_batches(file)))
         file.seek(-len(_STREAM_END), 2)
         if isinstance(reader, pa.ipc.RecordBatchStreamReader) and file.read() != _STREAM_END:
             raise SourceError(
@@ -193,7 +203,7 @@ def _arrow_look(storage: Storage, span: Span) -> _ArrowLook | None:
                 "stream, so it is cut or still being written. Copy it again."
             )
     _check_schema(schema, url)
-    return _ArrowLook(bytes(schema.serialize()), count)
+    return _ArrowFindings(bytes(schema.serialize()), count)
 
 
 def _check_schema(schema: pa.Schema, url: str) -> None:
@@ -223,7 +233,7 @@ def _check_microseconds(storage: Storage, name: str) -> None:
 
 
 def _check_same_types(first: pa.Schema, second: pa.Schema, url: str) -> None:
-    """A columnar dataset keeps the stored types, so it widens none. Encodings may differ."""
+    """Refuse differing types, which a columnar dataset does not widen. Encodings may differ."""
     for name in set(first.names) & set(second.names):
         kinds = [rows.plain_type(each.field(name).type) for each in (first, second)]
         alike = any(all(map(test, kinds)) for test in (rows.is_text, rows.is_bytes))
@@ -234,11 +244,11 @@ def _check_same_types(first: pa.Schema, second: pa.Schema, url: str) -> None:
             )
 
 
-def _parquet(
+def _parquet_batches(
     file: IO[bytes],
     footer: pq.FileMetaData,
     columns: list[str],
-    most: int,
+    max_rows: int,
     unit: str,
     groups: range,
 ) -> Iterator[pa.RecordBatch]:
@@ -257,7 +267,7 @@ def _parquet(
     for number in groups:
         group = parquet.metadata.row_group(number)
         fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        size = min(max(fitting, 1), most)
+        size = min(max(fitting, 1), max_rows)
         yield from parquet.iter_batches(size, [number], wanted, use_threads=False)
 
 
@@ -268,7 +278,7 @@ def _open_arrow(file: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.Record
     return opener(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _arrow(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def _arrow_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     reader = _open_arrow(file)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -1,4 +1,4 @@
-"""One image made smaller, or stored at another quality."""
+"""Re-encoding one image at a smaller size or at another quality."""
 
 import io
 from typing import Any
@@ -14,20 +14,20 @@ from ..output.media_fields import Picture
 _USUAL_QUALITY = 90
 
 
-def fitted(header: images.Header, max_side: int | None) -> tuple[int, int]:
-    """The width and height within `max_side`. Nothing is enlarged."""
+def size_within(header: images.Header, max_side: int | None) -> tuple[int, int]:
+    """Return the width and height that fit within `max_side`. Nothing is enlarged."""
     factor = min((max_side or np.inf) / max(header.width, header.height), 1)
     return max(round(header.width * factor), 1), max(round(header.height * factor), 1)
 
 
-def reencoded(source: Picture, size: tuple[int, int], quality: int | None) -> Picture:
-    """The image upright and at this size, with all its pages or frames, and without EXIF data.
+def reencode(source: Picture, size: tuple[int, int], quality: int | None) -> Picture:
+    """Turn an image upright and resize it. All pages or frames stay, and EXIF data goes.
 
-    A quality asks for JPEG, which only a single opaque picture of 8 bits becomes. Without one,
-    what was lossless stays so.
+    With a `quality`, an opaque 8-bit image of one frame becomes a JPEG. Without one, a lossless
+    image stays lossless.
     """
     try:
-        extension, data = _encoded(source, size, quality)
+        extension, data = _resize_and_encode(source, size, quality)
     except (SampleError, OptionError):
         raise
     except Exception as error:  # Pillow raises nearly anything on bad bytes.
@@ -37,15 +37,17 @@ def reencoded(source: Picture, size: tuple[int, int], quality: int | None) -> Pi
     return Picture(data, images.Header(extension, *size, 1))
 
 
-def _encoded(source: Picture, size: tuple[int, int], quality: int | None) -> tuple[str, bytes]:
-    """The extension to store an image under, and its bytes."""
+def _resize_and_encode(
+    source: Picture, size: tuple[int, int], quality: int | None
+) -> tuple[str, bytes]:
+    """Return the extension and the bytes of the resized image."""
     resized: list[Any] = []
     milliseconds, sizes = [], set()
     for page in images.pages(source.data, frames=True):
         if deep_images.BANDS in page.info:
             raise OptionError("its TIFF has several deep bands, which cannot be written back")
         sizes.add(page.size)
-        resized.append(_resized(page, source, size))
+        resized.append(_resize_page(page, source, size))
         milliseconds.append(page.info.get("duration", 0))
     has_wide_colours = any(isinstance(each, np.ndarray) for each in resized)
     if len(sizes) > 1 or (has_wide_colours and len(resized) > 1):
@@ -53,7 +55,7 @@ def _encoded(source: Picture, size: tuple[int, int], quality: int | None) -> tup
     if has_wide_colours:
         return "png", deep_images.as_png(resized[0])
     first, *others = resized
-    extension, options = _saving(first, source, quality, bool(others))
+    extension, options = _choose_format(first, source, quality, bool(others))
     if others:
         options |= {"save_all": True, "append_images": others, "duration": milliseconds}
     # The colour profile stays if it still describes the pixels.
@@ -64,12 +66,12 @@ def _encoded(source: Picture, size: tuple[int, int], quality: int | None) -> tup
     return extension, buffer.getvalue()
 
 
-def _resized(image: Image.Image, source: Picture, size: tuple[int, int]) -> Any:
-    """An opened page upright and at a size: an image, or an array if it has 16-bit colours."""
+def _resize_page(image: Image.Image, source: Picture, size: tuple[int, int]) -> Any:
+    """Resize a page and turn it upright. One with 16-bit colours is returned as an array."""
     box, orientation = None, source.header.orientation
     stored = (size[1], size[0]) if orientation > 4 else size
     if (values := images.deep_values(image, source.data)) is not None:
-        return _resized_deep(values, stored, orientation)
+        return _resize_deep(values, stored, orientation)
     if source.header.extension == "jpg":
         # The decoder shrinks by up to 8 for free. The box leaves out what it pads.
         _, box = images.drafted(image, source.data, stored) or (None, None)
@@ -83,8 +85,8 @@ def _resized(image: Image.Image, source: Picture, size: tuple[int, int]) -> Any:
     return images.upright(image, orientation)
 
 
-def _resized_deep(values: np.ndarray, size: tuple[int, int], orientation: int) -> Any:
-    """Measurements, such as depths: averaged, since a sharper filter would overshoot."""
+def _resize_deep(values: np.ndarray, size: tuple[int, int], orientation: int) -> Any:
+    """Resize measurements such as depths by averaging, since a sharper filter would overshoot."""
     planes = map(Image.fromarray, np.moveaxis(values, -1, 0).astype(np.float32))
     resized = np.dstack([np.asarray(each.resize(size, Image.Resampling.BOX)) for each in planes])
     resized = images.upright_values(resized, orientation)
@@ -94,21 +96,25 @@ def _resized_deep(values: np.ndarray, size: tuple[int, int], orientation: int) -
     return resized if resized.shape[-1] > 1 else Image.fromarray(resized[..., 0])
 
 
-def _saving(
-    image: Image.Image, source: Picture, quality: int | None, has_more: bool
+def _choose_format(
+    image: Image.Image, source: Picture, quality: int | None, is_multiframe: bool
 ) -> tuple[str, dict[str, Any]]:
-    """The extension to store an image under, and Pillow's options for it."""
-    was = source.header.extension
-    if image.mode in ("I", "F") or (has_more and was == "tif"):
+    """Return the extension to store an image under, and Pillow's options for it."""
+    original = source.header.extension
+    if image.mode in ("I", "F") or (is_multiframe and original == "tif"):
         return "tif", {}
-    if image.mode in ("L", "RGB") and (quality or was in ("jpg", "avif")) and not has_more:
+    if (
+        image.mode in ("L", "RGB")
+        and (quality or original in ("jpg", "avif"))
+        and not is_multiframe
+    ):
         return "jpg", {"quality": quality or _USUAL_QUALITY}
-    if was == "webp" or has_more:
-        lossless = _is_lossless(source.data) if was == "webp" else was != "avif"
+    if original == "webp" or is_multiframe:
+        lossless = _is_lossless(source.data) if original == "webp" else original != "avif"
         return "webp", {"quality": quality or _USUAL_QUALITY, "lossless": lossless}
     return "png", {}
 
 
 def _is_lossless(webp: bytes) -> bool:
-    """Whether the first of the two kinds of picture chunk is the lossless one."""
+    """Whether a WebP's first image chunk is lossless (VP8L) and not lossy (VP8)."""
     return b"VP8L" in webp.partition(b"VP8 ")[0]

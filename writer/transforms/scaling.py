@@ -24,25 +24,26 @@ from ..source import Split, picture
 from . import reencoding
 
 _ADVICE = "Leave out --max-side, and resize both while training."
-_MOST_SHRINKING = 16  # Of an item's estimate: it may hold more than images.
+# An item's size estimate shrinks by at most this, since it may hold more than images.
+_MOST_SHRINKING = 16
 _SIDES = ("height", "width")
 
 
-def applied(split: Split, options: Options) -> Split:
-    """The split with its images as the options ask."""
+def with_scaling(split: Split, options: Options) -> Split:
+    """Return the split with its images resized or re-encoded as the options ask."""
     if options.max_side is None and options.quality is None:
         return split
     masks = label_maps.fields_in(split.metadata)
     make = _Scaling(split.make, options.max_side, options.quality, masks)
-    return replace(split.with_each_item(partial(_item, options.max_side)), make=make)
+    return replace(split.with_each_item(partial(_scaled_item, options.max_side)), make=make)
 
 
-def _item(max_side: int | None, item: Item) -> Item:
-    """An item that tells its worker where it is from, with its size after shrinking."""
+def _scaled_item(max_side: int | None, item: Item) -> Item:
+    """Estimate an item's size after shrinking, and add its location to its value for errors."""
     size = item.size
     if max_side is not None and (guess := item.samples * (max_side**2 // 3 + 3072)) < size:
-        carried = len(pickle.dumps(item.value))  # A task's items are all in memory at once.
-        size = min(size, max(guess, size // _MOST_SHRINKING, carried // 2))
+        pickled_bytes = len(pickle.dumps(item.value))  # A task's items are all in memory at once.
+        size = min(size, max(guess, size // _MOST_SHRINKING, pickled_bytes // 2))
     return item._replace(size=size, value=(item.where, item.value))
 
 
@@ -53,66 +54,66 @@ class _Scaling:
     quality: int | None
     masks: Sequence[str]
 
-    def __call__(self, placed: tuple[str, Any]) -> Iterator[Record | Problem]:
-        where, value = placed
+    def __call__(self, located_value: tuple[str, Any]) -> Iterator[Record | Problem]:
+        where, value = located_value
         for made in self.make(value):
             assert not isinstance(made, RowBlock)  # A columnar source takes no --max-side.
             if not isinstance(made, Problem):
                 name = f"sample {made[0].get('__key__')!r:.200}"
                 try:
-                    made = self._scaled(*made)
+                    made = self._scale_sample(*made)
                 except (SampleError, SourceError) as error:
                     made = Problem(where, f"{name}: {error}")
                 except OptionError as error:  # Skipping would leave out every large image.
                     raise OptionError(f"{where}, {name}: {error}. {_ADVICE}") from None
             yield made
 
-    def _scaled(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None) -> Record:
-        done, windows = dict(sample), []
+    def _scale_sample(self, sample: Mapping[str, Any], columns: Mapping[str, Any] | None) -> Record:
+        scaled, windows = dict(sample), []
         if isinstance(listed := sample.get(media.IMAGE.plural), list):
-            shrunk = [self._picture(images.MAIN, each) for each in listed]
-            done[media.IMAGE.plural] = [value for _, value, _ in shrunk]
+            shrunk = [self._scale_image(images.MAIN, each) for each in listed]
+            scaled[media.IMAGE.plural] = [value for _, value, _ in shrunk]
             windows += [window for _, _, window in shrunk]
         if field := media.IMAGE.main_field(sample):
-            name, value, window = self._picture(field, sample[field])
+            name, value, window = self._scale_image(field, sample[field])
             if name != field:
-                del done[field]
+                del scaled[field]
             windows.append(window)
             if not window.changes_nothing:
-                others = {f: v for f, v in done.items() if f != field and f not in self.masks}
-                _refuse_companions(others, window)
-                for mask in done.keys() & self.masks:
-                    done[mask] = _scaled_mask(mask, codecs.encode(mask, done[mask]), window)
+                others = {f: v for f, v in scaled.items() if f != field and f not in self.masks}
+                _refuse_other_images(others, window)
+                for mask in scaled.keys() & self.masks:
+                    scaled[mask] = _scale_mask(mask, codecs.encode(mask, scaled[mask]), window)
                 sides = dict(zip(_SIDES, window.size, strict=True))
                 columns = {name: sides.get(name, each) for name, each in (columns or {}).items()}
-            done[name] = value
+            scaled[name] = value
         if all(window.changes_nothing for window in windows):
-            return done, columns
-        changes = positions.moved(_decoded(done), windows)
-        done |= {field: _encoded(field, value) for field, value in changes.items()}
+            return scaled, columns
+        changes = positions.moved(_decode_annotations(scaled), windows)
+        scaled |= {field: _encode_annotations(field, value) for field, value in changes.items()}
         if columns:
             others = {name: value for name, value in columns.items() if name not in _SIDES}
             columns = {**columns, **positions.moved(others, windows)}
             if bands.COLUMN in columns and isinstance(table := changes.get("json"), dict):
                 found = bands.of_table(table, *windows[-1].size[::-1])  # A thin band can close.
                 columns[bands.COLUMN] = found is not None
-        return done, columns
+        return scaled, columns
 
-    def _picture(self, field: str, given: Any) -> tuple[str, Any, Window]:
-        """The field and the value that an image is stored as, and how it was resized."""
+    def _scale_image(self, field: str, given: Any) -> tuple[str, Any, Window]:
+        """Return the field and the value to store an image as, and the window that resized it."""
         old = given if isinstance(given, Picture) else picture(codecs.encode(field, given))
-        size = reencoding.fitted(old.header, self.max_side)
+        size = reencoding.size_within(old.header, self.max_side)
         window = Window.resizing((old.header.height, old.header.width), (size[1], size[0]))
         if window.changes_nothing and self.quality is None:
             return field, given, window
-        new = reencoding.reencoded(old, size, self.quality)
+        new = reencoding.reencode(old, size, self.quality)
         if isinstance(given, Picture):
             return field, new, window
-        return _renamed(field, old, new), new.data, window
+        return _field_for_format(field, old, new), new.data, window
 
 
-def _decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that may hold positions, as a reader would get them."""
+def _decode_annotations(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Decode the fields that may hold positions, as a reader would."""
     values = {}
     for field, value in sample.items():
         if not (field.startswith("__") or media.of_field(field) or field in media.BY_PLURAL):
@@ -121,29 +122,32 @@ def _decoded(sample: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _encoded(field: str, value: Any) -> bytes:
-    """The usual encoder of JSON keeps NaN, but is slow on COCO's polygons."""
+def _encode_annotations(field: str, value: Any) -> bytes:
+    """Encode a field.
+
+    COCO's polygons go to msgspec, since the usual JSON encoder is slow on them.
+    """
     if field == "json" and isinstance(value, dict) and "annotations" in value:
         return msgspec.json.encode(value)
     return codecs.encode(field, value)
 
 
-def _scaled_mask(field: str, data: bytes, window: Window) -> bytes:
+def _scale_mask(field: str, data: bytes, window: Window) -> bytes:
     labels = label_maps.decode(data)
     if labels.shape != window.image:
         raise SampleError(f"its mask {field!r} has another size than its image")
     return label_maps.encode(window.cut(labels))
 
 
-def _refuse_companions(others: Mapping[str, Any], window: Window) -> None:
-    """Nothing tells a mask, whose values must not be blended, from a second photo."""
+def _refuse_other_images(others: Mapping[str, Any], window: Window) -> None:
+    """Refuse a second image or a map. It could be a mask, whose values must not be blended."""
     for field, value in others.items():
-        is_map = field.endswith("npy") and {*window.image} <= {*_shape(field, value)}
+        is_map = field.endswith("npy") and {*window.image} <= {*_npy_shape(field, value)}
         if is_map or images.is_image(field):
             raise OptionError(f"its field {field!r} would no longer line up with the smaller image")
 
 
-def _shape(field: str, value: Any) -> tuple[int, ...]:
+def _npy_shape(field: str, value: Any) -> tuple[int, ...]:
     file = io.BytesIO(codecs.encode(field, value))
     try:
         np.lib.format.read_magic(file)
@@ -152,8 +156,8 @@ def _shape(field: str, value: Any) -> tuple[int, ...]:
         return ()
 
 
-def _renamed(field: str, old: Picture, new: Picture) -> str:
-    """A stored field keeps its name, unless its extension would now be wrong."""
+def _field_for_format(field: str, old: Picture, new: Picture) -> str:
+    """Return the field's name, with a new extension if the image's format has changed."""
     stem, dot, extension = field.rpartition(".")
     if extension.lower() == images.MAIN or old.header.extension == new.header.extension:
         return field

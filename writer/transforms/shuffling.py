@@ -33,23 +33,26 @@ from .staging import RANK, Piece, Run
 _BUCKET_BITS = 8
 
 
-class _Gathering(NamedTuple):
+class _ShardPieces(NamedTuple):
     """The pieces that make a shard."""
 
     pieces: list[Piece]
-    first: int  # The place of their first sample in the split.
+    first: int  # The position of their first sample in the split.
     block_rows: int
 
 
 def shuffle_rank(key: str, seed: int) -> bytes:
-    """A place in the random order. A hash, since NumPy's shuffles may change with its version."""
+    """Return a key's rank in the random order. It is a hash, since NumPy's shuffles may change."""
     return xxh3_128_digest(f"{seed}/{key}".encode(errors="surrogateescape"))
 
 
-def ranked(
+def rank_and_bucket(
     seed: int, place: tuple[int | None, ...], tables: Sequence[pa.Table]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Some rows with their ranks, by bucket. RandomState's numbers are frozen."""
+    """Give each row a random rank, and yield the rows by bucket.
+
+    The ranks come from RandomState, whose streams NumPy has frozen.
+    """
     table = index.stack(tables).replace_schema_metadata()
     state = np.random.RandomState(np.frombuffer(shuffle_rank(str(place), seed), "<u4"))
     ranks = np.frombuffer(state.bytes(8 * len(table)), "<u8")
@@ -58,37 +61,54 @@ def ranked(
         for row, recording in enumerate(table[SEGMENT_OF].to_pylist()):
             if recording is not None:
                 ranks[row] = int.from_bytes(shuffle_rank(recording, seed)[:8])
-    return _by_bucket(table.append_column(RANK, pa.array(ranks)), 0)
+    return _rows_by_bucket(table.append_column(RANK, pa.array(ranks)), 0)
 
 
-def gatherings(
-    job: Job, runs: Sequence[Run], each: Callable[..., Iterable[list[Piece]]]
+def plan_shards(
+    job: Job, runs: Sequence[Run], map_in_order: Callable[..., Iterable[list[Piece]]]
 ) -> Iterator[list[Item]]:
-    """The items of each task that writes a shard. `each` maps a function over items, in order."""
-    buckets, most = _buckets(piece for run in runs for piece in run.pieces), job.packing.shard_bytes
+    """Yield the items of each task that writes a shard, after splitting oversize buckets.
+
+    `map_in_order` maps a function over items on the job's workers.
+    """
+    buckets = _pieces_by_bucket(piece for run in runs for piece in run.pieces)
+    max_bytes = job.packing.shard_bytes
     for depth in range(1, 64 // _BUCKET_BITS):
-        large = [n for n, own in enumerate(buckets) if _size(own) > most and _samples(own) > 1]
+        large = [
+            n
+            for n, group in enumerate(buckets)
+            if _total_bytes(group) > max_bytes and _total_samples(group) > 1
+        ]
         if not large:
             break
-        work = [(n, own) for n in large for own in _cut([[piece] for piece in buckets[n]], most)]
+        work = [
+            (n, group)
+            for n in large
+            for group in _join_groups([[piece] for piece in buckets[n]], max_bytes)
+        ]
         finer: dict[int, list[Piece]] = {}
-        staged = each(partial(_staged_again, job, depth), [pieces for _, pieces in work])
+        staged = map_in_order(partial(_split_bucket, job, depth), [pieces for _, pieces in work])
         for (number, _), pieces in zip(work, staged, strict=True):
             finer.setdefault(number, []).extend(pieces)
-        divided = (_buckets(finer[n]) if n in finer else [own] for n, own in enumerate(buckets))
-        buckets = [bucket for some in divided for bucket in some]
+        divided = (
+            _pieces_by_bucket(finer[n]) if n in finer else [group]
+            for n, group in enumerate(buckets)
+        )
+        buckets = [bucket for parts in divided for bucket in parts]
     problems = [item for run in runs for item in run.problems()]
     block_rows, first = max((run.block_rows for run in runs), default=0), 0
-    for pieces in _cut(buckets, most):
-        gathering, count = _Gathering(pieces, first, block_rows), _samples(pieces)
-        yield [*problems, Item(pieces[0].file, _size(pieces), gathering, count)]
+    for pieces in _join_groups(buckets, max_bytes):
+        gathering, count = _ShardPieces(pieces, first, block_rows), _total_samples(pieces)
+        yield [*problems, Item(pieces[0].file, _total_bytes(pieces), gathering, count)]
         problems, first = [], first + count
     if problems:
         yield problems
 
 
-def gather(job: Job, gathering: _Gathering | Problem) -> Iterator[Record | RowBlock | Problem]:
-    """The samples of one of those items."""
+def read_shuffled(
+    job: Job, gathering: _ShardPieces | Problem
+) -> Iterator[Record | RowBlock | Problem]:
+    """Yield the samples of one item of `plan_shards`, sorted by rank."""
     if isinstance(gathering, Problem):
         yield gathering
         return
@@ -100,12 +120,12 @@ def gather(job: Job, gathering: _Gathering | Problem) -> Iterator[Record | RowBl
         yield from staging.samples_of(job.storage, rows, job.layout, gathering.first + start)
 
 
-def _staged_again(job: Job, depth: int, pieces: list[Piece]) -> list[Piece]:
+def _split_bucket(job: Job, depth: int, pieces: list[Piece]) -> list[Piece]:
     table = index.stack(staging.read(job.storage, job.layout, pieces))
-    return staging.store(job, _by_bucket(table, depth))
+    return staging.store(job, _rows_by_bucket(table, depth))
 
 
-def _by_bucket(table: pa.Table, depth: int) -> Iterator[tuple[int, pa.Table]]:
+def _rows_by_bucket(table: pa.Table, depth: int) -> Iterator[tuple[int, pa.Table]]:
     table, bits = table.combine_chunks(), np.uint64(_BUCKET_BITS)
     buckets = table[RANK].to_numpy() << bits * np.uint64(depth) >> np.uint64(64) - bits
     order = np.argsort(buckets.astype(np.uint8), kind="stable")
@@ -114,20 +134,20 @@ def _by_bucket(table: pa.Table, depth: int) -> Iterator[tuple[int, pa.Table]]:
         yield number, table.take(rows)
 
 
-def _buckets(pieces: Iterable[Piece]) -> list[list[Piece]]:
+def _pieces_by_bucket(pieces: Iterable[Piece]) -> list[list[Piece]]:
     bucket = attrgetter("bucket")
-    return [list(own) for _, own in groupby(sorted(pieces, key=bucket), bucket)]
+    return [list(group) for _, group in groupby(sorted(pieces, key=bucket), bucket)]
 
 
-def _cut(groups: Iterable[list[Piece]], most: int) -> Iterator[list[Piece]]:
-    """Join consecutive groups of pieces, up to a size."""
-    for items in tasks.cut((Item("", _size(group), group) for group in groups), most):
+def _join_groups(groups: Iterable[list[Piece]], max_bytes: int) -> Iterator[list[Piece]]:
+    """Join consecutive groups of pieces, up to `max_bytes` each."""
+    for items in tasks.cut((Item("", _total_bytes(group), group) for group in groups), max_bytes):
         yield [piece for item in items for piece in item.value]
 
 
-def _size(pieces: list[Piece]) -> int:
+def _total_bytes(pieces: list[Piece]) -> int:
     return sum(piece.size for piece in pieces)
 
 
-def _samples(pieces: list[Piece]) -> int:
+def _total_samples(pieces: list[Piece]) -> int:
     return sum(piece.samples for piece in pieces)

@@ -16,21 +16,26 @@ from shards.storage import Storage
 from ..output.encoding import Encoded
 from ..output.shard import BlockWriter
 
-SHARD = "__shard__"  # A staged row's column with that shard, as a manifest would list it.
-SEGMENT_OF = "__segment_of__"  # The same with the id of its recording, if the row is a segment.
+SHARD = "__shard__"  # A staged row's column for that shard, as a manifest would list it.
+SEGMENT_OF = "__segment_of__"  # Its column for the id of its recording, if the row is a segment.
 
 _REFERENCE = 1  # The code of MessagePack's extension that stands for a recording in a staged row.
 
 
-def held_bytes(sample: Encoded) -> int:
-    """A sample's size without the recordings, which are not in memory."""
+def bytes_in_memory(sample: Encoded) -> int:
+    """Return a sample's size without the recordings, which are not in memory."""
     if not (sample.shape.is_recorded and any(among(sample.contents))):
         return sample.size
     return sum(len(value) for value in sample.contents if not isinstance(value, Excerpt))
 
 
-def put_aside(storage: Storage, name: str, samples: Sequence[Encoded]) -> dict[str, pa.Array]:
-    """Write any recordings to a file, leave references in the samples, and give more columns."""
+def store_recordings(
+    storage: Storage, name: str, samples: Sequence[Encoded]
+) -> dict[str, pa.Array]:
+    """Move the samples' long recordings to a file, and leave references in their place.
+
+    Returns the columns to add to the staged rows.
+    """
     if not any(sample.shape.is_recorded and any(among(sample.contents)) for sample in samples):
         return {}
     ids: list[Any] = [None] * len(samples)
@@ -48,8 +53,8 @@ def put_aside(storage: Storage, name: str, samples: Sequence[Encoded]) -> dict[s
     return {SHARD: pa.array([shard] * len(samples)), SEGMENT_OF: pa.array(ids, pa.string())}
 
 
-def restored(storage: Storage, shard: bytes, sample: dict[str, Any]) -> dict[str, Any]:
-    """A staged sample, with an Excerpt for each reference."""
+def resolve_references(storage: Storage, shard: bytes, sample: dict[str, Any]) -> dict[str, Any]:
+    """Replace each reference in a staged sample with an Excerpt of its recording."""
     shelf = framing.plain_shelf(storage, msgspec.msgpack.decode(shard, type=manifest.Shard))
     for field, value in sample.items():
         if isinstance(value, msgspec.msgpack.Ext):

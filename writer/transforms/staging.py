@@ -1,4 +1,4 @@
-"""Samples that wait in the destination, since their places, numbers or classes are not yet known.
+"""Samples that are stored temporarily, until their order, numbers or classes are known.
 
 A task's samples become a *run*: hidden files of Arrow tables, its *pieces*. A row has a sample's
 index columns and its fields, or a columnar dataset's values. Publishing removes the runs.
@@ -36,15 +36,15 @@ _FIELDS, _SIZE, _INDEXED = "__fields__", "__size__", "__indexed__"
 _ROWS_AT_ONCE = 4096
 _IPC = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
-# Given what tells them from all others, cuts some tables into pieces, each with its bucket.
+# Cuts some tables into pieces, each with its bucket. The first argument identifies the tables.
 Arrange = Callable[[tuple[int | None, ...], Sequence[pa.Table]], Iterable[tuple[int, pa.Table]]]
 
 
 class Correction(NamedTuple):
-    """What a run's maker could not know."""
+    """What must change in rows that were staged before the whole source was known."""
 
-    first: int = 0  # The number of its section's first row, if it numbered them from 0.
-    classes: tuple[int, ...] = ()  # The final number of each of its classes.
+    first: int = 0  # The number of the section's first row, if its rows were numbered from 0.
+    classes: tuple[int, ...] = ()  # The final number of each provisional class.
 
 
 class Piece(NamedTuple):
@@ -55,38 +55,38 @@ class Piece(NamedTuple):
     stored_bytes: int
     checksum: int
     samples: int
-    size: int  # Of its samples in a shard.
+    size: int  # The bytes that its samples take in a shard.
     bucket: int  # Which ranks it holds, in a run that is sorted by them.
     correction: Correction = Correction()
 
 
 class Run(NamedTuple):
-    """What a task that stages its samples leaves."""
+    """The pieces that one task has staged."""
 
     pieces: list[Piece]
     skipped: list[tuple[bytes, bytes]]
-    block_rows: int  # In its largest block, for a columnar dataset.
+    block_rows: int  # The rows in its largest block, for a columnar dataset.
 
-    def corrected(self, correction: Correction) -> "Run":
+    def with_correction(self, correction: Correction) -> "Run":
         return self._replace(pieces=[each._replace(correction=correction) for each in self.pieces])
 
     def problems(self) -> list[Item]:
-        """What it left out, as items that the task which writes its samples leaves out again."""
+        """Return the skipped input as items, so that the task which writes the run reports it."""
         found = (Problem(where.decode(), why.decode()) for where, why in self.skipped)
         return [Item(problem.where, 0, problem, 0) for problem in found]
 
 
 class Staged(NamedTuple):
-    """The outcome of such a task."""
+    """The outcome of a task that has staged its samples."""
 
     label: tasks.Label
-    name: str  # Of its receipt.
+    name: str  # The name of its receipt.
     run: Run
     done: int
 
 
 def load(storage: Storage, name: str) -> Run | None:
-    """The run of a receipt, if both are still there."""
+    """Load the run that a receipt describes, or return None if either is gone."""
     run = receipts.get(storage, name, Run)
     with suppress(NotFoundError):
         if run and all(map(storage.size, {each.file for each in run.pieces})):
@@ -95,19 +95,19 @@ def load(storage: Storage, name: str) -> Run | None:
 
 
 def stage(job: Job, arrange: Arrange | None, task: Task) -> Staged:
-    """Make a task's samples and store them as a run, unless an earlier run of the job has."""
+    """Make a task's samples and store them as a run, unless an earlier attempt has done so."""
     name = f"{tasks.receipt_name(job, task)}-staged"
     run = load(job.storage, name) if job.keeps_earlier_work else None
     if run is None or (run.skipped and not job.skip):
         skipped: list[tuple[str, str]] = []
-        as_made = replace(job, renumbering=Renumbering(), first_number=0)
+        unnumbered = replace(job, renumbering=Renumbering(), first_number=0)
         pieces, largest = [], 0
-        with closing(tasks.samples(as_made, task, skipped)) as samples:
-            for number, tables in enumerate(_portions(job, name, samples)):
+        with closing(tasks.encode_samples(unnumbered, task, skipped)) as samples:
+            for number, tables in enumerate(_tables_by_portion(job, name, samples)):
                 largest = max(largest, *map(len, tables))
                 cut = arrange((*task.label, number), tables) if arrange else enumerate(tables)
                 pieces += store(job, cut)
-        run = Run(pieces, receipts.encoded(skipped), largest)
+        run = Run(pieces, receipts.encode_skipped(skipped), largest)
         receipts.put(job.storage, name, run)
     return Staged(task.label, name, run, sum(item.samples for item in task.items))
 
@@ -116,7 +116,7 @@ def store(job: Job, tables: Iterable[tuple[int, pa.Table]]) -> list[Piece]:
     """Write tables, each with its bucket, to a file that is named by its contents."""
     streams, pieces, offset = [], [], 0
     for bucket, table in tables:
-        streams.append(data := receipts.packed(table, _IPC))
+        streams.append(data := receipts.table_to_ipc(table, _IPC))
         size = pc.sum(table[_SIZE]).as_py() if job.layout is None else table.nbytes
         pieces.append(Piece("", offset, len(data), blocks.checksum(data), len(table), size, bucket))
         offset += len(data)
@@ -128,17 +128,17 @@ def store(job: Job, tables: Iterable[tuple[int, pa.Table]]) -> list[Piece]:
 
 
 def read(storage: Storage, layout: Layout | None, pieces: Sequence[Piece]) -> list[pa.Table]:
-    """The tables of some pieces, with their final numbers and classes."""
+    """Read the tables of some pieces, and give them their final row and class numbers."""
     with ThreadPoolExecutor(storage.concurrency) as pool:
-        fetched = pool.map(partial(_fetched, storage), pieces)
+        fetched = pool.map(partial(_read_piece, storage), pieces)
         return [
-            _corrected(receipts.unpacked(data), piece.correction, layout)
+            _apply_correction(receipts.table_from_ipc(data), piece.correction, layout)
             for piece, data in zip(pieces, fetched, strict=True)
         ]
 
 
 def as_items(run: Run) -> list[Item]:
-    """The items of a task that writes a run's samples in the order that they have."""
+    """Return the items of a task that writes a run's samples in their present order."""
     items = [Item(each.file, each.size, each, each.samples) for each in run.pieces]
     return run.problems() + items
 
@@ -146,7 +146,7 @@ def as_items(run: Run) -> list[Item]:
 def unstage(
     storage: Storage, layout: Layout | None, piece: Piece | Problem
 ) -> Iterator[Record | RowBlock | Problem]:
-    """The samples of one of those items."""
+    """Yield the samples of one item of `as_items`."""
     if isinstance(piece, Problem):
         yield piece
         return
@@ -158,11 +158,13 @@ def unstage(
 def samples_of(
     storage: Storage, table: pa.Table, layout: Layout | None, first: int
 ) -> Iterator[Record | RowBlock]:
-    """Staged rows as samples, or as the block that starts at row `first`."""
+    """Turn staged rows back into samples, or into the block that starts at row `first`."""
     if layout is not None:
         values = table.select(range(len(layout.block_schema))).columns
-        own = table.column_names[len(values) :]
-        indexed = {n.removeprefix(_INDEXED): table[n] for n in own if n.startswith(_INDEXED)}
+        extra_columns = table.column_names[len(values) :]
+        indexed = {
+            n.removeprefix(_INDEXED): table[n] for n in extra_columns if n.startswith(_INDEXED)
+        }
         yield RowBlock(pa.Table.from_arrays(values, schema=layout.block_schema), first, indexed)
         return
     names = [name for name in table.column_names if name != "key" and name[:2] != "__"]
@@ -174,23 +176,25 @@ def samples_of(
             sample, row = msgspec.msgpack.decode(packed), dict(zip(names, values, strict=True))
             if row["cls"] is not None and int(sample.get("cls", row["cls"])) != row["cls"]:
                 sample["cls"] = row["cls"]
-            sample = staged_recordings.restored(storage, shard, sample) if shard else sample
+            sample = (
+                staged_recordings.resolve_references(storage, shard, sample) if shard else sample
+            )
             sample["__key__"] = key
             yield sample, {name: value for name, value in row.items() if value is not None}
 
 
-def _portions(
+def _tables_by_portion(
     job: Job, name: str, samples: Iterable[Encoded | RowBlock]
 ) -> Iterator[list[pa.Table]]:
-    """A task's samples, at most a shard's worth at a time. A row group can hold far more."""
-    size: Any = staged_recordings.held_bytes if job.layout is None else attrgetter("size")
+    """Yield a task's samples as tables, at most a shard's worth at a time, to bound memory."""
+    size: Any = staged_recordings.bytes_in_memory if job.layout is None else attrgetter("size")
     items = (Item("", size(made), made) for made in samples)
     for number, portion in enumerate(tasks.cut(items, job.packing.shard_bytes)):
-        own = [item.value for item in portion]
+        values = [item.value for item in portion]
         if job.layout is None:
-            yield [_rows_table(job, f"{name}-{number}-recordings", own)]
+            yield [_rows_table(job, f"{name}-{number}-recordings", values)]
         else:
-            yield list(map(_block_table, own))
+            yield list(map(_block_table, values))
 
 
 def _block_table(block: RowBlock) -> pa.Table:
@@ -204,7 +208,7 @@ def _rows_table(job: Job, name: str, samples: list[Encoded]) -> pa.Table:
     rows = IndexRows(job.schema)
     rows.add(samples)
     table = rows.table().append_column(_SIZE, pa.array([each.size for each in samples], pa.int64()))
-    for added in staged_recordings.put_aside(job.storage, name, samples).items():
+    for added in staged_recordings.store_recordings(job.storage, name, samples).items():
         table = table.append_column(*added)
     fields = (dict(zip(each.shape.fields, each.contents, strict=True)) for each in samples)
     return table.append_column(
@@ -212,7 +216,7 @@ def _rows_table(job: Job, name: str, samples: list[Encoded]) -> pa.Table:
     )
 
 
-def _fetched(storage: Storage, piece: Piece) -> bytes:
+def _read_piece(storage: Storage, piece: Piece) -> bytes:
     data = storage.read(piece.file, piece.offset, piece.stored_bytes)
     if blocks.checksum(data) != piece.checksum:
         raise StorageError(
@@ -221,7 +225,7 @@ def _fetched(storage: Storage, piece: Piece) -> bytes:
     return data
 
 
-def _corrected(table: pa.Table, correction: Correction, layout: Layout | None) -> pa.Table:
+def _apply_correction(table: pa.Table, correction: Correction, layout: Layout | None) -> pa.Table:
     key, label = (layout.stored.key, layout.stored.label) if layout else ("key", "cls")
     changed = {}
     if correction.first:

@@ -41,7 +41,7 @@ def preview(
 ) -> None:
     """Write one HTML page with samples, their annotations, and charts of the index."""
     from shards.cli.preview import page, token_text
-    from shards.cli.preview.gathering import Gathered
+    from shards.cli.preview.gathering import Selection
     from shards.cli.preview.saving import Destination
     from shards.reader.dataset.dataset import Dataset
 
@@ -56,7 +56,7 @@ def preview(
         field=columns_by_field(field),
         storage_options=options,
     )
-    found = Gathered(opened, samples, seed)
+    found = Selection(opened, samples, seed)
     decoder = token_text.tokenizer_for(found.manifest.metadata, tokenizer)
     if isinstance(decoder, str):
         say(decoder)

@@ -25,9 +25,9 @@ COLOURS = (
 )
 TINY = 64  # Up to this side, an image is kept exactly and shown with its pixels sharp.
 MARKED_TILE = 300  # The least width, in CSS pixels, of a tile with objects.
-_LETTER, _LINE = 6, 13  # About what a label takes.
+_LETTER, _LINE = 6, 13  # The approximate width of a label's letter and height of its line.
 
-# For one image. They bound the page's size and the time that it takes.
+# Limits for one image, which bound the page's size and the time to make it.
 _MARKS, _POINTS, _MASK_PIXELS = 1000, 8000, 1 << 28
 _POLYGON_POINTS = 200
 _PACKED_RUNS = re.compile(r"(?:[P-o]{0,12}[0-O])*+")  # Counts of at most 65 bits.
@@ -42,7 +42,7 @@ class Picture:
         self._tiny = max(image.size) <= TINY
         image.thumbnail((side, side))
         self._shown = image.size
-        self._source = _embedded(image, lossless=self._tiny)
+        self._source = _data_url(image, lossless=self._tiny)
         self._masks: Image.Image | None = None
         self._marks: list[Mark] = []
 
@@ -104,7 +104,7 @@ class Picture:
         return tag("img", src=self._source, alt=description, class_="tiny" if self._tiny else None)
 
     def framed(self, description: str, ratio: float) -> Html:
-        """The image with its marks, centred in a frame that is `ratio` times as wide as high."""
+        """Render the image and its marks, centred in a frame of this aspect ratio."""
         return tag("div", self.image(description), self._overlay(ratio), class_="frame")
 
     def _overlay(self, ratio: float) -> Html | None:
@@ -113,7 +113,7 @@ class Picture:
         fill = self._shown[0] / self._shown[1] / ratio
         width, height = min(fill, 1), min(1 / fill, 1)
         whole = {"width": "100%", "height": "100%", "preserveAspectRatio": "none"}
-        painted = self._masks and _embedded(self._masks, lossless=True)
+        painted = self._masks and _data_url(self._masks, lossless=True)
         view = "0 0 {} {}".format(*self.size)
         inner = tag(
             "svg",
@@ -128,7 +128,7 @@ class Picture:
         return tag("svg", inner, class_="overlay")
 
     def _labels(self, width: float, height: float) -> Iterator[Html]:
-        """Names above their boxes, on an image that is shown this large.
+        """Yield the names above their boxes, for an image that is shown at this size.
 
         Where one would cover another, it is left to the box's tooltip.
         """
@@ -160,7 +160,7 @@ class Picture:
 
 
 def colour_class(colour: int) -> str:
-    """The class by which the style sheet gives one of COLOURS."""
+    """Return the CSS class of one of COLOURS."""
     return f"c{colour % len(COLOURS)}"
 
 
@@ -187,7 +187,7 @@ def _area(mark: Mark) -> float:
     return (mark.box[2] - mark.box[0]) * (mark.box[3] - mark.box[1]) if mark.box else 0
 
 
-def _embedded(image: Image.Image, *, lossless: bool) -> str:
+def _data_url(image: Image.Image, *, lossless: bool) -> str:
     file = io.BytesIO()
     image.save(file, "WEBP", lossless=lossless, quality=78, alpha_quality=50, method=2)
     return "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()

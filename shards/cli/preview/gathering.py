@@ -16,14 +16,14 @@ _CHARTED_COLUMNS = 10
 _NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat")
 
 
-class Gathered:
+class Selection:
     """A dataset, and the rows that were chosen from it."""
 
     def __init__(self, dataset: Dataset, count: int, seed: int) -> None:
         self._dataset = dataset
         (store,) = views_of([self._dataset])[0].stores
         self.manifest = store.manifest
-        # A page gets passed around, so it tells no more than this of where the dataset lies.
+        # A page gets passed around, so it shows only the last part of the dataset's location.
         self.name = store.storage.url().rstrip("/").rpartition("/")[2]
         self.seed = seed
         self._rows = choose(store.blocks["samples"], count, seed)
@@ -31,12 +31,12 @@ class Gathered:
         self._block_starts = np.append(0, store.blocks["samples"].cumsum())
 
     def samples(self) -> Iterator[Sample]:
-        """The chosen samples in stored order, with one block in memory at a time."""
+        """Yield the chosen samples in stored order, with one block in memory at a time."""
         read = self._dataset._rows.sample
         return (with_numbered_files(read(row)) for rows in self._rows for row in rows)
 
-    def numbers(self) -> pa.Table:
-        """The first number columns of the index. Of a large index, some parts from across it."""
+    def numeric_columns(self) -> pa.Table:
+        """Return the index's first numeric columns. A large index is sampled part by part."""
         kinds = self.manifest.columns
         names = [n for n in kinds if kinds[n].startswith(_NUMBER_TYPES) and not n.startswith("__")]
         shown = self._dataset
@@ -53,9 +53,9 @@ class Gathered:
 
 
 def choose(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
-    """`count` rows by block, given the blocks' sample counts.
+    """Choose `count` rows, grouped by block, given the blocks' sample counts.
 
-    The blocks are few, and one comes from each of as many equal stretches of the dataset.
+    Few blocks are used, and they are spread evenly over the dataset.
     """
     count = min(count, int(sizes.sum()))
     if not count:

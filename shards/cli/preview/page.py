@@ -13,20 +13,20 @@ from shards.cli.preview import charts, fields
 from shards.cli.preview.annotations import Names
 from shards.cli.preview.cards import Card
 from shards.cli.preview.drawing import COLOURS, MARKED_TILE, TINY, colour_class
-from shards.cli.preview.gathering import Gathered
+from shards.cli.preview.gathering import Selection
 from shards.cli.preview.markup import Content, Html, clip, definitions, note, tag
 from shards.cli.preview.saving import SIGNATURE
 from shards.format.manifest import Manifest, all_shards
 from shards.writer.transforms.tokens.tokenizer import Tokenizer
 
-_LISTED = 48  # Fields, columns and entries of the metadata.
+_LISTED = 48  # The most fields, columns and entries of the metadata that are listed.
 
 
-def render(found: Gathered, tokenizer: Tokenizer | None) -> tuple[bytes, list[Card]]:
-    """The page, and the samples on it."""
+def render(found: Selection, tokenizer: Tokenizer | None) -> tuple[bytes, list[Card]]:
+    """Return the page, and the cards of the samples on it."""
     names = Names(found.manifest.metadata)
     cards = [Card(sample, names, tokenizer) for sample in found.samples()]
-    width, ratio = _tile(cards)
+    width, ratio = _tile_shape(cards)
     style = files(__package__).joinpath("style.css").read_text("utf-8")
     style += f":root{{--tile:{width}px;--ratio:{ratio}}}"
     style += "".join(f".{colour_class(n)}{{--mark:{each}}}" for n, each in enumerate(COLOURS))
@@ -52,8 +52,8 @@ def render(found: Gathered, tokenizer: Tokenizer | None) -> tuple[bytes, list[Ca
     return SIGNATURE + tag("html", head, body, lang="en").encode(), cards
 
 
-def _tile(cards: list[Card]) -> tuple[int, float]:
-    """The least width and the aspect ratio of tiles that suit these images."""
+def _tile_shape(cards: list[Card]) -> tuple[int, float]:
+    """Return the least width and the aspect ratio of tiles that suit these images."""
     sizes = [card.picture.size for card in cards if card.picture] or [(1, 1)]
     ratio = round(min(max(median(width / height for width, height in sizes), 0.75), 2), 2)
     side = median(map(max, sizes))
@@ -76,7 +76,7 @@ def _facts(manifest: Manifest, names: Names) -> Html:
     return tag("ul", (tag("li", tag("b", number), " ", unit) for number, _, unit in parts))
 
 
-def _heading(found: Gathered, cards: list[Card]) -> Html:
+def _heading(found: Selection, cards: list[Card]) -> Html:
     about = f"{len(cards):,} from {counted(found.blocks, 'block')}, seed {found.seed}"
     layers = sorted({layer for card in cards if card.picture for layer in card.picture.layers})
     switches = (
@@ -97,11 +97,11 @@ def _samples(cards: list[Card], ratio: float) -> Html | None:
     titles = ["key", *(field if member is None else member for field, member in shown)]
     head = tag("thead", tag("tr", (tag("th", clip(title)) for title in titles)))
     table = tag("table", head, tag("tbody", (card.row(shown) for card in cards)))
-    return tag("div", table, _rest(len(columns) - len(shown)), class_="rows scroll")
+    return tag("div", table, _more_note(len(columns) - len(shown)), class_="rows scroll")
 
 
-def _charts(found: Gathered, cards: list[Card], names: Names) -> Content:
-    table = found.numbers()
+def _charts(found: Selection, cards: list[Card], names: Names) -> Content:
+    table = found.numeric_columns()
     shown = list(charts.of_index(table, names))
     if shown and len(table) < found.manifest.samples:
         shown += [note(f"Counted in {len(table):,} samples from across the index.")]
@@ -122,12 +122,12 @@ def _contents(manifest: Manifest) -> Content:
             "section",
             tag("h3", title),
             definitions((name, clip(text, 120)) for name, text in islice(pairs.items(), _LISTED)),
-            _rest(len(pairs) - _LISTED),
+            _more_note(len(pairs) - _LISTED),
         )
         for title, pairs in lists.items()
         if pairs
     ]
 
 
-def _rest(count: int) -> Html | None:
+def _more_note(count: int) -> Html | None:
     return note(f"and {count:,} more") if count > 0 else None

@@ -19,27 +19,27 @@ _PLAYED_RATE = 24_000
 _STRIP_FRAMES, _FRAME_SIDE = 6, 160
 
 
-def is_one(field: str) -> bool:
+def is_recording(field: str) -> bool:
     """Whether a field holds a sound or a video."""
     return media.of_field(field) in media.RECORDED
 
 
-def shown(field: str, data: bytes | Excerpt) -> Html:
-    """The markup for such a field. Raises SampleError."""
+def render(field: str, data: bytes | Excerpt) -> Html:
+    """Render a sound or a video field. Raises SampleError."""
     try:
         if media.AUDIO.holds(field):
-            return _sound(excerpt_of(media.AUDIO, data))
-        return _video(field, excerpt_of(media.VIDEO, data))
+            return _render_sound(excerpt_of(media.AUDIO, data))
+        return _render_video(field, excerpt_of(media.VIDEO, data))
     except OptionError as error:  # The library is not installed.
         return note(f"Not shown. {error}")
 
 
-def _sound(data: Excerpt) -> Html:
-    """Its start is encoded anew, which every browser plays, and which keeps the page small."""
+def _render_sound(data: Excerpt) -> Html:
+    """Re-encode the start as MP3, which every browser plays and which keeps the page small."""
     header = data.header()
     with data.sound() as file:
         player, values = _player(file)
-    about = f"{_length(data)}, {header.sample_rate:,} Hz, "
+    about = f"{_describe_length(data)}, {header.sample_rate:,} Hz, "
     about += counted(header.channels, "channel")
     if header.duration > _PLAYED_SECONDS:
         about += f"; the first {_PLAYED_SECONDS} s play"
@@ -55,13 +55,13 @@ def _player(file: SoundFile) -> tuple[Html, np.ndarray]:
     return tag("audio", controls="", src=source), values
 
 
-def _length(data: Excerpt) -> str:
+def _describe_length(data: Excerpt) -> str:
     where = f" from {data.start:,.2f} s of {clip(data.name or '')}" if data.span else ""
     return f"{data.header().duration:,.2f} s{where}"
 
 
-def _video(field: str, data: Excerpt) -> Html:
-    """A segment also gets a player for its sound."""
+def _render_video(field: str, data: Excerpt) -> Html:
+    """Render a strip of frames. A segment also gets a player for its sound."""
     header, strip = data.header(), {}
 
     def spread(timeline: videos.Timeline) -> list[int]:
@@ -80,7 +80,7 @@ def _video(field: str, data: Excerpt) -> Html:
         video.decode(spread, take)
         track = video.track(data.start, _PLAYED_SECONDS) if data.span else None
     player = _player(track)[0] if track and track.length else None
-    about = f"{_length(data)}, {counted(header.frames, 'frame')} at {header.fps:.4g} fps, "
+    about = f"{_describe_length(data)}, {counted(header.frames, 'frame')} at {header.fps:.4g} fps, "
     about += f"{header.width}\u00d7{header.height}"
     return tag("div", tag("div", strip.values(), class_="strip"), player, note(about))
 

@@ -12,16 +12,16 @@ from shards.errors import OptionError
 from shards.format import tokens
 from shards.writer.transforms.tokens.tokenizer import Tokenizer
 
-_TOKENS = 400  # Shown of each document.
+_TOKENS = 400  # How many tokens of each document are shown.
 
 
 def tokenizer_for(metadata: Mapping[str, Any], given: str | None) -> Tokenizer | str | None:
-    """The dataset's tokenizer, or why it cannot be had. None for a dataset that has none."""
+    """Load the dataset's tokenizer, or return why it cannot be loaded. None if there is none."""
     recorded = tokens.tokenizer_of(metadata)
     if given is None and not recorded:
         return None
     try:
-        # A manifest must not make us fetch anything, so only a name that the user gives is.
+        # A manifest must not make us fetch anything, so only a name from the user is downloaded.
         tokenizer = Tokenizer(given or str(recorded.get("name")), download=given is not None)
     except OptionError:
         if given is not None:
@@ -34,8 +34,8 @@ def tokenizer_for(metadata: Mapping[str, Any], given: str | None) -> Tokenizer |
     return tokenizer
 
 
-def shown(tokenizer: Tokenizer, ids: Any, mask: Any) -> Content:
-    """The start of a document, or None if these are no tokens."""
+def render(tokenizer: Tokenizer, ids: Any, mask: Any) -> Content:
+    """Render the start of a document, or return None if `ids` are not tokens."""
     if not isinstance(ids, np.ndarray) or ids.ndim != 1 or ids.dtype.kind not in "iu":
         return None
     if not ((ids >= 0) & (ids < tokenizer.size)).all():

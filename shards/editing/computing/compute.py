@@ -27,7 +27,7 @@ from shards.writer.transaction import Transaction
 from . import publishing, results, tasks, team
 from .running import Run
 
-# A rare bucket's batch draws on samples that lie far apart, and keeps their tasks open meanwhile.
+# With buckets, a rare bucket's batch draws on distant samples, which keeps their tasks open.
 _TASKS_WITH_BUCKETS = 16
 
 _log = logging.getLogger("shards")
@@ -72,7 +72,7 @@ def compute(
         >>> stream = stream.decode(shards.CenterCrop(224))
         >>> shards.compute(stream, lambda b: {"brightness": b["image"].float().mean((1, 2, 3))})
     """
-    _check(stream, fn)
+    _check_arguments(stream, fn)
     check_part(part)
     workers = whole("num_workers", num_workers, 0)
     rank, size = (0, 1) if part is not None else stream._rank()
@@ -80,7 +80,7 @@ def compute(
         _log.warning("These ranks cannot wait for one another. Publish with `shards commit`.")
         part, rank, size = (rank, size), 0, 1
     with team.meeting(rank, size) as ranks:
-        record = ranks.share(_record(stream, fn, fn_version))[0]
+        record = ranks.share(_function_record(stream, fn, fn_version))[0]
         job = _Job(stream, fn, record, replace=bool(replace), in_parts=part is not None)
         try:
             if part is not None:
@@ -91,7 +91,7 @@ def compute(
             raise
 
 
-def _check(stream: Stream, fn: Callable[[Any], Any]) -> None:
+def _check_arguments(stream: Stream, fn: Callable[[Any], Any]) -> None:
     if not isinstance(stream, Stream) or not stream._work.batched or not callable(fn):
         raise OptionError(
             "compute takes a Stream with batch_size or buckets, and a function of one batch."
@@ -107,8 +107,10 @@ def _check(stream: Stream, fn: Callable[[Any], Any]) -> None:
         raise OptionError("The stream has no samples, so there is nothing to compute.")
 
 
-def _record(stream: Stream, fn: Any, fn_version: str | None) -> function_record.FunctionRecord:
-    """All that the results depend on, apart from the data."""
+def _function_record(
+    stream: Stream, fn: Any, fn_version: str | None
+) -> function_record.FunctionRecord:
+    """Digest all that the results depend on, apart from the data."""
     work, pipeline = stream._work, stream._work.pipeline
     settings = repr((stream._schedule.settings_of_samples, pipeline.skip))
     if fn_version is None:
@@ -117,7 +119,7 @@ def _record(stream: Stream, fn: Any, fn_version: str | None) -> function_record.
     return function_record.record((settings, str(fn_version), decoders))._replace(unreadable=None)
 
 
-def _has_the_same(latest: Store, view: View, columns: Mapping[str, pa.ChunkedArray]) -> bool:
+def _has_same_inputs(latest: Store, view: View, columns: Mapping[str, pa.ChunkedArray]) -> bool:
     """Whether the latest version still has the samples and the columns that a view gives."""
     (read,) = view.stores
     if latest.manifest == read.manifest:
@@ -129,8 +131,8 @@ def _has_the_same(latest: Store, view: View, columns: Mapping[str, pa.ChunkedArr
     if len(ids) > 1 or not set(latest.names.columns) >= columns.keys():
         return False
     names = [*columns, "cls"] if read.fills_labels or latest.fills_labels else list(columns)
-    then, now = (View((store,), view.rows) for store in (read, latest))
-    return all(digest_of(then.columns([n])[n]) == digest_of(now.columns([n])[n]) for n in names)
+    old, new = (View((store,), view.rows) for store in (read, latest))
+    return all(digest_of(old.columns([n])[n]) == digest_of(new.columns([n])[n]) for n in names)
 
 
 class _Job:
@@ -157,18 +159,18 @@ class _Job:
             assert view.rows is not None
             firsts = run_edges(view.rows)[:-1]
             view, columns = view.take(firsts), {n: c.take(firsts) for n, c in columns.items()}
-        (read,) = view.stores
-        manifest.check_not_parquet(read.manifest, read.storage.url())
+        (read_store,) = view.stores
+        manifest.check_not_parquet(read_store.manifest, read_store.storage.url())
         self._view: View = view
-        self._transaction = Transaction(read.storage, f"compute {record.digest}", in_parts)
-        self._store = Store.open(read.storage, version=self._transaction.old_version or None)
+        self._transaction = Transaction(read_store.storage, f"compute {record.digest}", in_parts)
+        self._store = Store.open(read_store.storage, version=self._transaction.old_version or None)
         self._transaction.require_guard()
-        stored = {name: own for name, own in columns.items() if name not in view.joined}
-        if not _has_the_same(self._store, view, stored):
+        stored = {name: column for name, column in columns.items() if name not in view.joined}
+        if not _has_same_inputs(self._store, view, stored):
             raise ConflictError(
-                f"The stream reads version {read.version} of {read.storage.url()}, whose values "
-                "have changed since. Open the dataset again and run compute again: what it has "
-                "computed for unchanged samples is kept."
+                f"The stream reads version {read_store.version} of {read_store.storage.url()}, "
+                "whose values have changed since. Open the dataset again and run compute again: "
+                "what it has computed for unchanged samples is kept."
             )
         self._tasks = tasks.cut(view, columns)
         self._names: list[str] | None = None
@@ -177,19 +179,24 @@ class _Job:
     def run_whole(self, ranks: team.Team, workers: int, progress: bool | None) -> Result:
         """Do this rank's share, and publish when all ranks have done theirs."""
         found = set(self._transaction.found)
-        marks = [self._receipt_name(task) in found for task in self._tasks]
-        opinions = ranks.share((self._agreement(ranks.size), marks))
-        if len({agreement for agreement, _ in opinions}) > 1:
+        have_receipts = [self._receipt_name(task) in found for task in self._tasks]
+        by_rank = ranks.share((self._agreement_digest(ranks.size), have_receipts))
+        if len({agreement for agreement, _ in by_rank}) > 1:
             raise OptionError(
                 "The ranks have different data. Give compute the same view of the same version on "
                 "every rank: it shares out the samples itself."
             )
-        own = []
-        for finished in (True, False):  # What is left is shared out evenly too.
-            pairs = zip(self._tasks, opinions[0][1], strict=True)
-            own += [task for task, mark in pairs if mark == finished][ranks.rank :: ranks.size]
-        self._run(
-            sorted(own, key=lambda t: t.blocks.start), workers, False if ranks.rank else progress
+        assigned = []
+        for finished in (True, False):
+            # Deal out finished and unfinished tasks separately, so that both are even.
+            pairs = zip(self._tasks, by_rank[0][1], strict=True)
+            assigned += [task for task, has_receipt in pairs if has_receipt == finished][
+                ranks.rank :: ranks.size
+            ]
+        self._run_tasks(
+            sorted(assigned, key=lambda t: t.blocks.start),
+            workers,
+            False if ranks.rank else progress,
         )
         notes = [note for notes in ranks.share(self._notes) for note in notes]
         outcome: Result | ShardsError | None = None
@@ -206,21 +213,23 @@ class _Job:
 
     def run_part(self, number: int, count: int, workers: int, progress: bool | None) -> Result:
         """Do every nth task, and leave a report for `commit`."""
-        own, transaction = self._tasks[number::count], self._transaction
-        self._run(own, workers, progress)
+        assigned, transaction = self._tasks[number::count], self._transaction
+        self._run_tasks(assigned, workers, progress)
         report = publishing.Report(
             number=number,
             count=count,
             finished=time.time(),
-            agreement=manifest.combine([self._agreement(count), transaction.job]),
+            agreement=manifest.combine([self._agreement_digest(count), transaction.job]),
             identity=transaction.identity,
             base=transaction.base,
             replace=self._replace,
-            tasks=[(task.blocks.start, task.digest) for task in own],
+            tasks=[(task.blocks.start, task.digest) for task in assigned],
         )
         receipts.put(transaction.storage, f"{transaction.job}{publishing.SHARE}{number}", report)
-        said = f"Part {number} of {count} is computed. When all are, publish with shards commit."
-        return Result(format=publishing.FORMAT, datasets={}, skipped=[], notes=[*self._notes, said])
+        message = f"Part {number} of {count} is computed. When all are, publish with shards commit."
+        return Result(
+            format=publishing.FORMAT, datasets={}, skipped=[], notes=[*self._notes, message]
+        )
 
     def stop(self, error: BaseException, alone: bool) -> None:
         """Keep the finished tasks for the next run. If there are none, leave nothing behind."""
@@ -231,17 +240,19 @@ class _Job:
             else:
                 self._transaction.stop("waiting" if isinstance(error, ConflictError) else "failed")
 
-    def _agreement(self, count: int) -> str:
+    def _agreement_digest(self, count: int) -> str:
         digests = (task.digest for task in self._tasks)
         return manifest.combine([self._transaction.base, f"{count} {self._replace}", *digests])
 
     def _receipt_name(self, task: tasks.Task) -> str:
         return tasks.receipt_name(self._transaction.job, task.digest)
 
-    def _run(self, own: list[tasks.Task], workers: int, progress: bool | None) -> None:
+    def _run_tasks(self, assigned: list[tasks.Task], workers: int, progress: bool | None) -> None:
         self._transaction.begin()
-        todo = self._unfinished(own)
-        total, left = (sum(t.positions.stop - t.positions.start for t in x) for x in (own, todo))
+        todo = self._unfinished_tasks(assigned)
+        total, left = (
+            sum(t.positions.stop - t.positions.start for t in x) for x in (assigned, todo)
+        )
         if left < total:
             self._notes.append(
                 f"Kept an earlier run's results for {counted(total - left, 'sample')}."
@@ -259,7 +270,7 @@ class _Job:
                             bar.refresh()
                             shown = time.monotonic()
 
-    def _unfinished(self, own: list[tasks.Task]) -> list[tasks.Task]:
+    def _unfinished_tasks(self, assigned: list[tasks.Task]) -> list[tasks.Task]:
         transaction, found = self._transaction, set(self._transaction.found)
         if self._record.unreadable:
             _log.warning(
@@ -267,13 +278,17 @@ class _Job:
                 "rerun starts afresh. Give fn_version to keep finished work.",
                 self._record.unreadable,
             )
-            return own
+            return assigned
 
         def is_done(task: tasks.Task) -> bool:
-            filed = self._receipt_name(task) in found
-            return filed and tasks.load(transaction, task.digest) is not None
+            has_receipt = self._receipt_name(task) in found
+            return has_receipt and tasks.load(transaction, task.digest) is not None
 
-        return [task for task, done in zip(own, in_threads(is_done, own), strict=True) if not done]
+        return [
+            task
+            for task, done in zip(assigned, in_threads(is_done, assigned), strict=True)
+            if not done
+        ]
 
     def _check_names(self, names: list[str]) -> None:
         """Refuse wrong names at the first batch, and not after all the work."""
@@ -282,4 +297,4 @@ class _Job:
             results.check_names(self._store, names, rows, self._replace)
             self._names = names
         elif names != self._names:
-            publishing.check_same(self._names, names)
+            publishing.check_same_names(self._names, names)

@@ -1,4 +1,4 @@
-"""Which stored values a function's results come from, so that an edit of those can clear them."""
+"""Tracking which stored values a function reads, so that editing those clears its results."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from shards.reader.stream.stream import Stream
 
 
 class Inputs:
-    """All that a stream reads, or only what the function looks up if that can be told."""
+    """The names that the function looks up, or all that the stream reads if that is unknown."""
 
     def __init__(self, stream: Stream) -> None:
         entries, work = stream._schedule.selection.entries, stream._work
@@ -21,11 +21,16 @@ class Inputs:
         )
         self._looked_up: set[Any] = set()
 
-    def watched(self, batch: Any) -> Any:
-        """The batch, as the function is to get it."""
-        return _Watched(batch, self._looked_up) if self._is_plain and type(batch) is dict else batch
+    def watch(self, batch: Any) -> Any:
+        """Wrap a batch so that the function's look-ups are recorded, where that is reliable."""
+        return (
+            _WatchedBatch(batch, self._looked_up)
+            if self._is_plain and type(batch) is dict
+            else batch
+        )
 
-    def so_far(self) -> list[str]:
+    def names(self) -> list[str]:
+        """Return the fields and columns that the results so far depend on."""
         used = self._looked_up - {"__key__", "__pad__"}
         if not self._is_plain or not used <= self._all:
             return sorted(self._all)
@@ -36,8 +41,8 @@ class Inputs:
         return sorted(used)
 
 
-class _Watched(dict[Any, Any]):
-    """Notes the names that are looked up. Whatever takes all the values looks up all."""
+class _WatchedBatch(dict[Any, Any]):
+    """A batch that records which names are looked up. Taking all values counts as using all."""
 
     def __init__(self, batch: dict[Any, Any], looked_up: set[Any]) -> None:
         super().__init__(batch)

@@ -1,4 +1,4 @@
-"""What the user's function returns, as columns and fields that the dataset can take."""
+"""Turning what the user's function returns into columns and fields."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
     """Refuse results that the dataset cannot take, or that would overwrite values unasked."""
     found, url = store.manifest, store.storage.url()
     computed = store.names.computed
-    own = [field for field in found.fields if field not in computed]
+    stored_fields = [field for field in found.fields if field not in computed]
     fields = [name for name in names if isinstance(name, str) and is_field(name)]
     for name in names:
         if name not in fields:
@@ -53,15 +53,15 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
             taken = values.null_count < len(values)
         elif name in computed:
             taken = store.layers[name].present[rows].any()
-        elif name in own or name in store.names.columns or name.startswith("__"):
+        elif name in stored_fields or name in store.names.columns or name.startswith("__"):
             raise OptionError(
                 f"{url} already uses the name {name!r}, and compute replaces only fields that it "
                 f"has added. Choose another name, such as 'new.{name.rpartition('.')[2]}'."
             )
         elif (
             (medium := media.of_field(name))
-            and medium.main_field(own)
-            and medium.main_field([*own, name]) == name
+            and medium.main_field(stored_fields)
+            and medium.main_field([*stored_fields, name]) == name
         ):
             raise OptionError(
                 f"A field {name!r} would take the place of the main {medium.noun} of {url}. Choose "
@@ -69,8 +69,10 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
             )
         else:
             taken = False
-            alike = [other for other in {*found.fields, *fields} if other.lower() == name.lower()]
-            Encoder().encode({"__key__": "any"} | dict.fromkeys(alike, b""), None)
+            same_but_case = [
+                other for other in {*found.fields, *fields} if other.lower() == name.lower()
+            ]
+            Encoder().encode({"__key__": "any"} | dict.fromkeys(same_but_case, b""), None)
         if taken and not replace:
             raise OptionError(
                 f"{url} already has {name!r} for some of these samples. Pass replace=True, or "
@@ -78,8 +80,8 @@ def check_names(store: Store, names: Collection[str], rows: Ints, replace: bool)
             )
 
 
-def in_order_of(keys: Any, positions: Ints, expected: list[str]) -> Ints:
-    """The positions of the samples with these keys. `expected` has the key at each position."""
+def positions_of_keys(keys: Any, positions: Ints, expected: list[str]) -> Ints:
+    """Return the positions of the samples with these keys. `expected` has each position's key."""
     keys = keys.tolist() if hasattr(keys, "tolist") else keys
     if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
         raise OptionError(
@@ -97,8 +99,8 @@ def in_order_of(keys: Any, positions: Ints, expected: list[str]) -> Ints:
     return positions[[places[key] for key in keys]]
 
 
-def checked(returned: Any, positions: Ints, key_at: Callable[[int], str]) -> Results:
-    """One batch's results, encoded. They share no memory with the batch."""
+def encode_results(returned: Any, positions: Ints, key_at: Callable[[int], str]) -> Results:
+    """Check and encode one batch's results. They share no memory with the batch."""
     count = len(positions)
     if not isinstance(returned, Mapping) or not returned.keys() - {"__key__"}:
         raise OptionError(
@@ -118,13 +120,13 @@ def checked(returned: Any, positions: Ints, key_at: Callable[[int], str]) -> Res
                 f"{count:,} samples in the batch that starts with {key_at(positions[0])!r}."
             )
         if isinstance(name, str) and is_field(name):
-            results.fields[name] = _encoded(name, values, lambda n: key_at(positions[n]))
+            results.fields[name] = _encode_field(name, values, lambda n: key_at(positions[n]))
         else:
             results.columns[name] = new_columns.array_of(name, values)
     return results
 
 
-def _encoded(field: str, values: Any, key_of: Callable[[int], str]) -> list[bytes | None]:
+def _encode_field(field: str, values: Any, key_of: Callable[[int], str]) -> list[bytes | None]:
     if hasattr(values, "detach"):
         values = values.detach().cpu()  # One copy from the device, and not one for each sample.
         plain = field.lower().rpartition(".")[2] == "npy" and "bfloat" not in str(values.dtype)

@@ -25,11 +25,11 @@ from . import results, tasks
 from .inputs import Inputs
 from .results import Results
 
-_WAITING_TASKS = 2  # That are finished but not yet stored.
+_WAITING_TASKS = 2  # How many finished tasks may wait to be stored.
 
 
 @dataclass
-class _Open:
+class _OpenTask:
     """A task whose samples are still coming."""
 
     task: tasks.Task
@@ -45,7 +45,7 @@ class Run:
     def __init__(
         self, stream: Stream, view: View, todo: Sequence[tasks.Task], transaction: Transaction
     ) -> None:
-        self._whole, self._transaction = view, transaction
+        self._full_view, self._transaction = view, transaction
         sizes = np.array([task.positions.stop - task.positions.start for task in todo])
         self._edges = edges_of(sizes)
         self._view = view
@@ -53,7 +53,7 @@ class Run:
             spans = [np.arange(task.positions.start, task.positions.stop) for task in todo]
             self._view = view.take(np.concatenate(spans))
         self._stream = stream._once_over(self._view)
-        self._open = list(map(_Open, todo, self._edges.tolist(), sizes.tolist()))
+        self._open = list(map(_OpenTask, todo, self._edges.tolist(), sizes.tolist()))
         self._schema, self._inputs = pa.schema({}), Inputs(stream)
         # Only the user's own functions on whole batches can change the samples' order.
         self._reorders = bool(stream._work.collate or stream._work.pipeline.batch_functions)
@@ -61,7 +61,7 @@ class Run:
     def batches(
         self, fn: Callable[[Any], Any], workers: int, check_names: Callable[[list[str]], None]
     ) -> Generator[int, None, None]:
-        """Run the function on each batch, and yield the number of samples that it was read with."""
+        """Run the function on each batch, and yield how many samples were read for it."""
         writing: deque[Future[None]] = deque()
         # Even after a failure the thread stores the finished tasks, for the next run.
         with ThreadPoolExecutor(1, "shards-store") as thread:
@@ -70,22 +70,26 @@ class Run:
                 kept, read = step.positions
                 log_skipped(step.skipped)
                 if step.batches:
-                    made = self._results(fn, step.batches[0], kept, check_names)
-                    for own, places in self._by_task(made.positions):
-                        own.results.append(made if places is None else made.pick(places))
-                shares = list(self._by_task(read))
+                    computed_values = self._call_function(fn, step.batches[0], kept, check_names)
+                    for open_task, places in self._group_by_task(computed_values.positions):
+                        open_task.results.append(
+                            computed_values if places is None else computed_values.pick(places)
+                        )
+                shares = list(self._group_by_task(read))
                 shares[0][0].skipped += step.skipped
-                for own, places in shares:
-                    own.left -= len(read if places is None else places)
-                    if not own.left:
-                        writing.append(thread.submit(self._store, own, self._inputs.so_far()))
+                for open_task, places in shares:
+                    open_task.left -= len(read if places is None else places)
+                    if not open_task.left:
+                        writing.append(
+                            thread.submit(self._store_task, open_task, self._inputs.names())
+                        )
                 while writing and (len(writing) > _WAITING_TASKS or writing[0].done()):
                     writing.popleft().result()
                 yield len(read)
         for future in writing:
             future.result()
 
-    def _results(
+    def _call_function(
         self,
         fn: Callable[[Any], Any],
         batch: Any,
@@ -94,20 +98,20 @@ class Run:
     ) -> Results:
         keys = copy(batch.get("__key__")) if isinstance(batch, Mapping) else None
         try:
-            returned = fn(self._inputs.watched(batch))
+            returned = fn(self._inputs.watch(batch))
         except Exception as error:
             raise SampleError(
                 f"The function of compute raised {error!r} on the batch that starts with "
                 f"{self._view.key_at(positions[0])!r}. Nothing was published."
             ) from error
-        says_keys = isinstance(returned, Mapping) and "__key__" in returned
-        if says_keys or self._reorders:
+        returns_keys = isinstance(returned, Mapping) and "__key__" in returned
+        if returns_keys or self._reorders:
             expected = self._keys.take(positions).to_pylist()
-            keys = returned["__key__"] if says_keys else keys
-            positions = results.in_order_of(keys, positions, expected)
-        made = results.checked(returned, positions, self._view.key_at)
+            keys = returned["__key__"] if returns_keys else keys
+            positions = results.positions_of_keys(keys, positions, expected)
+        encoded = results.encode_results(returned, positions, self._view.key_at)
         check_names([name for name in returned if name != "__key__"])
-        for name, values in made.columns.items():
+        for name, values in encoded.columns.items():
             if name not in self._schema.names or values.type != self._schema.field(name).type:
                 try:
                     self._schema = index.unify([self._schema, pa.schema({name: values.type})])
@@ -117,10 +121,10 @@ class Run:
                         f"{values.type} in the batch that starts with "
                         f"{self._view.key_at(positions[0])!r}. A column has one type."
                     ) from None
-        return made
+        return encoded
 
-    def _by_task(self, positions: Ints) -> Iterator[tuple[_Open, Ints | None]]:
-        """The tasks of some positions, each with the places of its own. None stands for all."""
+    def _group_by_task(self, positions: Ints) -> Iterator[tuple[_OpenTask, Ints | None]]:
+        """Yield each task with the indices of its samples in `positions`, or None for all."""
         owners = self._edges.searchsorted(positions, "right") - 1
         if len(owners) and (owners == owners[0]).all():
             yield self._open[owners[0]], None
@@ -132,38 +136,40 @@ class Run:
     def _keys(self) -> pa.Array:
         return self._view.columns(["key"])["key"].cast(pa.large_string()).combine_chunks()
 
-    def _store(self, own: _Open, inputs: list[str]) -> None:
+    def _store_task(self, open_task: _OpenTask, inputs: list[str]) -> None:
         """Write a finished task's shards, and then its receipt."""
-        made, own.results = own.results, []
-        rows = tasks.rows_of(self._whole, own.task.blocks, own.task.positions)
+        batches, open_task.results = open_task.results, []
+        rows = tasks.rows_of(self._full_view, open_task.task.blocks, open_task.task.positions)
         # For each of the task's samples, its place among the results, or -1.
         places = np.full(len(rows), -1)
         table, fields = pa.table({}), {}
-        if made:
-            positions = np.concatenate([each.positions for each in made])
-            places[positions - own.start] = np.arange(len(positions))
-            if made[0].columns:
-                table = index.stack([pa.table(each.columns) for each in made])
+        if batches:
+            positions = np.concatenate([each.positions for each in batches])
+            places[positions - open_task.start] = np.arange(len(positions))
+            if batches[0].columns:
+                table = index.stack([pa.table(each.columns) for each in batches])
                 table = table.take(places[places >= 0])
-            for name in made[0].fields:
-                values = [*(value for each in made for value in each.fields[name]), None]
-                fields[name] = self._write(name, own, rows, [values[n] for n in places.tolist()])
-        skipped = [message.encode(errors="backslashreplace") for message in own.skipped]
+            for name in batches[0].fields:
+                values = [*(value for each in batches for value in each.fields[name]), None]
+                fields[name] = self._write_field(
+                    name, open_task, rows, [values[n] for n in places.tolist()]
+                )
+        skipped = [message.encode(errors="backslashreplace") for message in open_task.skipped]
         done = rows[places >= 0].tobytes()
-        receipt = tasks.Receipt(done, receipts.packed(table), fields, skipped, inputs)
-        name = tasks.receipt_name(self._transaction.job, own.task.digest)
+        receipt = tasks.Receipt(done, receipts.table_to_ipc(table), fields, skipped, inputs)
+        name = tasks.receipt_name(self._transaction.job, open_task.task.digest)
         receipts.put(self._transaction.storage, name, receipt)
 
-    def _write(
-        self, name: str, own: _Open, rows: Ints, values: list[bytes | None]
+    def _write_field(
+        self, name: str, open_task: _OpenTask, rows: Ints, values: list[bytes | None]
     ) -> tasks.WrittenField | None:
-        keys = self._keys[own.start : own.start + len(rows)].to_pylist()
+        keys = self._keys[open_task.start : open_task.start + len(rows)].to_pylist()
         pairs = zip(keys, values, strict=True)
         samples = [{"__key__": key, name: value} for key, value in pairs if value is not None]
         if not samples:
             return None
         (store,) = self._view.stores
-        blocks = store.sample_blocks[own.task.blocks]
+        blocks = store.sample_blocks[open_task.task.blocks]
         present = np.zeros(blocks["samples"].sum(), bool)
         present[rows] = [value is not None for value in values]
         counts = computed.counts_by_block(present, blocks["samples"])

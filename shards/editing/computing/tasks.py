@@ -1,7 +1,7 @@
-"""Cutting a computation into tasks, and what a finished task leaves for later runs.
+"""Cutting a computation into tasks, and the receipts that finished tasks leave for reruns.
 
 A task is a run of blocks in one shard. Its receipt is named by a digest of what it reads, so it
-holds for any number of ranks or batch size, and after an edit that has changed other samples.
+stays valid for any number of ranks or batch size, and after an edit of other samples.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _MOST_BLOCKS = 64  # In a task, whose results wait in memory until it is finishe
 
 
 class Task(NamedTuple):
-    blocks: slice  # Of the samples' blocks.
+    blocks: slice  # Among the dataset's sample blocks.
     positions: slice  # In the view.
     digest: str
 
@@ -42,7 +42,7 @@ class WrittenField(Struct):
 
 
 class Receipt(Struct):
-    rows: bytes  # Those that have results, as int64, counted from the first row of its first block.
+    rows: bytes  # The rows with results, as int64, counted from the task's first row.
     columns: bytes  # An Arrow stream, with a row for each of them.
     fields: dict[str, WrittenField | None]  # None where no sample got a value.
     skipped: list[bytes]
@@ -50,10 +50,10 @@ class Receipt(Struct):
 
 
 def cut(view: View, columns: Mapping[str, pa.ChunkedArray]) -> list[Task]:
-    """The tasks for a view in stored order. `columns` are those that the function is given."""
+    """Cut a view in stored order into tasks. `columns` are those that the function gets."""
     (store,) = view.stores
     table, starts = store.sample_blocks, store.first_rows
-    # About the square root, and a power of two so that an edit seldom changes it.
+    # Blocks in a task: about the square root of all, as a power of two that edits seldom change.
     size = min(1 << len(table).bit_length() // 2, _MOST_BLOCKS)
     within_shard = counting(np.diff(run_edges(table["shard"])))
     edges = np.append(np.flatnonzero(within_shard % size == 0), len(table))
@@ -66,14 +66,16 @@ def cut(view: View, columns: Mapping[str, pa.ChunkedArray]) -> list[Task]:
             pieces = [each["checksum"][blocks].tobytes() for each in inputs]
             pieces.append(rows_of(view, blocks, positions).tobytes())
             if columns:
-                own = pa.table({name: column[positions] for name, column in columns.items()})
-                pieces.append(receipts.packed(own.take(places - positions.start)))
+                task_columns = pa.table(
+                    {name: column[positions] for name, column in columns.items()}
+                )
+                pieces.append(receipts.table_to_ipc(task_columns.take(places - positions.start)))
             tasks.append(Task(blocks, positions, manifest.combine(map(manifest.digest, pieces))))
     return tasks
 
 
 def rows_of(view: View, blocks: slice, positions: slice) -> Ints:
-    """The rows at some positions, counted from the first row of these blocks."""
+    """Return the rows at some positions, counted from the first row of these blocks."""
     rows = view.rows_at(np.arange(positions.start, positions.stop))
     return (rows - view.stores[0].first_rows[blocks.start]).astype("<i8")
 
@@ -83,7 +85,7 @@ def receipt_name(job: str, digest: str) -> str:
 
 
 def load(transaction: Transaction, digest: str) -> Receipt | None:
-    """A task's receipt, if it is whole and its shards are there to stay."""
+    """Load a task's receipt, or return None if it is damaged or its shards may be gone."""
     storage = transaction.storage
     receipt = receipts.get(storage, receipt_name(transaction.job, digest), Receipt)
     with suppress(NotFoundError):

@@ -62,7 +62,7 @@ class Parsed(NamedTuple):
 
 
 def examples(storage: Storage, name: str) -> Iterator[Parsed | Problem]:
-    """The examples in a file, with a Problem in place of each bad record."""
+    """Yield the examples in a file, with a Problem in place of each bad record."""
     for record in tfrecord_file.records(storage, name):
         if isinstance(record, Problem):
             yield record
@@ -75,7 +75,7 @@ def examples(storage: Storage, name: str) -> Iterator[Parsed | Problem]:
 
 
 def parse(payload: bytes) -> Example:
-    """The features of a record. A field that `tf.Example` lacks is refused, not passed over."""
+    """Parse a record's features. A field that `tf.Example` lacks is an error."""
     try:
         message = _example_class().FromString(payload)
     except DecodeError:

@@ -31,7 +31,7 @@ def looks_right(storage: Storage, name: str) -> bool:
 
 
 def records(storage: Storage, name: str) -> Iterator[tuple[int, bytes] | Problem]:
-    """Each payload with its number from 1, or a Problem in its place."""
+    """Yield each payload with its number from 1, or a Problem in its place."""
     url = storage.url(name)
     with storage.open(name) as file:
         head = file.read(_HEADER.size)
@@ -43,29 +43,29 @@ def records(storage: Storage, name: str) -> Iterator[tuple[int, bytes] | Problem
             try:
                 if not (header := stream.read(_HEADER.size)):
                     return
-                payload, checksum = _body(stream, header)
+                payload, checksum = _read_payload(stream, header)
             except (SourceError, *compression.DAMAGE) as error:
                 ours = isinstance(error, SourceError)
                 reason = str(error) if ours else f"the compressed data is cut or damaged, {_LOST}"
                 yield Problem(f"{url}, record {number}", reason)
                 return
-            if checksum == _masked(payload):
+            if checksum == _masked_crc(payload):
                 yield number, payload
             else:
                 yield Problem(f"{url}, record {number}", "its data fails its checksum")
 
 
-def _body(stream: Any, header: bytes) -> tuple[bytes, int]:
-    header += _exactly(stream, _HEADER.size - len(header))
+def _read_payload(stream: Any, header: bytes) -> tuple[bytes, int]:
+    header += _read_exactly(stream, _HEADER.size - len(header))
     if not _is_header(header):
         raise SourceError(f"its length fails its checksum (damaged, or no TFRecord), {_LOST}")
     length = _HEADER.unpack(header)[0]
     if length > _MOST_BYTES:
         raise SourceError(f"its {length:,} bytes are over the limit of 1 GiB, {_LOST}")
-    return _exactly(stream, length), int.from_bytes(_exactly(stream, 4), "little")
+    return _read_exactly(stream, length), int.from_bytes(_read_exactly(stream, 4), "little")
 
 
-def _exactly(stream: Any, size: int) -> bytes:
+def _read_exactly(stream: Any, size: int) -> bytes:
     chunks = []
     while size:
         if not (chunk := stream.read(min(size, _CHUNK_BYTES))):
@@ -76,9 +76,9 @@ def _exactly(stream: Any, size: int) -> bytes:
 
 
 def _is_header(data: bytes) -> bool:
-    return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[1] == _masked(data[:8])
+    return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[1] == _masked_crc(data[:8])
 
 
-def _masked(data: bytes) -> int:
+def _masked_crc(data: bytes) -> int:
     crc = int(google_crc32c.value(data))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

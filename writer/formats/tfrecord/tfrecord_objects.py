@@ -31,14 +31,14 @@ _KINDS = {
 _KEY_FEATURES = ("image/filename", "image/source_id")
 
 
-def fits(features: Collection[str]) -> bool:
+def are_for_detection(features: Collection[str]) -> bool:
     """Whether records with these features are for detection. ImageNet's boxes have no class."""
     classed = any(f"{_OBJECT}class/{name}" in features for name in ("label", "text"))
     return classed and "image/encoded" in features and f"{_OBJECT}bbox/xmin" in features
 
 
-def unstored(features: Collection[str]) -> list[str]:
-    """The features that a sample has no place for."""
+def unstored_features(features: Collection[str]) -> list[str]:
+    """Return the features that a sample has no place for."""
     used = (*_KINDS, *_KEY_FEATURES, "image/format", "image/key/sha256")
     return sorted(name for name in features if name not in used and not name.startswith(_OBJECT))
 
@@ -47,7 +47,8 @@ def unstored(features: Collection[str]) -> list[str]:
 class FileSurvey:
     """The classes in one file's records, and the values that could be their keys."""
 
-    classes: dict[tuple[int | None, str | None], str] = field(default_factory=dict)  # With a place.
+    # Where each was first seen.
+    classes: dict[tuple[int | None, str | None], str] = field(default_factory=dict)
     keys: dict[str, list[str]] = field(default_factory=dict)  # By feature.
 
     def add(self, example: Example, where: str) -> None:
@@ -77,7 +78,10 @@ class Survey:
         return next((name for name in _KEY_FEATURES if self._keys.get((split, name))), None)
 
     def categories(self) -> list[dict[str, Any]]:
-        """Labels keep their numbers. Names that never have one follow them, sorted."""
+        """Return the categories.
+
+        Labels keep their numbers, and names without one follow, sorted.
+        """
         found = detection.categories(
             (where, [{"id": label} | ({"name": text} if text else {})])
             for (label, text), where in self._classes.items()
@@ -90,7 +94,7 @@ class Survey:
 
 
 def key_in(example: Example, feature: str) -> str:
-    """A file's name or an id, without folders or an image's extension."""
+    """Make a key of a file's name or an id, without folders or an image's extension."""
     name = posixpath.basename(_text(_first(example, feature, b"")).replace("\\", "/"))
     return names.stem(name) if names.is_image(name) else name
 
@@ -98,7 +102,7 @@ def key_in(example: Example, feature: str) -> str:
 def make(
     numbers: Mapping[str, int], key_feature: str | None, value: tuple[int, bytes] | Problem
 ) -> Iterator[Record | Problem]:
-    """The sample of a record, given its number in the split."""
+    """Make the sample of a record, given its number in the split."""
     if isinstance(value, Problem):
         yield value
         return
@@ -119,8 +123,8 @@ def make(
             if min(stated) > 0 and stated != size:
                 given.pop("area", None)
             ids = {"image_id": image_id, "category_id": numbers[text] if label is None else label}
-            annotation = detection.tidied(_annotation(given, size) | ids)
-            annotations.append(detection.aligned(annotation, image.header, size))
+            annotation = detection.normalise(_annotation(given, size) | ids)
+            annotations.append(detection.align(annotation, image.header, size))
         except SourceError as error:
             raise SourceError(f"object {number}: {error}") from None
     captions = list(map(_text, _values(example, "image/caption")))
@@ -128,7 +132,7 @@ def make(
 
 
 def _objects(example: Example) -> list[tuple[dict[str, Any], Any]]:
-    """Each object's share of the lists, and its label and class name."""
+    """Return each object's values from the parallel lists, with its label and class name."""
     lists = {n.removeprefix(_OBJECT): f.values for n, f in example.items() if n.startswith(_OBJECT)}
     count = max(len(lists.get(name, ())) for name in _CORNERS)
     for name in _ONE_EACH:
@@ -149,13 +153,13 @@ def _objects(example: Example) -> list[tuple[dict[str, Any], Any]]:
 
 def _annotation(given: dict[str, Any], size: tuple[int, int]) -> Annotation:
     corners = detection.in_pixels([given.pop(name) for name in _CORNERS], size)
-    done: Annotation = {"bbox": detection.box_between(*corners)}
-    done["iscrowd"] = given.pop("is_crowd", 0)
+    result: Annotation = {"bbox": detection.box_between(*corners)}
+    result["iscrowd"] = given.pop("is_crowd", 0)
     if data := given.pop("mask", None):
         mask = np.asarray(images.decode(data, None))
         if mask.shape != size[::-1]:
             raise SourceError(f"its mask is not one channel of {size[0]} x {size[1]} pixels")
-        done |= {
+        result |= {
             "segmentation": run_lengths.encode(mask, packed=True),
             "area": int((mask != 0).sum()),
         }
@@ -163,12 +167,12 @@ def _annotation(given: dict[str, Any], size: tuple[int, int]) -> Annotation:
         ys, seen = given.pop("keypoint/y", ()), given.pop("keypoint/visibility", [2] * len(xs))
         if not len(xs) == len(ys) == len(seen):
             raise SourceError("its keypoints' x, y and visibility differ in length")
-        done["keypoints"] = [
+        result["keypoints"] = [
             value
             for x, y, v in zip(xs, ys, seen, strict=True)
             for value in ([0] * 3 if math.isnan(x + y) else [*detection.in_pixels([x, y], size), v])
         ]
-    return done | {name: _plain(value) for name, value in given.items()}
+    return result | {name: _plain(value) for name, value in given.items()}
 
 
 def _classes(example: Example) -> list[tuple[int | None, str | None]]:

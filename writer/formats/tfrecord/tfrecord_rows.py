@@ -15,7 +15,7 @@ from ...jobs.tasks import Problem
 from ...options import Options
 from ...source import Split
 from ...tables import table_splits, text
-from ...tables.base import Batch, Counted, Table
+from ...tables.base import Batch, RowCount, Table
 from .tfrecord_example import BYTES, FLOATS, INTEGERS, Example, examples
 
 _TYPES = {None: pa.null(), BYTES: pa.binary(), FLOATS: pa.float32(), INTEGERS: pa.int64()}
@@ -45,7 +45,7 @@ class Columns:
 
     def add(self, example: Example) -> None:
         for name, (kind, values) in example.items():
-            column = self._of_kind(name, kind if values else None)
+            column = self._column_for(name, kind if values else None)
             column.single &= len(values) == 1 or kind is None
             if kind == BYTES and values:
                 column.text = column.text and all(map(_is_text, values))
@@ -55,11 +55,11 @@ class Columns:
     def include(self, later: "Columns") -> None:
         """Take in the records of a later file."""
         for name, other in later.found.items():
-            column = self._of_kind(name, other.kind)
+            column = self._column_for(name, other.kind)
             column.single, column.text = column.single and other.single, column.text and other.text
             column.image = other.image if column.image is None else column.image
 
-    def _of_kind(self, name: str, kind: str | None) -> _Column:
+    def _column_for(self, name: str, kind: str | None) -> _Column:
         column = self.found.setdefault(name, _Column())
         if len(self.found) > _MOST_COLUMNS:
             raise SourceError(f"the records have more than {_MOST_COLUMNS:,} different features")
@@ -72,19 +72,19 @@ class Columns:
 def splits_of(
     files: Files,
     division: Division,
-    counted: Mapping[Span, Counted],
+    row_counts: Mapping[Span, RowCount],
     columns: Columns,
     options: Options,
     notes: list[str],
 ) -> list[Split]:
-    """The splits, with the options that a table takes."""
+    """Make the splits as for a table, with the same options."""
     storage = division.storage
     schema = pa.schema({name: column.type for name, column in sorted(columns.found.items())})
 
     def read(span: Span, wanted: Sequence[str]) -> Iterator[Batch | Problem]:
         name, part = span.name, pa.schema(map(schema.field, wanted))
         parsed = (e if isinstance(e, Problem) else text.Record(*e) for e in examples(storage, name))
-        for group in text.grouped(parsed):
+        for group in text.in_batches(parsed):
             if isinstance(group, Problem):
                 yield group
             else:
@@ -95,16 +95,16 @@ def splits_of(
     table = Table(
         schema=schema,
         division=division,
-        counted=counted,
+        row_counts=row_counts,
         columns=everywhere,
         read_span=read,
         notes=notes,
     )
-    return table_splits.splits_of(table, files, _with_usual(options, columns.found, notes))
+    return table_splits.splits_of(table, files, _with_usual_roles(options, columns.found, notes))
 
 
-def _with_usual(options: Options, columns: dict[str, _Column], notes: list[str]) -> Options:
-    """The image and its label, from the features of the usual names, unless the options say."""
+def _with_usual_roles(options: Options, columns: dict[str, _Column], notes: list[str]) -> Options:
+    """Take the image and its label from the features of the usual names, unless options are set."""
     single = {name: column for name, column in columns.items() if column.single}
     pictures = [name for name in _IMAGE_FEATURES if name in single and single[name].image]
     labels = [name for name in _LABEL_FEATURES if name in single and single[name].kind == INTEGERS]

@@ -1,11 +1,11 @@
-"""Records in the usual layouts, as the messages that a chat template takes."""
+"""Turning records in the usual layouts into the messages that a chat template takes."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from shards.errors import SampleError
 
-from .messages import Message, from_json, messages_of, parts_of, says_something
+from .messages import Message, from_json, has_content, messages_of, parts_of
 
 _LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question")
@@ -28,7 +28,7 @@ class Chat(NamedTuple):
 
 
 def folded(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A record's members that are not null, under their names in lower case."""
+    """Drop a record's null members, and put the names of the others in lower case."""
     return {name.strip().lower(): value for name, value in row.items() if value is not None}
 
 
@@ -36,17 +36,17 @@ def is_chat(columns: Collection[str]) -> bool:
     """Whether a table's columns are those of one of the layouts."""
     names = {name.strip().lower() for name in columns}
     is_alpaca = names >= {"instruction", "output"}
-    return is_alpaca or bool(names.intersection(_LISTS) or answers_in(names))
+    return is_alpaca or bool(names.intersection(_LISTS) or answer_columns(names))
 
 
-def answers_in(names: Collection[str]) -> tuple[str, ...]:
-    """The members that complete a record's prompt: one, the two of a pair, or none."""
+def answer_columns(names: Collection[str]) -> tuple[str, ...]:
+    """Return the members that complete a record's prompt: one, the two of a pair, or none."""
     if all(name in names for name in _PAIR):
         return _PAIR
     return ("completion",) if "prompt" in names and "completion" in names else ()
 
 
-def check_wanted(record: Mapping[str, Any]) -> None:
+def check_trainable(record: Mapping[str, Any]) -> None:
     """Refuse half a pair, and the bad completions of an unpaired preference dataset."""
     if sum(name in record for name in _PAIR) == 1 and "completion" not in record:
         raise SampleError("it has only one of chosen and rejected")
@@ -55,40 +55,54 @@ def check_wanted(record: Mapping[str, Any]) -> None:
 
 
 def chats_of(record: Mapping[str, Any], column: str | None) -> list[Chat]:
-    """A folded record's chat, or the two sides of its pair. `column` names its messages."""
+    """Return a folded record's chat, or the two sides of its preference pair.
+
+    `column` names the member with its messages, if the user has given one.
+    """
     if column is not None:
-        return [_chat(record, [], _listed(record.get(column.strip().lower()), "messages"))]
+        return [
+            _build_chat(record, [], _parse_messages(record.get(column.strip().lower()), "messages"))
+        ]
     listed = next((record[name] for name in _LISTS if name in record), None)
-    check_wanted(record)
-    if (answers := answers_in(record)) != _PAIR and (listed is not None or not answers):
+    check_trainable(record)
+    if (answers := answer_columns(record)) != _PAIR and (listed is not None or not answers):
         if listed is None and "instruction" in record:
-            return [_chat(record, [], _prompt(record) + _said(record.get("output"), "assistant"))]
+            return [
+                _build_chat(
+                    record,
+                    [],
+                    _prompt_messages(record) + _cell_as_messages(record.get("output"), "assistant"),
+                )
+            ]
         if listed is None:
             raise SampleError(f"it has no {LAYOUTS}")
-        return [_chat(record, [], _listed(listed, "messages"))]
-    sides = [_said(record[name], "assistant") for name in answers]
+        return [_build_chat(record, [], _parse_messages(listed, "messages"))]
+    sides = [_cell_as_messages(record[name], "assistant") for name in answers]
     if all(side and side[0]["role"] in ("system", "developer", "user") for side in sides):
-        # Each side is a whole conversation. What they share, or all but the last turn, is given.
+        # Each side is a whole conversation. The turns that they share are the prompt.
         shared = min(map(len, sides)) - 1
         shared = next((n for n in range(shared) if sides[0][n] != sides[-1][n]), shared)
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
     elif listed is not None and "prompt" not in record:
-        prompt = _listed(listed, "messages")
-    elif not (prompt := _prompt(record)):
+        prompt = _parse_messages(listed, "messages")
+    elif not (prompt := _prompt_messages(record)):
         raise SampleError(f"it has no {' or '.join(_PROMPTS)} for its {' and '.join(answers)}")
-    return [_chat(record, prompt, side) for side in sides]
+    return [_build_chat(record, prompt, side) for side in sides]
 
 
-def _chat(record: Mapping[str, Any], given: list[Message], rest: list[Message]) -> Chat:
-    """A chat in which only the assistant's turns among `rest` can be in the loss."""
-    if record.get("system") and not any(each["role"] == "system" for each in given + rest):
-        given = _said(record["system"], "system") + given
-    messages, trained = given + rest, [False] * len(given) + list(map(_is_trained, rest))
-    if not any(says_something(each) for each, own in zip(messages, trained, strict=True) if own):
+def _build_chat(record: Mapping[str, Any], prompt: list[Message], rest: list[Message]) -> Chat:
+    """Make a chat in which only the assistant's turns among `rest` can be in the loss."""
+    if record.get("system") and not any(each["role"] == "system" for each in prompt + rest):
+        prompt = _cell_as_messages(record["system"], "system") + prompt
+    messages, trained = prompt + rest, [False] * len(prompt) + list(map(_is_trained, rest))
+    if not any(
+        has_content(each) for each, in_loss in zip(messages, trained, strict=True) if in_loss
+    ):
         raise SampleError("the assistant says nothing in its loss, so there is nothing to learn")
     tools = [from_json(tool) for tool in _as_list(record.get("tools"), "tools")]
     functions = _as_list(record.get("functions"), "functions")
-    if "messages" not in record and "conversations" in record:  # ShareGPT's lack the wrapping too.
+    if "messages" not in record and "conversations" in record:
+        # ShareGPT's tools are bare functions too.
         tools, functions = [], tools + functions
     if not all(isinstance(tool, dict) for tool in tools + functions):
         raise SampleError("its tools are not all objects")
@@ -108,29 +122,29 @@ def _is_trained(message: Message) -> bool:
     return all(marks.values())
 
 
-def _prompt(record: Mapping[str, Any]) -> list[Message]:
-    """The messages before an answer. Alpaca's have a history, and an input in the last."""
+def _prompt_messages(record: Mapping[str, Any]) -> list[Message]:
+    """Return the messages before an answer, including Alpaca's `history` and `input`."""
     history = _as_list(record.get("history"), "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise SampleError("its history is no list of pairs")
     turns = (zip(pair, ("user", "assistant"), strict=True) for pair in history)
-    messages = [message for pair in turns for turn in pair for message in _said(*turn)]
+    messages = [message for pair in turns for turn in pair for message in _cell_as_messages(*turn)]
     name = next((name for name in _PROMPTS if name in record), None)
     if name == "instruction":
         texts = (str(record.get(name, "")) for name in ("instruction", "input"))
         return [*messages, {"role": "user", "content": "\n\n".join(filter(None, texts))}]
-    return messages + (_said(record[name], "user") if name else [])
+    return messages + (_cell_as_messages(record[name], "user") if name else [])
 
 
-def _said(value: Any, role: str) -> list[Message]:
-    """A cell that holds text of some role, or one message, or several."""
+def _cell_as_messages(value: Any, role: str) -> list[Message]:
+    """Read a cell that holds one message, several, or plain text, which gets `role`."""
     if isinstance(value, str) and value.lstrip().startswith("["):  # CSV holds messages as JSON.
         parsed = from_json(value)
         value = parsed if parsed and isinstance(parsed, list) and _is_message(parsed[0]) else value
     if isinstance(value, list) and value and not _is_message(from_json(value[0])):
         return [{"role": role, "content": parts_of(value)}]
     if isinstance(value, list | dict):
-        return _listed(value if isinstance(value, list) else [value], "messages")
+        return _parse_messages(value if isinstance(value, list) else [value], "messages")
     return [{"role": role, "content": "" if value is None else str(value)}]
 
 
@@ -138,7 +152,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _listed(value: Any, what: str) -> list[Message]:
+def _parse_messages(value: Any, what: str) -> list[Message]:
     return messages_of(map(from_json, _as_list(value, what)))
 
 

@@ -13,16 +13,16 @@ EMPTY = "it is an empty document"
 
 class Document(NamedTuple):
     ids: np.ndarray
-    mask: np.ndarray | None = None  # Which of them are in the loss, unless all are.
+    mask: np.ndarray | None = None  # Which tokens are in the loss, or None for all.
 
 
 def schema_with(columns: dict[str, pa.DataType]) -> pa.Schema:
-    """The index of a tokenised dataset."""
+    """Return the index of a tokenised dataset."""
     return pa.schema([*index.SAMPLE_SCHEMA, (tokens.COLUMN, pa.int64()), *columns.items()])
 
 
-def stored(*sides: Document) -> tuple[dict[str, Any], dict[str, int]]:
-    """The fields and index columns of a document, or of the two sides of a pair."""
+def fields_and_columns(*sides: Document) -> tuple[dict[str, Any], dict[str, int]]:
+    """Return the fields and index columns of a document, or of the two sides of a pair."""
     fields, columns = {}, {tokens.COLUMN: max(len(side.ids) for side in sides)}
     for prefix, (ids, mask) in zip(tokens.SIDES if sides[1:] else [""], sides, strict=True):
         fields[prefix + tokens.FIELD] = ids
@@ -34,8 +34,11 @@ def stored(*sides: Document) -> tuple[dict[str, Any], dict[str, int]]:
     return fields, columns
 
 
-def checked(ids: np.ndarray, size: int | None) -> np.ndarray:
-    """Tokens that exist already, in the narrowest type for a vocabulary of a known `size`."""
+def validate_ids(ids: np.ndarray, size: int | None) -> np.ndarray:
+    """Check existing token ids, and return them in the narrowest type for the vocabulary.
+
+    `size` is the vocabulary's size, if it is known.
+    """
     if not len(ids):
         raise SampleError(EMPTY)
     most = size or 2**32

@@ -1,4 +1,4 @@
-"""Messages as people store them, in the form of transformers. All else stays as it was written."""
+"""Converting stored messages to the form that transformers uses. Other members are kept."""
 
 import json
 from collections.abc import Iterable
@@ -19,9 +19,12 @@ _IMAGE_SOURCES = ("image", "image_url", "url", "path", "value")
 
 
 def messages_of(given: Iterable[Any]) -> list[Message]:
-    """A record's messages. Calls of the older forms get ids, which some templates need."""
+    """Normalise a record's messages.
+
+    Older forms of tool calls get ids, which some templates need.
+    """
     messages, unanswered, count = [], list[Message](), 0
-    for message, functions in map(_message, given):
+    for message, functions in map(_normalise_message, given):
         if functions:
             unanswered = [
                 {"id": f"call{number:05d}", "type": "function", "function": function}
@@ -37,19 +40,19 @@ def messages_of(given: Iterable[Any]) -> list[Message]:
     return messages
 
 
-def _message(given: Any) -> tuple[Message, list[Any]]:
-    """A message, and the functions that it calls as in ShareGPT or OpenAI's first API."""
+def _normalise_message(given: Any) -> tuple[Message, list[Any]]:
+    """Return a message, and the functions that it calls in ShareGPT's or OpenAI's old form."""
     if not isinstance(given, dict):
         raise SampleError(f"{given!r:.60} is no message with a role and a content")
     message = {name: value for name, value in given.items() if value is not None}
-    spelled = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
-    if (role := _ROLES.get(spelled, spelled)) not in _KNOWN_ROLES:
+    stored_role = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
+    if (role := _ROLES.get(stored_role, stored_role)) not in _KNOWN_ROLES:
         raise SampleError(
             f"it has the role {role!r:.40}, which is none of {', '.join(_KNOWN_ROLES)}"
         )
     content = message.pop("content") if "content" in message else message.pop("value", None)
     called = from_json(message.pop("function_call", []))
-    if spelled == "function_call":
+    if stored_role == "function_call":
         called, content = from_json(content), None
     functions = called if isinstance(called, list) else [called]
     if "tool_calls" in message:
@@ -65,7 +68,7 @@ def _message(given: Any) -> tuple[Message, list[Any]]:
 
 
 def parts_of(content: list[Any]) -> list[Part]:
-    """The parts of a message's content."""
+    """Normalise the parts of a message's content to text parts and image parts."""
     parts = []
     for part in content:
         kind = (part.get("type") or "text") if isinstance(part, dict) else None
@@ -82,23 +85,23 @@ def parts_of(content: list[Any]) -> list[Part]:
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
-    """The objects that hold the name and the arguments of a message's tool calls."""
+    """Return the objects that hold the name and the arguments of a message's tool calls."""
     calls = message.get("tool_calls", ())
     return [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
 
 
 def text_of(message: Message) -> str:
-    """All the text in a message's content."""
+    """Return all the text in a message's content."""
     content = message.get("content", "")
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
-def says_something(message: Message) -> bool:
+def has_content(message: Message) -> bool:
     return bool(text_of(message).strip() or message.get("tool_calls"))
 
 
 def from_json(value: Any) -> Any:
-    """What a text spells in JSON, as CSV files and Arrow's JSON type hold it, or else the value."""
+    """Parse a value that is JSON text, as in a CSV file. Return any other value as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

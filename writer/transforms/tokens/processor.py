@@ -15,18 +15,18 @@ from shards.format import pixel_inputs
 from shards.format.images import Header
 
 from .documents import Document
-from .tokenizer import Tokenizer, located, why_not_loaded
+from .tokenizer import Tokenizer, resolve_name, why_not_loaded
 
 _TEXT_INPUTS = ("input_ids", "attention_mask")
-_MOST_SIZES = 4096  # Whose tokens are kept.
+_MOST_SIZES = 4096  # How many image sizes have their tokens cached.
 
 
 class Processor:
-    """`given` is a name on the Hub, a folder, or a processor of transformers."""
+    """A model's processor. `given` is a name on the Hub, a folder, or a transformers object."""
 
     def __init__(self, given: Any) -> None:
         is_name = isinstance(given, str | os.PathLike)
-        self._wrapper = wrapper = _load(located(given)) if is_name else given
+        self._wrapper = wrapper = _load(resolve_name(given)) if is_name else given
         if not all(getattr(wrapper, name, None) for name in ("image_processor", "image_token")):
             raise OptionError(
                 f"The processor {given if is_name else type(given)!r:.200} does not put images "
@@ -37,58 +37,58 @@ class Processor:
         self._placeholder_id = self.tokenizer.backend.token_to_id(self._placeholder)
         self._by_size: dict[tuple[int, int], np.ndarray] = {}
         self._owner = os.getpid()
-        self.description = self._described()
+        self.description = self._probe_and_describe()
 
-    def expanded(self, document: Document, images: Sequence[Header]) -> Document:
-        """The document with each image's own tokens in the place of its placeholder."""
+    def expand_images(self, document: Document, images: Sequence[Header]) -> Document:
+        """Replace each image's placeholder in a document with that image's tokens."""
         ids, mask = document
         places = np.flatnonzero(ids == self._placeholder_id)
         if len(places) != len(images):
             raise SampleError(
                 f"it has {len(images)} images, but the chat template gives {len(places)} places"
             )
-        counts, own = (
-            np.ones(len(ids), np.int64),
-            [self._tokens_of(h.width, h.height) for h in images],
-        )
-        counts[places] = list(map(len, own))
+        counts = np.ones(len(ids), np.int64)
+        image_tokens = [self._tokens_of(h.width, h.height) for h in images]
+        counts[places] = list(map(len, image_tokens))
         in_image = (ids == self._placeholder_id).repeat(counts)
         ids = ids.repeat(counts)
-        ids[in_image] = np.concatenate([ids[:0], *own])
+        ids[in_image] = np.concatenate([ids[:0], *image_tokens])
         return Document(ids, None if mask is None else mask.repeat(counts) & ~in_image)
 
     def _tokens_of(self, width: int, height: int) -> np.ndarray:
-        """An image's tokens follow from its size, so a blank one stands in for it."""
+        """Return an image's tokens. They depend only on its size, so a blank image is processed."""
         if (width, height) not in self._by_size:
             if os.getpid() != self._owner:  # torch's threads do not survive a fork.
                 import_module("torch").set_num_threads(1)
             if len(self._by_size) == _MOST_SIZES:
                 self._by_size.clear()
             blank = Image.new("RGB", (width, height))
-            made = self._run(self._placeholder, [blank], do_normalize=False, do_rescale=False)
+            made = self._process(self._placeholder, [blank], do_normalize=False, do_rescale=False)
             self._by_size[width, height] = made["input_ids"][0].numpy()
         return self._by_size[width, height]
 
-    def _described(self) -> dict[str, Any]:
-        """What a reader needs to make the pixel inputs, after a trial that they will be right."""
+    def _probe_and_describe(self) -> dict[str, Any]:
+        """Return what a reader needs to make the pixel inputs, after checking them on a probe."""
         images = [Image.radial_gradient("L").convert("RGB").resize((n, 64)) for n in (48, 160)]
         text = f"A{self._placeholder}\nand{self._placeholder}"
         try:
-            whole = self._run(text, images)
-            names = [name for name in whole if name not in _TEXT_INPUTS]
+            expected = self._process(text, images)
+            names = [name for name in expected if name not in _TEXT_INPUTS]
             settings = json.loads(self._wrapper.image_processor.to_json_string())
             description = {"settings": settings, "inputs": names}
-            shape = whole["input_ids"].shape
-            # The first are for masks within an image, and the others for positions in a grid.
-            if odd := [n for n in names if whole[n].shape[:2] == shape or "grid" in n]:
-                raise SampleError(f"its model needs {odd[0]}, which a packed batch does not have")
+            shape = expected["input_ids"].shape
+            # Inputs shaped like the ids are masks within an image, and grids give positions.
+            if unsupported := [n for n in names if expected[n].shape[:2] == shape or "grid" in n]:
+                raise SampleError(
+                    f"its model needs {unsupported[0]}, which a packed batch does not have"
+                )
             ids = self.tokenizer.backend.encode(text, add_special_tokens=False).ids
             headers = [Header("", *image.size, 1) for image in images]
-            expanded = self.expanded(Document(np.array(ids)), headers).ids
-            alone = pixel_inputs.PixelInputs(description)(images)
-            if expanded.tolist() != whole["input_ids"][0].tolist():
+            expanded = self.expand_images(Document(np.array(ids)), headers).ids
+            pixels = pixel_inputs.PixelInputs(description)(images)
+            if expanded.tolist() != expected["input_ids"][0].tolist():
                 raise SampleError("an image's tokens depend on the text around it")
-            if not all(alone[name].equal(whole[name]) for name in names):
+            if not all(pixels[name].equal(expected[name]) for name in names):
                 raise SampleError("its pixels do not follow from its image processor alone")
         except (SampleError, KeyError) as error:
             raise OptionError(
@@ -96,7 +96,7 @@ class Processor:
             ) from None
         return description
 
-    def _run(self, text: str, images: list[Image.Image], **options: bool) -> Any:
+    def _process(self, text: str, images: list[Image.Image], **options: bool) -> Any:
         try:
             return self._wrapper(
                 text=[text],

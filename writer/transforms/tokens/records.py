@@ -1,4 +1,4 @@
-"""From a table's records to documents. A record's layout follows from that record alone."""
+"""Turning a table's records into documents. Each record's layout is recognised by itself."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from .template import Rendered, Template
 from .texts import Texts
 from .tokenizer import Tokenizer
 
-ReadFile = Callable[[str], bytes]  # One that a record names.
+ReadFile = Callable[[str], bytes]  # Reads a file that a record names.
 
 
 class Draft(NamedTuple):
-    """A record that has been checked. What it has not as documents is tokenised with others'."""
+    """A checked record, whose text sides are yet to be tokenised in a batch with others."""
 
     sides: Sequence[str | Rendered | Document]  # One, or the two of a pair.
     pictures: Sequence[Picture] = ()
@@ -33,7 +33,7 @@ class Records:
         self._processor = None if options.processor is None else Processor(options.processor)
         self._tokenizer = self._texts = self._template = None
         self.metadata: dict[str, Any] = {}
-        self.stamp = ""  # Of all that decides the tokens, for a rerun.
+        self.stamp = ""  # A digest of all that decides the tokens, for a rerun.
         if options.tokenizer is None:
             return
         tokenizer = self._processor.tokenizer if self._processor else Tokenizer(options.tokenizer)
@@ -51,34 +51,38 @@ class Records:
             self._texts = Texts(tokenizer)
         self.metadata = {tokens.METADATA: described}
 
-    def drafted(self, record: Mapping[str, Any], read: ReadFile) -> Draft:
-        """Check a record, whose names are in lower case and whose nulls are left out."""
+    def draft(self, record: Mapping[str, Any], read: ReadFile) -> Draft:
+        """Check a record from `chats.folded`, and prepare its text for `encode`."""
         if self._template:
-            return self._of_chats(record, self._template, read)
+            return self._draft_chats(record, self._template, read)
         column = self._column or ("text" if self._texts and "text" in record else None)
         if self._texts and column and not isinstance(record.get(column), list):
-            return Draft([self._texts.prepared(_text(record, column))])
+            return Draft([self._texts.prepare(_text_member(record, column))])
         if column or existing.IDS in record or not self._texts:
             size = self._tokenizer.size if self._tokenizer else None
             return Draft([existing.document_of(record, column or existing.IDS, size)])
-        chats.check_wanted(record)
-        if answers := [_text(record, name) for name in chats.answers_in(record)]:
-            return Draft(self._texts.completed(_text(record, "prompt"), answers))
-        return Draft([self._texts.prepared("")])
+        chats.check_trainable(record)
+        if answers := [_text_member(record, name) for name in chats.answer_columns(record)]:
+            return Draft(self._texts.encode_completions(_text_member(record, "prompt"), answers))
+        return Draft([self._texts.prepare("")])
 
-    def encoded(self, drafts: Sequence[Draft]) -> list[list[Document]]:
-        """The sides of each draft as tokens."""
-        waiting: list[Any] = [s for d in drafts for s in d.sides if not isinstance(s, Document)]
+    def encode(self, drafts: Sequence[Draft]) -> list[list[Document]]:
+        """Tokenise the sides of many drafts at once."""
+        texts: list[Any] = [s for d in drafts for s in d.sides if not isinstance(s, Document)]
         if self._template:
-            made = iter(self._template.encode(waiting))
+            documents = iter(self._template.encode(texts))
         else:
-            made = map(Document, self._texts.encode(waiting) if self._texts else [])
-        return [[s if isinstance(s, Document) else next(made) for s in d.sides] for d in drafts]
+            documents = map(Document, self._texts.encode(texts) if self._texts else [])
+        return [
+            [s if isinstance(s, Document) else next(documents) for s in d.sides] for d in drafts
+        ]
 
-    def _of_chats(self, record: Mapping[str, Any], own: Template, read: ReadFile) -> Draft:
-        found = [chat_images.with_images(c, record) for c in chats.chats_of(record, self._column)]
+    def _draft_chats(
+        self, record: Mapping[str, Any], chat_template: Template, read: ReadFile
+    ) -> Draft:
+        found = [chat_images.place_images(c, record) for c in chats.chats_of(record, self._column)]
         if not any(files for _, files in found):
-            return Draft([own.rendered(chat) for chat, _ in found])
+            return Draft([chat_template.render(chat) for chat, _ in found])
         if self._processor is None:
             raise OptionError(
                 "it has images, which --tokenizer alone would leave out. Give the model's "
@@ -87,19 +91,21 @@ class Records:
         if len(found) > 1:
             raise SampleError("it is a pair with images, which cannot be given tokens")
         ((chat, files),) = found
-        pictures = [_picture(file, read) for file in files]
-        (document,) = own.encode([own.rendered(chat)])
-        return Draft([self._processor.expanded(document, [p.header for p in pictures])], pictures)
+        pictures = [_read_picture(file, read) for file in files]
+        (document,) = chat_template.encode([chat_template.render(chat)])
+        return Draft(
+            [self._processor.expand_images(document, [p.header for p in pictures])], pictures
+        )
 
 
-def _text(record: Mapping[str, Any], name: str) -> str:
+def _text_member(record: Mapping[str, Any], name: str) -> str:
     value = record.get(name, "")
     if isinstance(value, list | dict):
         raise SampleError(f"its {name} is no text. For messages, give --chat")
     return str(value)
 
 
-def _picture(file: str | bytes, read: ReadFile) -> Picture:
+def _read_picture(file: str | bytes, read: ReadFile) -> Picture:
     data = read(file) if isinstance(file, str) else file
     try:
         return Picture(data, images.check(data))

@@ -1,7 +1,8 @@
-"""A short cut past the second rendering, for chats of nothing but roles and texts.
+"""A cache that saves the second rendering for chats that have only roles and texts.
 
-Such a chat's text is usually its messages' own, between strings that depend on the roles alone.
-Those are learned from one chat, and hold for any other whose true text they give.
+Such a chat usually renders as its messages' texts between fixed strings, which depend only on the
+roles. These strings are its *skeleton*. It is learned from one chat, and is used for another only
+if it reproduces that chat's rendered text.
 """
 
 from collections.abc import Sequence
@@ -14,17 +15,19 @@ _MOST_SKELETONS = 256
 
 
 class Skeletons:
-    """Those of one template, by the roles of the messages."""
+    """The skeletons of one template, by the roles of the messages."""
 
     def __init__(self) -> None:
         self._by_roles: dict[tuple[str, ...], list[str]] = {}
 
     def marks_in(self, text: str, messages: Sequence[Message]) -> list[tuple[int, int]] | None:
-        """The place and the number of each message's mark, if the text has a known skeleton."""
-        if (bones := self._by_roles.get(_roles(messages))) is None:
+        """Return each mark's position and number, or None if no known skeleton fits the text."""
+        if (skeleton := self._by_roles.get(_roles(messages))) is None:
             return None
-        pairs = [bone + message["content"] for bone, message in zip(bones, messages, strict=False)]
-        if "".join(pairs) + bones[-1] != text:
+        pairs = [
+            before + message["content"] for before, message in zip(skeleton, messages, strict=False)
+        ]
+        if "".join(pairs) + skeleton[-1] != text:
             return None
         return list(zip(accumulate(map(len, pairs)), range(len(pairs)), strict=True))
 
@@ -34,17 +37,17 @@ class Skeletons:
             *range(len(messages))
         ]:
             return
-        bones, start = [], 0
+        skeleton, start = [], 0
         for (end, _), message in zip(marks, messages, strict=True):
             if not text.endswith(message["content"], start, end):
                 return
-            bones.append(text[start : end - len(message["content"])])
+            skeleton.append(text[start : end - len(message["content"])])
             start = end
-        self._by_roles[_roles(messages)] = [*bones, text[start:]]
+        self._by_roles[_roles(messages)] = [*skeleton, text[start:]]
 
 
 def is_plain(message: Message) -> bool:
-    """Whether a message is only a text, at whose very end its mark would stand."""
+    """Whether a message is only a role and a text with no trailing white space or tags."""
     content = message.get("content")
     return (
         len(message) == 2 and isinstance(content, str) and 0 < len(content) == tail_start(content)

@@ -1,9 +1,9 @@
-"""Tokenising text in which only some of the spelled special tokens are meant as such.
+"""Tokenising text in which only some occurrences of a special token count as that token.
 
-A tokenizer makes a special token of every spelling of one. Its switch against that is all or
-nothing, and does not reach vocabularies that also hold the spelling as a piece, as T5's does. So a
-copy of the tokenizer knows each special token under an *alias* alone, which no text holds. An alias
-is as long as its token, so that offsets stay valid.
+A tokenizer turns every occurrence into the special token. Its switch against that is all or
+nothing, and misses vocabularies that also hold the text as an ordinary piece, as T5's does. So a
+copy of the tokenizer knows each special token only under an *alias*, which no text contains. An
+alias is as long as its token, so that offsets stay valid.
 """
 
 import json
@@ -19,13 +19,13 @@ _ALIAS = re.compile(f"{_NONCHARACTER}[\U00100000-\U0010ffff]")
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A regular expression for the longest of some texts. Without any, it never matches."""
+    """Return a regular expression that matches the longest of some texts, or nothing if empty."""
     longest_first = sorted(set(texts), key=lambda text: (-len(text), text))
     return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
-def without_end(text: str, token: str) -> str:
-    """A text without the token that it ends in, unless that closes an element, as in <s>5</s>."""
+def strip_end_token(text: str, token: str) -> str:
+    """Remove `token` from the end of a text, unless it closes an element, as in <s>5</s>."""
     opening, body = token.replace("</", "<"), text.rstrip()
     if body.endswith(token) and (opening == token or opening not in text[1:]):
         return body.removesuffix(token)
@@ -47,17 +47,17 @@ class SpecialTokens:
         self.pattern = re.compile(any_of(self.aliases))
 
     def check(self, text: str) -> None:
-        """Refuse a text that could pass for one with aliases."""
+        """Refuse a text that contains something that could be taken for an alias."""
         if _NONCHARACTER in text and _ALIAS.search(text):
             raise SampleError("it holds U+FDD0 before a private character, which is not text")
 
-    def meant(self, text: str, but: Collection[int] = ()) -> str:
-        """The text with an alias for each special token, but for those that start at `but`."""
+    def with_aliases(self, text: str, but: Collection[int] = ()) -> str:
+        """Replace each special token with its alias, except those that start at `but`."""
         return self.pattern.sub(lambda m: m[0] if m.start() in but else self.aliases[m[0]], text)
 
     @cached_property
     def backend(self) -> Any:
-        """The tokenizer that makes special tokens of aliases, and text of their spellings."""
+        """A copy of the tokenizer in which only the aliases are special tokens."""
         settings, aliases = json.loads(self._original.to_str()), self.aliases
         for token in settings["added_tokens"]:
             if token["content"] in aliases:

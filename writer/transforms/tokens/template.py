@@ -1,4 +1,4 @@
-"""Chats as tokens, which are those of the template, with a mask over the assistant's turns."""
+"""Tokenising chats with a chat template, with a loss mask over the assistant's turns."""
 
 import inspect
 import json
@@ -20,29 +20,29 @@ from .documents import Document
 from .frames import Frame
 from .messages import Message, text_of
 from .skeletons import Skeletons, is_plain
-from .special_tokens import any_of, without_end
+from .special_tokens import any_of, strip_end_token
 from .tokenizer import Tokenizer
 from .turns import Marks, Span, Turn, Turns
 
 _BLOCK_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_MOST_FRAMES = 64  # That are kept. Each set of a record's variables has one.
+_MOST_FRAMES = 64  # How many are cached. Each set of template variables has its own.
 
 
 class Rendered(NamedTuple):
     """A chat's text, ready to be tokenised."""
 
     text: str
-    spans: list[Span]  # Of the characters in the loss.
-    spelled: list[int]  # Where a message only spells a special token.
+    spans: list[Span]  # The ranges of characters that are in the loss.
+    literals: list[int]  # Where a message contains a special token's text, which must stay text.
 
 
-class _Known(NamedTuple):
-    """What has been learned of a template with some variables."""
+class _Analysis(NamedTuple):
+    """What probing has shown about a template, under one set of variables."""
 
     frame: Frame
     skeletons: Skeletons
-    spelled: re.Pattern[str]  # The tokens that stay text where a message spells them.
-    spelled_by_assistant: re.Pattern[str]
+    literals: re.Pattern[str]  # The special tokens that stay text when a message contains them.
+    assistant_literals: re.Pattern[str]
 
 
 class Template:
@@ -50,7 +50,7 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer, text: str | None = None) -> None:
         self._tokenizer, self._given = tokenizer, text
-        self._known: dict[tuple[str, str], _Known] = {}
+        self._analyses: dict[tuple[str, str], _Analysis] = {}
         if not (text or tokenizer.wrapper.chat_template):
             raise OptionError(
                 f"The tokenizer {tokenizer.name!r} has no chat template, which --chat needs. Use "
@@ -58,73 +58,92 @@ class Template:
             )
         self.stamp = str(text or tokenizer.wrapper.chat_template)
         try:
-            self.rendered(Chat([dialects.USER, dialects.ASSISTANT], [False, True]))
+            self.render(Chat([dialects.USER, dialects.ASSISTANT], [False, True]))
         except SampleError as error:
             raise OptionError(f"With the tokenizer {tokenizer.name!r}, {error}.") from None
 
-    def rendered(self, chat: Chat) -> Rendered:
-        """A chat's text and the part of it in the loss. SampleError if anything is left out."""
+    def render(self, chat: Chat) -> Rendered:
+        """Render a chat, and find the text that is in the loss.
+
+        Raises SampleError if the template leaves out any part of the chat.
+        """
         source = self._tokenizer.wrapper.get_chat_template(self._given, chat.tools)
-        known = self._learned(source, chat)
-        adapted = map(known.frame.dialect.adapted, chat.messages)
-        chat = chat._replace(messages=[self._without_stop(each, known.frame) for each in adapted])
-        text = self._render(source, chat.variables, chat.messages, chat.tools)
-        self._tokenizer.specials.check(text)
-        if chat.tools and not known.frame.dialect.writes_tools:
-            raise _left_out("its tools")
-        plain = not chat.tools and all(
-            is_plain(each) and not known.spelled.search(each["content"]) for each in chat.messages
+        analysis = self._analyse(source, chat)
+        adapted = map(analysis.frame.dialect.adapt, chat.messages)
+        chat = chat._replace(
+            messages=[self._strip_stop_token(each, analysis.frame) for each in adapted]
         )
-        if not (marks := plain and known.skeletons.marks_in(text, chat.messages)):
-            marks = self._marks_in(text, source, chat, known)
+        text = self._apply_template(source, chat.variables, chat.messages, chat.tools)
+        self._tokenizer.specials.check(text)
+        if chat.tools and not analysis.frame.dialect.writes_tools:
+            raise _omission_error("its tools")
+        plain = not chat.tools and all(
+            is_plain(each) and not analysis.literals.search(each["content"])
+            for each in chat.messages
+        )
+        if not (marks := plain and analysis.skeletons.marks_in(text, chat.messages)):
+            marks = self._locate_marks(text, source, chat, analysis)
             if plain:
-                known.skeletons.learn(text, chat.messages, marks)
-        walk = Turns(known.frame, chat.messages, text, marks)
+                analysis.skeletons.learn(text, chat.messages, marks)
+        walk = Turns(analysis.frame, chat.messages, text, marks)
         found = list(walk)
         last = found[-1]
-        if walk.text[last.end :] == self._tokenizer.end_text:  # As Phi-3's ends a whole chat.
+        if walk.text[last.end :] == self._tokenizer.end_text:
+            # Phi-3's template ends the whole chat so.
             found.append(last._replace(start=last.end, stop=last.end, end=len(walk.text)))
         trained = [turn for turn in found if chat.trained[turn.number]]
-        if not (blocks := _blocks_among(marks)):
-            return Rendered(walk.text, [(turn.start, turn.end) for turn in trained], walk.spelled)
-        # A template's own marks hold, but they know no weights, and some forget the stop.
-        blocks = _apart_from(blocks, [turn for turn in found if not chat.trained[turn.number]])
+        if not (blocks := _generation_blocks(marks)):
+            return Rendered(walk.text, [(turn.start, turn.end) for turn in trained], walk.literals)
+        # Use the template's {% generation %} blocks, but they ignore weights, and some lack the
+        # stop.
+        blocks = _blocks_outside(blocks, [turn for turn in found if not chat.trained[turn.number]])
         stops = [(t.stop, t.stop + len(walk.text[t.stop : t.end].rstrip())) for t in trained]
-        return Rendered(walk.text, blocks + stops, walk.spelled)
+        return Rendered(walk.text, blocks + stops, walk.literals)
 
     def encode(self, chats: Sequence[Rendered]) -> list[Document]:
-        """The tokens of many chats, with their masks."""
+        """Tokenise many rendered chats at once, and make their loss masks."""
         tokenizer, specials = self._tokenizer, self._tokenizer.specials
         encodings = tokenizer.backend.encode_batch(
             [c.text for c in chats], add_special_tokens=False
         )
         found = []
-        for (text, spans, spelled), encoding in zip(chats, encodings, strict=True):
-            if spelled:
-                text = specials.meant(text, but=set(spelled))
+        for (text, spans, literals), encoding in zip(chats, encodings, strict=True):
+            if literals:
+                text = specials.with_aliases(text, but=set(literals))
                 encoding = specials.backend.encode(text, add_special_tokens=False)
-            found.append(Document(np.array(encoding.ids, tokenizer.dtype), _mask(encoding, spans)))
+            found.append(
+                Document(np.array(encoding.ids, tokenizer.dtype), _token_mask(encoding, spans))
+            )
         return found
 
-    def _marks_in(self, text: str, source: str, chat: Chat, known: _Known) -> list[tuple[int, int]]:
-        """The place and the number of each mark, from a rendering that the marks do not change."""
+    def _locate_marks(
+        self, text: str, source: str, chat: Chat, analysis: _Analysis
+    ) -> list[tuple[int, int]]:
+        """Render the chat with marks, and return the position in `text` and the number of each."""
         marks = Marks(text)
         source = _BLOCK_TAG.sub(partial(_block_mark, marks), source)
-        tools = marks.spelled(chat.tools, known.spelled)
+        tools = marks.mark_literals(chat.tools, analysis.literals)
         escaped = [
-            marks.spelled(each, known.spelled_by_assistant if is_own else known.spelled)
+            marks.mark_literals(
+                each, analysis.assistant_literals if is_assistant else analysis.literals
+            )
             for each in chat.messages
-            for is_own in [each["role"] == "assistant"]
+            for is_assistant in [each["role"] == "assistant"]
         ]
-        # A template may ask whether a message is empty, and take a system message apart.
-        for sparing in (False, True):
+        # A template may test whether a message is empty, or take a system message apart. So a
+        # second, cautious try leaves those unmarked.
+        for cautious in (False, True):
             messages = [
                 each
-                if sparing and each["role"] == "system"
-                else marks.numbered(each, number, not sparing and each["role"] in ("user", "tool"))
+                if cautious and each["role"] == "system"
+                else marks.mark_message(
+                    each, number, not cautious and each["role"] in ("user", "tool")
+                )
                 for number, each in enumerate(escaped)
             ]
-            plain, found = marks.removed(self._render(source, chat.variables, messages, tools))
+            plain, found = marks.remove(
+                self._apply_template(source, chat.variables, messages, tools)
+            )
             if plain != text:
                 continue
             shown = {number for _, number in found}
@@ -132,40 +151,42 @@ class Template:
                 # Some templates write a turn's calls in the place of its text.
                 needed = each is not escaped[number] and not each.get("tool_calls")
                 if needed and number not in shown and text_of(escaped[number]).strip():
-                    raise _left_out(f"a message of the role {each['role']!r}")
+                    raise _omission_error(f"a message of the role {each['role']!r}")
             return found
         raise SampleError("the chat template rewrites its messages, so its turns cannot be found")
 
-    def _without_stop(self, message: Message, frame: Frame) -> Message:
-        """Some datasets end each answer in the token that the template adds."""
+    def _strip_stop_token(self, message: Message, frame: Frame) -> Message:
+        """Remove a stop token from the end of an answer, since the template adds its own."""
         content = message.get("content")
         if message["role"] == "assistant" and isinstance(content, str):
             for token in (self._tokenizer.end_text, *frame.stop_tags):
-                if (body := without_end(content, token)) != content:
+                if (body := strip_end_token(content, token)) != content:
                     return message | {"content": body}
         return message
 
-    def _learned(self, source: str, chat: Chat) -> _Known:
+    def _analyse(self, source: str, chat: Chat) -> _Analysis:
+        """Probe the template under the chat's variables, or return the cached result."""
         key = source, json.dumps(chat.variables, sort_keys=True) if chat.variables else ""
-        if key not in self._known:
+        if key not in self._analyses:
             wrapper, specials = self._tokenizer.wrapper, self._tokenizer.specials.aliases
             for name in inspect.signature(wrapper.apply_chat_template).parameters:
                 if name in chat.variables:
                     raise SampleError(f"its chat_template_kwargs cannot set {name!r}")
-            render = partial(self._render, source, chat.variables)
+            render = partial(self._apply_template, source, chat.variables)
             frame = Frame(render, specials, self._tokenizer.end_text)
-            # The assistant may write those that belong within a turn, as around calls or reasoning.
+            # The assistant may write the tokens that belong within a turn, as around calls or
+            # reasoning.
             named = (wrapper.bos_token, wrapper.eos_token, wrapper.pad_token, wrapper.unk_token)
             within = {token for token in specials if token in source}.difference(frame.tags, named)
             within |= {token for token in specials if "think" in token.lower()}
-            spelled = {*specials, *frame.stop_tags}
-            patterns = (re.compile(any_of(own)) for own in (spelled, spelled - within))
-            if len(self._known) == _MOST_FRAMES:
-                self._known.clear()
-            self._known[key] = _Known(frame, Skeletons(), *patterns)
-        return self._known[key]
+            literals = {*specials, *frame.stop_tags}
+            patterns = (re.compile(any_of(group)) for group in (literals, literals - within))
+            if len(self._analyses) == _MOST_FRAMES:
+                self._analyses.clear()
+            self._analyses[key] = _Analysis(frame, Skeletons(), *patterns)
+        return self._analyses[key]
 
-    def _render(
+    def _apply_template(
         self, source: str, variables: Any, messages: list[Message], tools: Any = None, **more: bool
     ) -> str:
         try:
@@ -177,7 +198,7 @@ class Template:
 
 
 def source_of(given: Any) -> str:
-    """The template that `chat_template` means: its own text, or that of a file."""
+    """Return the template that the option `chat_template` gives, as text or as a file."""
     if isinstance(given, str) and ("{%" in given or "{{" in given):
         return given
     try:
@@ -192,29 +213,29 @@ def source_of(given: Any) -> str:
         ) from None
 
 
-def _left_out(what: str) -> SampleError:
+def _omission_error(what: str) -> SampleError:
     return SampleError(f"the chat template leaves out {what}. Give another with --chat-template")
 
 
 def _block_mark(marks: Marks, tag: re.Match[str]) -> str:
-    """A mark in the place of {% generation %} or its end, which trims white space as that does."""
+    """Replace {% generation %} or its end tag with a mark that trims white space alike."""
     mark = marks[turns.BLOCK_END if tag[2] else turns.BLOCK_START]
     return f"{{%{tag[1]} if true %}}{mark}{{% endif {tag[3]}%}}"
 
 
-def _blocks_among(marks: list[tuple[int, int]]) -> list[Span]:
+def _generation_blocks(marks: list[tuple[int, int]]) -> list[Span]:
     starts = [place for place, number in marks if number == turns.BLOCK_START]
     ends = [place for place, number in marks if number == turns.BLOCK_END]
     return [(start, end) for start, end in zip(starts, ends, strict=False) if start < end]
 
 
-def _apart_from(blocks: list[Span], unwanted: list[Turn]) -> list[Span]:
-    """The blocks that share no character with any of some ascending turns."""
+def _blocks_outside(blocks: list[Span], unwanted: list[Turn]) -> list[Span]:
+    """Return the blocks that overlap none of some turns, which are in ascending order."""
     starts, ends = [turn.start for turn in unwanted], [turn.end for turn in unwanted]
     return [(a, b) for a, b in blocks if bisect_right(ends, a) >= bisect_left(starts, b)]
 
 
-def _mask(encoding: Any, spans: list[Span]) -> np.ndarray:
+def _token_mask(encoding: Any, spans: list[Span]) -> np.ndarray:
     """Whether each token has a character in one of the spans."""
     mask, places = np.zeros(len(encoding), bool), range(len(encoding))
     for start, end in spans:

@@ -1,4 +1,4 @@
-"""What the formats share whose files hold tokens already."""
+"""What is shared by the formats whose files already hold tokens."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -32,17 +32,18 @@ def splits_of(
     read: Callable[[Any], Documents],
     counts: Mapping[str, int] | None = None,
 ) -> list[Split]:
-    """The splits of the files in `used`, which gives all the files that each stands for.
+    """Make the splits of some token files.
 
-    `items` cuts one of them up, and `read` takes an item's value, in a worker.
+    `used` maps each file to itself and the files that go with it. `items` cuts a file into items,
+    and `read` reads an item's value in a worker.
     """
     tokenizer = None if options.tokenizer is None else Tokenizer(options.tokenizer)
-    made = []
+    splits = []
     for split, group in splitting.by_split(
         files, sorted(used, key=listing.natural), "tokens"
     ).items():
         files.account.use("tokens", files.storage, (n for name in group for n in used[name]), split)
-        made.append(
+        splits.append(
             Split(
                 name=split,
                 items=chain.from_iterable(map(items, group)),
@@ -53,18 +54,18 @@ def splits_of(
                 stamp=tokenizer.stamp() if tokenizer else "",
             )
         )
-    return made
+    return splits
 
 
 def tar_bytes(count: int, samples: int) -> int:
-    """About how many bytes some tokens take, in so many documents."""
+    """Estimate the tar bytes of `count` tokens in `samples` documents."""
     return 3 * count + 2 * tar.RECORD * samples
 
 
 def read_tokens(
     storage: Storage, name: str, dtype: np.dtype, offset: int, low: int, high: int
 ) -> np.ndarray:
-    """Some tokens of an array that starts at the byte `offset` of a file."""
+    """Read tokens `low` to `high` of an array that starts at byte `offset` of a file."""
     size = (high - low) * dtype.itemsize
     data = storage.read(name, offset + low * dtype.itemsize, size) if size else b""
     if len(data) != size:
@@ -77,7 +78,9 @@ def _make(
 ) -> Iterator[Record | Problem]:
     for key, where, ids in read(item):
         try:
-            fields, columns = documents.stored(documents.Document(documents.checked(ids, size)))
+            fields, columns = documents.fields_and_columns(
+                documents.Document(documents.validate_ids(ids, size))
+            )
         except SampleError as error:
             yield Problem(where, str(error))
         else:

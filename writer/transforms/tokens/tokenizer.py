@@ -18,11 +18,11 @@ _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|
 
 
 class Tokenizer:
-    """`given` is a name on the Hub, a folder, a tokenizer.json, or a tokenizer of transformers."""
+    """A fast tokenizer, given as a name on the Hub, a folder, a tokenizer.json or an object."""
 
     def __init__(self, given: Any, *, download: bool = True) -> None:
         if isinstance(given, str | os.PathLike):
-            self.name = located(given)
+            self.name = resolve_name(given)
             self.wrapper = _load(self.name, download)
         else:
             self.name, self.wrapper = getattr(given, "name_or_path", ""), given
@@ -31,7 +31,7 @@ class Tokenizer:
                 f"The tokenizer {self.name or given!r:.200} is not one of transformers' fast ones. "
                 "Give a name on the Hub, a folder, or a tokenizer.json."
             )
-        # A copy, since truncating or padding would change documents without a word.
+        # Work on a copy, so that truncation and padding can be turned off.
         backend = self.wrapper.backend_tokenizer
         self.backend = type(backend).from_str(backend.to_str())
         self.backend.no_truncation()
@@ -47,15 +47,15 @@ class Tokenizer:
         self.end: int = vocabulary[end]
         self.size = max(vocabulary.values()) + 1
         self.dtype = np.min_scalar_type(self.size - 1)
-        # By the ids' meanings, which stay the same when another release saves the same tokenizer.
+        # A digest of the vocabulary, which stays the same when another release saves the tokenizer.
         self.digest = manifest.digest(json.dumps(sorted(vocabulary.items())).encode())
 
     def describe(self) -> dict[str, Any]:
-        """What a dataset records of it."""
+        """Return what a dataset's metadata records about the tokenizer."""
         return {"name": self.name, "digest": self.digest, "size": self.size, "end_token": self.end}
 
     def stamp(self) -> str:
-        """A digest of all that decides the tokens, for a rerun."""
+        """Return a digest of all that decides the tokens, for a rerun."""
         return manifest.digest(f"{self.backend.to_str()} {self.end}".encode())
 
     @cached_property
@@ -85,14 +85,14 @@ def _load(name: str, download: bool) -> Any:
 
 
 def why_not_loaded(error: Exception) -> str:
-    """The reason in an error of `from_pretrained`, on one line."""
+    """Return the reason in an error of `from_pretrained`, on one line."""
     reason = " ".join(str(error).split())
     if "trust_remote_code" in reason:
         return "it needs code of its own, which is never run"
     return reason[:300]
 
 
-def located(name: str | os.PathLike[str]) -> str:
-    """The absolute path of a file or folder, or else a name on the Hub as it is."""
+def resolve_name(name: str | os.PathLike[str]) -> str:
+    """Return the absolute path of a local file or folder. A name on the Hub stays as it is."""
     path = os.path.abspath(os.path.expanduser(name))
     return path if os.path.exists(path) else os.fspath(name)

@@ -21,10 +21,13 @@
 
 INLINE size_t plane_size(Planes image) { return (size_t)image.height * (size_t)image.width; }
 
-/* The whole part of a value, within 0 to 255. */
-INLINE uint8_t clamped(float value) {
-    int whole = (int)value;
-    return (uint8_t)(whole < 0 ? 0 : whole > 255 ? 255 : whole);
+/* In two statements, since GCC finds the vector minimum and maximum only so. */
+INLINE int within(int value, int last) {
+    value = value > 0 ? value : 0;
+    return value < last ? value : last;
 }
+
+/* The whole part of a value, within 0 to 255. */
+INLINE uint8_t clamped(float value) { return (uint8_t)within((int)value, 255); }
 
 #endif

@@ -64,13 +64,13 @@ INLINE void hue(Planes image, double turns) {
 
 INLINE void solarize(Planes image, double threshold) {
     if (threshold > 255) return;
-    uint8_t *values = image.pixels, first = (uint8_t)(threshold > 0 ? __builtin_ceilf((float)threshold) : 0);
+    uint8_t *values = image.pixels, first = clamped(__builtin_ceilf((float)threshold));
     for (size_t n = 0, count = 3 * plane_size(image); n < count; n++)
         values[n] = values[n] < first ? values[n] : (uint8_t)~values[n];
 }
 
 INLINE void posterize(Planes image, double bits) {
-    uint8_t *values = image.pixels, mask = (uint8_t)(0xFF00 >> (bits < 0 ? 0 : bits > 8 ? 8 : (int)bits));
+    uint8_t *values = image.pixels, mask = (uint8_t)(0xFF00 >> within((int)bits, 8));
     for (size_t n = 0, count = 3 * plane_size(image); n < count; n++) values[n] &= mask;
 }
 
@@ -131,7 +131,8 @@ PyObject *core_adjust(PyObject *module, PyObject *args) {
         return NULL;
     bool done = planes_of(&buffer, &image) && __builtin_fabs(amount) <= LARGEST_AMOUNT;
     Py_BEGIN_ALLOW_THREADS
-    if (done) done = vectors && has_avx2() ? adjust_avx2(image, name, amount) : adjust(image, name, amount);
+    if (done && vectors && has_avx2()) done = adjust_avx2(image, name, amount);
+    else if (done) done = adjust(image, name, amount);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&buffer);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(done);

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stddef.h>
 
-enum { LARGEST_RADIUS = 255 };
+enum { LARGEST_RADIUS = 255, SCRATCH_ROWS = 9 };
 
 /* What to do with an image. Each kind uses its own members. */
 typedef struct {
@@ -75,72 +75,108 @@ INLINE void blur(const uint8_t *restrict source, uint8_t *restrict out, ptrdiff_
 /* To the nearest whole number, since a float of this size has no smaller digits. */
 INLINE int nearest(float value) { return (int)((value + 12582912.f) - 12582912.f); }
 
-/* Each plane of `source` is followed by one byte for the fill. `places` holds a row. */
-INLINE void warp_nearest(const uint8_t *restrict source, Planes image, const double *matrix,
-                         int *restrict places) {
-    const int height = image.height, width = image.width, size = height * width;
-    const float x_step = (float)matrix[0], y_step = (float)matrix[3];
-    for (int y = 0; y < height; y++) {
-        float x_start = (float)(matrix[1] * y + matrix[2]), y_start = (float)(matrix[4] * y + matrix[5]);
-        for (int x = 0; x < width; x++) {
-            unsigned column = (unsigned)nearest(x_start + (float)x * x_step);
-            unsigned row = (unsigned)nearest(y_start + (float)x * y_step);
-            bool inside = (column < (unsigned)width) & (row < (unsigned)height);
-            places[x] = inside ? (int)(row * (unsigned)width + column) : size;
-        }
-        for (size_t colour = 0; colour < 3; colour++) {
-            const uint8_t *plane = source + colour * ((size_t)size + 1);
-            uint8_t *restrict out = image.pixels + colour * (size_t)size + y * width;
-            for (int x = 0; x < width; x++) out[x] = plane[places[x]];
-        }
+/* Each pixel as one number, with a border of one pixel all round. The fourth byte is 1 within the
+   image, so that it is blended into the share of a result that the image covers. */
+INLINE void frame(Planes image, uint32_t border, uint32_t *restrict out) {
+    const size_t size = plane_size(image), width = (size_t)image.width;
+    for (size_t x = 0; x <= width + 2; x++) *out++ = border;
+    for (const uint8_t *row = image.pixels; row < image.pixels + size; row += width, out += width + 2) {
+        for (size_t x = 0; x < width; x++)
+            out[x] = (uint32_t)(row[x] | row[size + x] << 8 | row[2 * size + x] << 16 | 1 << 24);
+        out[width] = out[width + 1] = border;
     }
+    for (size_t x = 0; x <= width; x++) *out++ = border;
 }
 
-/* As in torchvision, an edge fades to black, and then again to the fill if there is one. */
-INLINE void warp_bilinear(const uint8_t *restrict source, Planes image, const double *matrix,
-                          const uint8_t *fill) {
-    const int height = image.height, width = image.width;
-    const size_t size = plane_size(image);
-    for (int y = 0; y < height; y++)
-        for (int x = 0; x < width; x++) {
-            float column = (float)(matrix[0] * x + matrix[1] * y + matrix[2]);
-            float row = (float)(matrix[3] * x + matrix[4] * y + matrix[5]);
-            int left = nearest(column - 0.5f), top = nearest(row - 0.5f);
-            float right = column - (float)left, lower = row - (float)top, sums[3] = {0}, covered = 0;
-            for (int corner = 0; corner < 4; corner++) {
-                int at_x = left + corner % 2, at_y = top + corner / 2;
-                if (at_x < 0 || at_x >= width || at_y < 0 || at_y >= height) continue;
-                float weight = (corner % 2 ? right : 1 - right) * (corner / 2 ? lower : 1 - lower);
-                covered += weight;
-                for (size_t colour = 0; colour < 3; colour++)
-                    sums[colour] += source[colour * (size + 1) + (size_t)(at_y * width + at_x)] * weight;
-            }
-            for (size_t colour = 0; colour < 3; colour++) {
-                float value = fill ? (sums[colour] - fill[colour]) * covered + fill[colour] : sums[colour];
-                image.pixels[colour * size + (size_t)(y * width + x)] = clamped(value + 0.5f);
-            }
-        }
-}
-
-INLINE void filter(Planes image, const Request *request, uint8_t *copy, void *scratch) {
-    size_t size = plane_size(image), height = (size_t)image.height, width = (size_t)image.width;
+/* Warp row `y`. `scratch` holds a row. */
+INLINE void warp_nearest(const uint32_t *restrict framed, Planes image, const double *matrix, int y,
+                         uint32_t *restrict scratch) {
+    const int width = image.width;
+    const float x_start = (float)(matrix[1] * y + matrix[2]), x_step = (float)matrix[0];
+    const float y_start = (float)(matrix[4] * y + matrix[5]), y_step = (float)matrix[3];
+    for (int x = 0; x < width; x++) {
+        int column = nearest(x_start + (float)x * x_step), row = nearest(y_start + (float)x * y_step);
+        bool inside = ((unsigned)column < (unsigned)width) & ((unsigned)row < (unsigned)image.height);
+        scratch[x] = inside ? ((unsigned)row + 1) * ((unsigned)width + 2) + (unsigned)column + 1 : 0;
+    }
+    for (int x = 0; x < width; x++) scratch[x] = framed[scratch[x]];
     for (size_t colour = 0; colour < 3; colour++) {
-        uint8_t *plane = image.pixels + colour * size;
-        uint8_t *source = copy + (request->kind == WARP ? colour * (size + 1) : 0);
-        memcpy(source, plane, size);
-        source[size] = request->fill ? request->fill[colour] : 0;
-        if (request->kind == MIRROR) mirror(source, plane, height, width);
-        if (request->kind == SHARPEN) sharpen(source, plane, height, width, (float)(1 - request->amount));
-        if (request->kind == BLUR) blur(source, plane, image.height, image.width, request, scratch);
+        uint8_t *restrict out = image.pixels + colour * plane_size(image) + y * width;
+        for (int x = 0; x < width; x++) out[x] = (uint8_t)(scratch[x] >> 8 * colour);
     }
-    if (request->kind == WARP && request->bilinear)
-        warp_bilinear(copy, image, request->matrix, request->fill);
-    else if (request->kind == WARP)
-        warp_nearest(copy, image, request->matrix, scratch);
 }
 
-WITH_AVX2 static void filter_avx2(Planes image, const Request *request, uint8_t *copy, void *scratch) {
+/* Split `count` evenly spaced positions, kept within a framed side, into pixels and fractions. */
+INLINE void split(float start, float step, int count, int side, int *restrict pixels,
+                  float *restrict fractions) {
+    for (int n = 0; n < count; n++) {
+        float position = start + (float)n * step;
+        int pixel = pixels[n] = within((int)position, side);
+        fractions[n] = (float)within((int)((position - (float)pixel) * 1024), 1024) / 1024;
+    }
+}
+
+/* One byte of four neighbours, blended. `corners` has a row for each neighbour. */
+INLINE float blended(const uint32_t *corners, size_t width, size_t byte, float right, float lower) {
+    float values[4];
+    for (size_t n = 0; n < 4; n++) values[n] = (float)(int)(corners[n * width] >> 8 * byte & 255);
+    float top = values[0] + (values[1] - values[0]) * right;
+    return top + (values[2] + (values[3] - values[2]) * right - top) * lower;
+}
+
+/* As in torchvision, an edge fades to black, and then again to the fill if there is one.
+   `scratch` holds SCRATCH_ROWS rows. */
+INLINE void warp_bilinear(const uint32_t *restrict framed, Planes image, const Request *request,
+                          int y, void *scratch) {
+    const size_t width = (size_t)image.width;
+    const double *matrix = request->matrix;
+    const float x_start = (float)(matrix[1] * y + matrix[2] + 1), x_step = (float)matrix[0];
+    const float y_start = (float)(matrix[4] * y + matrix[5] + 1), y_step = (float)matrix[3];
+    float *rights = scratch, *lowers = rights + width, *shares = lowers + width;
+    int *lefts = (int *)(shares + width), *tops = lefts + width;
+    uint32_t *corners = (uint32_t *)(tops + width);
+    split(x_start, x_step, image.width, image.width, lefts, rights);
+    split(y_start, y_step, image.width, image.height, tops, lowers);
+    for (size_t x = 0; x < width; x++) {
+        const uint32_t *first = framed + (size_t)tops[x] * (width + 2) + lefts[x];
+        for (size_t n = 0; n < 4; n++) corners[n * width + x] = first[n / 2 * (width + 2) + n % 2];
+    }
+    for (size_t x = 0; x < width; x++)
+        shares[x] = request->fill ? blended(corners + x, width, 3, rights[x], lowers[x]) : 1;
+    for (size_t colour = 0; colour < 3; colour++) {
+        uint8_t *restrict out = image.pixels + colour * plane_size(image) + (size_t)y * width;
+        const float fill = request->fill ? request->fill[colour] : 0;
+        for (size_t x = 0; x < width; x++) {
+            float value = blended(corners + x, width, colour, rights[x], lowers[x]);
+            out[x] = clamped((value - fill) * shares[x] + fill + 0.5f);
+        }
+    }
+}
+
+INLINE void filter(Planes image, const Request *request, void *copy, void *scratch) {
+    size_t size = plane_size(image), height = (size_t)image.height, width = (size_t)image.width;
+    if (request->kind == WARP) {
+        const uint8_t *fill = request->bilinear ? NULL : request->fill;
+        frame(image, fill ? (uint32_t)(fill[0] | fill[1] << 8 | fill[2] << 16) : 0, copy);
+        for (int y = 0; y < image.height; y++)
+            if (request->bilinear) warp_bilinear(copy, image, request, y, scratch);
+            else warp_nearest(copy, image, request->matrix, y, scratch);
+        return;
+    }
+    for (uint8_t *plane = image.pixels; plane < image.pixels + 3 * size; plane += size) {
+        memcpy(copy, plane, size);
+        if (request->kind == MIRROR) mirror(copy, plane, height, width);
+        if (request->kind == SHARPEN) sharpen(copy, plane, height, width, (float)(1 - request->amount));
+        if (request->kind == BLUR) blur(copy, plane, image.height, image.width, request, scratch);
+    }
+}
+
+WITH_AVX2 static void filter_avx2(Planes image, const Request *request, void *copy, void *scratch) {
     filter(image, request, copy, scratch);
+}
+
+static size_t framed_size(Planes image) {
+    return ((size_t)image.height + 2) * ((size_t)image.width + 2);
 }
 
 /* Whether no position or index can overflow, and a blur finds enough pixels to reflect. */
@@ -153,7 +189,8 @@ static bool is_safe(Planes image, const Request *request) {
           request->across < image.width && 0 <= request->down && request->down <= LARGEST_RADIUS &&
           request->down < image.height))
         return false;
-    return fabs(request->amount) <= LARGEST_AMOUNT && plane_size(image) < INT32_MAX;
+    return fabs(request->amount) <= LARGEST_AMOUNT && image.width <= LARGEST_AMOUNT &&
+           image.height <= LARGEST_AMOUNT && framed_size(image) < INT32_MAX;
 }
 
 /* Carry out a request, and release the buffer. */
@@ -162,8 +199,9 @@ static PyObject *run(Py_buffer *buffer, const Request *request, bool vectors) {
     bool done = planes_of(buffer, &image) && is_safe(image, request);
     if (done) {
         Py_BEGIN_ALLOW_THREADS
-        uint8_t *copy = malloc((request->kind == WARP ? 3 : 1) * (plane_size(image) + 1));
-        void *scratch = malloc(2 * ((size_t)image.width + LARGEST_RADIUS) * sizeof(float));
+        size_t floats = SCRATCH_ROWS * (size_t)image.width + 2 * LARGEST_RADIUS;
+        void *copy = malloc(framed_size(image) * (request->kind == WARP ? sizeof(uint32_t) : 1));
+        void *scratch = malloc(floats * sizeof(float));
         done = copy && scratch;
         if (done && vectors && has_avx2()) filter_avx2(image, request, copy, scratch);
         else if (done) filter(image, request, copy, scratch);

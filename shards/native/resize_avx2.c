@@ -22,8 +22,9 @@ AVX2 static inline __m256i packed(const __m256i sums[4]) {
 }
 
 /* Rows are taken in pairs, since one instruction multiplies and adds two neighbouring numbers. */
-AVX2 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int count, size_t size,
-                          uint8_t *out) {
+AVX2 static inline __attribute__((always_inline)) void
+blend_rows(const uint8_t **restrict rows, const int16_t *restrict weights, int count, size_t size,
+           uint8_t *restrict out) {
     const __m256i zero = _mm256_setzero_si256();
     for (size_t at = 0; at < size; at += sizeof(__m256i)) {
         __m256i sums[4] = {zero, zero, zero, zero};
@@ -40,6 +41,17 @@ AVX2 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int coun
                 sums[n] = _mm256_add_epi32(sums[n], _mm256_madd_epi16(pairs[n], weight));
         }
         _mm256_storeu_si256((__m256i *)(out + at), packed(sums));
+    }
+}
+
+/* With a constant count, the rows' addresses and weights stay in registers. */
+AVX2 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int count, size_t size,
+                          uint8_t *out) {
+    switch (count) {
+    case 2: blend_rows(rows, weights, 2, size, out); break;
+    case 3: blend_rows(rows, weights, 3, size, out); break;
+    case 4: blend_rows(rows, weights, 4, size, out); break;
+    default: blend_rows(rows, weights, count, size, out);
     }
 }
 

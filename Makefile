@@ -7,6 +7,7 @@ PACKAGE := pyproject.toml setup.py $(CORE)
 
 .PHONY: demo test test-without-core test-minimums soak sanitize fuzz lint minio azurite benchmark
 .PHONY: test-interleavings test-templates smolvlm test-gpu benchmark-gpu wheel test-wheel reference site
+.PHONY: test-arm
 
 demo: .venv/installed
 	$(BIN)/shards demo
@@ -82,6 +83,14 @@ $(SANITIZED): $(CORE) | .venv/installed-dev
 		-DPy_LIMITED_API=0x030B0000 \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		$(filter %.c,$(CORE)) -ljpeg -lm -o $@
+
+# The core for 64-bit Arm, under QEMU, against this machine's. It needs Debian on x86.
+test-arm: .venv/installed-dev build/arm/fetched
+	tools/check_arm.sh build/arm $(ARGS)
+
+build/arm/fetched: tools/fetch_arm.sh | .venv/installed-dev
+	tools/fetch_arm.sh $(@D)
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,7 +10,8 @@ core = Extension(
     depends=sorted(glob("shards/native/*.h")),
     libraries=["jpeg", "m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-fvisibility=hidden"],
+    # The last two make Arm compute as x86 does: it would fuse a * b + c, and its char is unsigned.
+    extra_compile_args=["-O3", "-fvisibility=hidden", "-ffp-contract=off", "-fsigned-char"],
     py_limited_api=True,
     optional=True,  # Without a compiler or the headers, everything takes the Python path.
 )

@@ -4,10 +4,12 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import threading
 import time
 import weakref
 from collections import deque
 from contextlib import closing
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 import av
@@ -98,6 +100,38 @@ def test_a_worker_that_hangs_inside_fork_is_replaced_but_not_for_ever(job, tmp_p
     AT_BIRTH.extend([hang, hang])
     with pytest.raises(WorkerError, match="hangs whenever it is forked"):
         job(tmp_path / "always", collecting)
+
+
+@pytest.mark.parametrize("when", ["before the fork", "at the fork", "without end"])
+def test_a_worker_starts_although_another_thread_is_importing(when, tmp_path, monkeypatch):
+    name = f"slow_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text("import os; os.during_import(); VALUE = 7")
+    entered, leave = threading.Event(), threading.Event()
+    importing = threading.Thread(target=import_module, args=[name])
+
+    def during_import():
+        entered.set()
+        leave.wait(30 if when == "without end" else 0.1)
+
+    def begin():
+        if not entered.is_set():
+            importing.start()
+            entered.wait()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(os, "during_import", during_import, raising=False)
+    monkeypatch.setattr(fork, "_START_TIMEOUTS_SECONDS", (0.2, 30))
+    if when == "at the fork":
+        monkeypatch.setattr(os, "fork", lambda real=os.fork: begin() or real())
+    else:
+        begin()
+    if when == "without end":
+        monkeypatch.setattr(fork, "_IMPORT_TIMEOUT_SECONDS", 0.05)
+        assert list(engines.in_order(abs, [-1, -2], 2)) == [1, 2] and importing.is_alive()
+    else:
+        assert list(engines.in_order(lambda n: import_module(n).VALUE, [name] * 2, 2)) == [7, 7]
+    leave.set()
+    importing.join()
 
 
 def test_decoding_and_cutting_leave_no_threads_for_a_users_own_fork_to_hang_on(tmp_path):

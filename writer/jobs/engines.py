@@ -20,7 +20,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RAY_RETRIES = 5  # Of a task whose worker or machine dies.
-_PATIENCE_SECONDS = 30.0  # After a failure, for the running tasks to finish and be kept.
+_PATIENCE_SECONDS = 30.0  # For workers to end. After a failure, tasks that finish in it are kept.
 
 _MAIN_GUARD = ' On this system, a script must write under `if __name__ == "__main__":`.'
 

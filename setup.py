@@ -10,8 +10,14 @@ core = Extension(
     depends=sorted(glob("shards/native/*.h")),
     libraries=["jpeg", "m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    # Floats must give the same bytes on every processor, and loops that compare them vectorise.
-    extra_compile_args=["-O3", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math"],
+    extra_compile_args=[
+        "-O3",
+        "-fvisibility=hidden",
+        "-fno-trapping-math",  # Or loops that compare floats would not become vector code.
+        # These make Arm compute as x86 does: it would fuse a * b + c, and its char is unsigned.
+        "-ffp-contract=off",
+        "-fsigned-char",
+    ],
     py_limited_api=True,
     optional=True,  # Without a compiler or the headers, everything takes the Python path.
 )

@@ -21,7 +21,7 @@ _GROUPS = {
     "Writing": "convert Writer write commit",
     "Reading": "Dataset concat mix Stream Loader TrainerMixin",
     "Batching": "Buckets AspectBuckets Pack pad_collate",
-    "Decoding": "RandomResizedCrop CenterCrop Resize FitBucket Audio Clip",
+    "Decoding": "RandomResizedCrop CenterCrop Resize FitBucket Transform Audio Clip",
     "Changing": "Editor compute",
     "Errors": "ShardsError",
 }

@@ -217,7 +217,7 @@ class Stream(IterableDataset[Any]):
         they are given one. Boxes and points in the fields that are decoded follow a crop.
 
         Args:
-            handlers: Crops, Audio, Clip, webdataset's image specs such as "pil" or "rgb8", or
+            handlers: Crops, Transform, Audio, Clip, webdataset's image specs such as "pil", or
                 functions of a field's name and bytes that return None for other fields.
             pre, post: As in webdataset, handlers that take the place of its first and last ones.
             only: The names of the fields to decode. By default all.

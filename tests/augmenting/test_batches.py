@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 import shards
 from shards import Loader, Stream, Transform
 from shards.errors import OptionError, SampleError
+from shards.writer.jobs import function_record
 
 
 def view(side, dtype=torch.float32):
@@ -91,6 +92,16 @@ def test_a_sample_that_fails_in_a_later_view_is_named_or_skipped(data):
     kept = by_sample(stream(data, batch_size=8, on_error="skip").decode(transform))
     whole = by_sample(stream(data, batch_size=8).decode(Transform([view(8), v2.CenterCrop(8)])))
     assert len(kept) == 21 and kept.items() <= whole.items()
+
+
+def test_compute_tells_one_transform_from_another_and_a_used_one_from_none(data):
+    def record(transform):
+        return function_record.record(stream(data).decode(transform)._work.pipeline)
+
+    used = Transform(view(8))
+    next(iter(stream(data).decode(used)))
+    assert record(used) == record(Transform(view(8))) != record(Transform(view(9)))
+    assert not record(used).unreadable
 
 
 def test_a_mistake_is_named(data):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision import tv_tensors
+from torchvision.models import ResNet50_Weights
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional
 
@@ -111,6 +112,7 @@ STEPS = [
     (v2.Compose([v2.ToImage(), FLOAT, v2.Normalize(MEAN, DEVIATION), v2.RandomErasing()]), 0),
     (v2.Compose([FLOAT, v2.Normalize([0.5], [0.25]), v2.ToDtype(torch.bfloat16)]), 0),
     (v2.Compose([v2.ToDtype(torch.float16), v2.RandomCrop(9), v2.RandomHorizontalFlip()]), 0),
+    (ResNet50_Weights.DEFAULT.transforms(crop_size=40, resize_size=47), 1.01 / 255 / 0.224),
     (v2.Compose([FLOAT, v2.Resize(30), v2.ToPureTensor()]), 1.01 / 255),
 ]
 

@@ -108,7 +108,7 @@ class Decoder:
                 if isinstance(handler, ImageDecoder) and has_only_videos:
                     raise OptionError(
                         f"{handler!r} would do nothing, since it takes images and this stream has "
-                        "videos. Give it to the clip, as in Clip(crop=...)."
+                        "videos. Give a crop to the clip, as in Clip(crop=...)."
                     )
         moments = [d._draws_moments for d in (*earlier, self) if d._only is None]
         if len(set().union(*moments)) > max(map(len, moments), default=0):

@@ -162,6 +162,8 @@ class Rewrap(Step):
     conversions: tuple[Conversion, ...] = ()
 
     def can_run(self, picture: Picture) -> bool:
+        if self.conversions and picture.container not in self.old:
+            return False  # ToTensor on a tensor is an error in v1, and does nothing in v2.
         return picture.is_bytes if self.new == "pil" else picture.has_bytes
 
     def __call__(self, picture: Picture, chance: Random) -> None:

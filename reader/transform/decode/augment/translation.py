@@ -176,6 +176,15 @@ def _normalize(transform: Any) -> Step | None:
     return Convert(Normalize(mean, deviation)) if fits else None
 
 
+def _preset(transform: Any) -> Step | None:
+    """What a classifier's `weights.transforms()` gives."""
+    resize = _resizing(transform, Scale, _numbers(transform.resize_size), None)
+    normalize, (side,) = _normalize(transform), transform.crop_size
+    if not (resize and normalize and isinstance(side, int)):
+        return None
+    return InTurn((resize, Middle((side, side)), Convert(ToFloat(torch.float32)), normalize))
+
+
 def _sometimes(transform: Any, step: Step) -> Step:
     return Sometimes((step,), transform.p)
 
@@ -203,6 +212,7 @@ _GEOMETRY: dict[str, Callable[[Any], Step | None]] = {
     "RandAugment": lambda t: _policy(t, RandAugment, operations=t.num_ops, level=t.magnitude),
     "TrivialAugmentWide": lambda t: _policy(t, TrivialAugment),
     "AutoAugment": _auto_augment,
+    "ImageClassification": _preset,
 }
 _GREY = Adjust("saturation", 0)
 _COLOURS: dict[str, Callable[[Any], Step | None]] = {

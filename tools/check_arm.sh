@@ -14,8 +14,8 @@ PATH="$PATH:$root/usr/bin" LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu" \
     python setup.py --quiet build_ext --build-lib "$folder/lib" --build-temp "$folder/objects"
 core=$(find "$folder/lib" -name '_core*.so' | grep .)  # setup.py goes on without a core.
 
-trap 'rm -f "$folder/calls"' EXIT
+trap 'rm -rf "$folder/calls" "$folder/files"' EXIT
 python -m pytest --quiet -p tests.native.arm.recording --record-calls="$folder/calls" \
-    --ignore tests/native/test_stubs.py tests/native "${@:2}"
+    --basetemp="$folder/files" --ignore tests/native/test_stubs.py tests/native "${@:2}"
 python -m tests.native.arm "$folder/calls" "$core" \
     "$root/usr/bin/qemu-aarch64-static" -L "$root" "$root/usr/bin/python3"

@@ -88,9 +88,9 @@ def replay(core_path, path, is_damaged):
             if is_of_the_core(result):
                 results[number] = result
             after = mapped(_comparable, (arguments, keywords))
-            is_declined = result is False or isinstance(result, Exception)
-            is_accepted = not is_declined and (result is not None or after != before)
             outcome = mapped(_comparable, result), after
+            is_declined = result is False or isinstance(result, Exception)
+            is_accepted = not is_declined and outcome not in [(None, before), (0, before)]
             pickle.dump((call.function, call.test, is_accepted, outcome), sys.stdout.buffer)
             sys.stdout.buffer.flush()  # So that a crash is laid to the right call.
 

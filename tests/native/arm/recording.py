@@ -63,7 +63,7 @@ class Recorder:
 
     def _portable(self, arrays, objects, stand_ins, value):
         """What is recorded in the place of a value. Arrays and the core's objects are listed."""
-        for kind in (bool, int, float, str, bytes, bytearray):
+        for kind in (bool, int, float, str, bytes, bytearray, set, frozenset):
             if isinstance(value, kind):
                 return kind(value)
         if isinstance(value, np.generic | None) or getattr(value, "__module__", "") == "builtins":
@@ -99,7 +99,12 @@ def _overheard(value, stand_in):
         return value
 
     def answer(*arguments):
-        stand_in.answers.append(copy.deepcopy(result := value(*arguments)))
+        result = value(*arguments)
+        stand_in.answers.append(mapped(_copied, result))
         return result
 
     return answer
+
+
+def _copied(value):
+    return np.array(value) if isinstance(value, memoryview) else copy.copy(value)

@@ -15,6 +15,7 @@ PATH="$PATH:$root/usr/bin" LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu" \
 core=$(find "$folder/lib" -name '_core*.so' | grep .)  # setup.py goes on without a core.
 
 trap 'rm -rf "$folder/calls" "$folder/files"' EXIT
+export PYTHONHASHSEED=0  # The core may use the hashes of Python.
 python -m pytest --quiet -p tests.native.arm.recording --record-calls="$folder/calls" \
     --basetemp="$folder/files" --ignore tests/native/test_stubs.py tests/native "${@:2}"
 python -m tests.native.arm "$folder/calls" "$core" \

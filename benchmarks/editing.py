@@ -135,18 +135,22 @@ def choose(url: Path, work: str) -> dict[str, float]:
     """In a fresh process, from the path on. The memory is what the work adds to the imports'."""
     data, before = Dataset(url), peak_bytes()
     seconds = seconds_of(partial(_CHOICES[work], data))
-    return {"Seconds": seconds, "Peak bytes a sample": (peak_bytes() - before) / len(data)}
+    return {"Seconds": seconds, "Peak MB, above the imports": (peak_bytes() - before) / 1e6}
 
 
 def measure(inputs: Inputs) -> dict[str, Any]:
     """Splitting and weighting captions with long-tailed classes, and then changing them."""
     folder, fewer = inputs.scratch, 10_000 * inputs.scaled(10)
     count, times = 10 * fewer, inputs.scaled(300)
-    ours, theirs = _both(folder, count)
-    chosen = {work: processes.call(f"{__name__}:choose", ours, work) for work in _CHOICES}
-    seconds = {f"Add a column to {count:,} samples": _adding_a_column(ours, theirs)}
-    seconds |= _changing(*_both(folder, fewer), fewer, scattered=False)
-    for scattered in (False, True):
-        seconds |= _changing(ours, theirs, count, scattered)
+    copies = {size: _both(folder, size) for size in (fewer, count)}
+    chosen = {
+        f"{work}, of {size:,} samples": processes.call(f"{__name__}:choose", ours, work)
+        for work in _CHOICES
+        for size, (ours, _) in copies.items()
+    }
+    seconds = {}
+    for size, scattered in [(fewer, False), (count, False), (count, True)]:
+        seconds |= _changing(*copies[size], size, scattered)
+    seconds[f"Add a column to {count:,} samples"] = _adding_a_column(*copies[count])
     seconds[f"Append 10 samples, {times} times"] = _appending(folder, times)
-    return {"Seconds to": seconds, f"Choosing from {count:,} samples": chosen}
+    return {"Seconds to": seconds, "Choosing": chosen}

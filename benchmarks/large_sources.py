@@ -69,5 +69,5 @@ def measure(inputs: Inputs) -> dict[str, Any]:
     (corpus := inputs.scratch / "corpus").mkdir()
     return {
         f"Converting {rows:,} rows that are sorted by label": _shuffling(inputs.scratch, rows),
-        f"What {_PARTS} array jobs read of {_FILES} files": _parts(corpus, inputs.scaled(2000, 40)),
+        f"What {_PARTS} array jobs read of {_FILES} files": _parts(corpus, inputs.scaled(4000, 40)),
     }

@@ -91,21 +91,21 @@ def _epoch(loader: str, work: str, count: int) -> Result:
 def rates(inputs: Inputs) -> dict[str, Any]:
     """Samples a second, from the path on and with no cache. The servers share the cores."""
     preload("parquet", "litdata_parquet")
-    counts, found = {"crops": _write_photos(inputs), "rows": _write_rows(inputs)}, {}
+    photos, rows, folder = _write_photos(inputs), _write_rows(inputs), inputs.scratch
+    import_module("litdata").index_parquet_dataset(str(folder / "crops"), str(folder / "crops"))
     with s3_server(inputs) as server:
-        for work, title in {"crops": "Photos to crops", "rows": "Table rows"}.items():
-            folder = inputs.scratch / work
-            import_module("litdata").index_parquet_dataset(str(folder), str(folder))
-            upload(server, work, {f"data/{path.name}": path for path in folder.iterdir()})
-            loaders = (OURS, "datasets", "litdata")
-            epochs = {loader: partial(_epoch, loader, work, counts[work]) for loader in loaders}
-            rounds = inputs.rounds if work == "crops" else 1
-            found[title] = cells(in_turn(epochs, rounds, once=["datasets"]))
+        for work in ("crops", "rows"):
+            upload(server, work, {f"data/{path.name}": path for path in (folder / work).iterdir()})
+        crops = {n: partial(_epoch, n, "crops", photos) for n in (OURS, "datasets", "litdata")}
+        found = {
+            "Photos to crops": cells(in_turn(crops, inputs.rounds, once=["datasets"])),
+            "Table rows": {n: _epoch(n, "rows", rows)["rate"] for n in (OURS, "datasets")},
+        }
         proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Delaying)
         proxy.target = server.port
         with serving(proxy) as url:
             os.environ["AWS_ENDPOINT_URL"] = url
-            slow = _epoch(OURS, "crops", counts["crops"])
+            slow = _epoch(OURS, "crops", photos)
         found["Photos to crops, with 50 ms on each request"] = {OURS: slow["rate"]}
     return {"Samples a second, from Parquet on MinIO": found}
 

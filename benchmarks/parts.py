@@ -11,7 +11,6 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from benchmarks.inputs import Inputs
-from benchmarks.reporting import AUGMENTED
 
 _LONGEST_SECONDS = 900  # A part that takes longer is taken to hang.
 
@@ -22,23 +21,23 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "augmenting": Part("parts:augmenting", 240),
+    "augmenting": Part("augmenting:measure", 240),
     "photos": Part("works:photos", 240),
-    "small": Part("works:small", 190),
+    "small": Part("works:small", 160),
     "tokens": Part("parts:tokens", 90),
     "tables": Part("parts:tables", 210),
-    "s3": Part("works:photos_from_s3", 130),
-    "parquet": Part("parquet:rates", 110),
-    "speech": Part("recordings:speech", 55),
-    "video": Part("recordings:video", 45),
-    "long-recordings": Part("long_recordings:clips_and_speech", 85),
+    "s3": Part("works:photos_from_s3", 110),
+    "parquet": Part("parquet:rates", 105),
+    "speech": Part("recordings:speech", 65),
+    "video": Part("recordings:video", 40),
+    "long-recordings": Part("long_recordings:clips_and_speech", 100),
     "chats": Part("chats:measure", 35),
-    "growth": Part("works:growth", 40),
+    "growth": Part("works:growth", 45),
     "parquet-bounds": Part("parquet:bounds", 45),
-    "editing": Part("editing:measure", 30),
+    "editing": Part("editing:measure", 35),
     "computing": Part("computing:measure", 35),
     "converting": Part("converting:measure", 35),
-    "large-sources": Part("large_sources:measure", 30),
+    "large-sources": Part("large_sources:measure", 35),
     "planning": Part("planning:measure", 35),
     "shuffling": Part("shuffling:measure", 20),
     "mixing": Part("mixing:measure", 30),
@@ -51,18 +50,20 @@ def _function(name: str) -> Any:
     return resolve_name(f"benchmarks.{name}")
 
 
-def augmenting(inputs: Inputs) -> dict[str, Any]:
-    measure = _function("augmenting:measure")
-    return {AUGMENTED: measure(inputs.photos, inputs.scratch, inputs.rounds)}
-
-
 def tokens(inputs: Inputs) -> dict[str, Any]:
     groups = _function("tokens:measure")(inputs.texts, inputs.tokenizer)
     return {"Tokens": {name: figure for group in groups for name, figure in group.items()}}
 
 
 def tables(inputs: Inputs) -> dict[str, Any]:
-    return {"Tables": _function("tables:measure")()}
+    cases = _function("tables:measure")(inputs.rounds)
+    rates = {
+        case: {name: works[name]["rows_a_second"] for name in ("shardstream", "pyarrow")}
+        for case, works in cases.items()
+        if "pyarrow" in works
+    }
+    rest = {f"{case}: {n}": own for case, works in cases.items() for n, own in works.items()}
+    return {"Table rows a second": rates, "Tables": rest}
 
 
 def run(part: Part, inputs: Inputs) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
@@ -77,7 +78,8 @@ def call(
         environment = os.environ | variables | {"TMPDIR": scratch}
         # A fork would share its pages with the importer, so the importer itself is watched.
         importer.connection.send((not memory, (function, arguments, environment)))
-        peak, deadline = 0, time.monotonic() + _LONGEST_SECONDS
+        peak = _own_bytes(importer.process) if memory else 0
+        deadline = time.monotonic() + _LONGEST_SECONDS
         while not importer.connection.poll(0.1):
             if time.monotonic() > deadline:
                 _kill(_family(importer.process))
@@ -133,6 +135,7 @@ def _answer(function: str, arguments: tuple[Any, ...], environment: dict[str, st
 
 def _serve(module: str, connection: Connection) -> None:
     import_module(module)
+    warnings.filterwarnings("ignore", "lancedb fork")  # Nothing of it has run yet.
     gc.freeze()  # Or each fork's first collection would copy the imports' pages.
     with suppress(EOFError):
         while True:

@@ -19,7 +19,7 @@ from tests.support.servers import S3Server
 _FORMATS = [OURS, "webdataset", "litdata", "mosaic", "lancedb"]
 _TEXTS, _PHOTOS = 500_000, 8000
 _NO_CORE = {"SHARDS_NO_CORE": "1"}
-_COSTS, _TRAINER, _OURS_ALONE = "Sizes and waits", "Beside a trainer", "Other set-ups"
+_COSTS, _TRAINER = "Sizes and waits", "Beside a trainer"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Copies:
 
     def _count(self, loader: str) -> int:
         """webdataset would take a minute to write all the texts."""
-        return self.count // 5 if loader == "webdataset" and not self.photos else self.count
+        return self.count // 10 if loader == "webdataset" and not self.photos else self.count
 
     def write(self, loader: str, *more: Any) -> Result:
         dst, count = self.path(loader), self._count(loader)
@@ -120,12 +120,11 @@ def small(inputs: Inputs) -> dict[str, Any]:
     writers = {loader: partial(data.write, loader) for loader in _FORMATS}
     written = in_turn(writers, rounds, once=["webdataset", "litdata"])
     data.prepare(*_FORMATS)
-    single = data.read("small", _FORMATS, rounds, once=["webdataset", "mosaic"])
-    batches = data.read("batches", _FORMATS, rounds, once=["mosaic"])
+    single = data.read("small", _FORMATS, rounds, once=["webdataset", "mosaic", "lancedb"])
+    batches = data.read("batches", _FORMATS, rounds, once=["mosaic", "lancedb"])
     indexed = [loader for loader in _FORMATS if loader != "webdataset"]
     rows, resumed = data.read("rows", indexed), data.read("resume", indexed)
     beside = data.read("batches", [OURS, "litdata"], trainer=True)
-    no_core = data.read("batches", [OURS], variables=_NO_CORE)
     return {
         RATES: {
             "Small samples one by one, one process": cells(single),
@@ -139,7 +138,6 @@ def small(inputs: Inputs) -> dict[str, Any]:
             "Seconds to resume at 90%, small": cells(resumed, "seconds"),
         },
         _TRAINER: _trainer_rows("Small samples in batches", beside),
-        _OURS_ALONE: {"Small samples a second in batches, without the core": cells(no_core)},
     }
 
 
@@ -151,7 +149,7 @@ def photos(inputs: Inputs) -> dict[str, Any]:
     written = in_turn({loader: partial(data.write, loader) for loader in decoders[:-1]})
     data.prepare(*written)
     jpegs = data.read("jpegs", _FORMATS, rounds, once=["webdataset", "mosaic"])
-    crops = data.read("crops", decoders, rounds)
+    crops = data.read("crops", decoders, rounds, once=["mosaic"])
     reduced = Copies(inputs.scratch, data.count // 2, inputs.photos)
     reduced.write(OURS, 320)
     own_crops = partial(measure, OURS, "crops", str(data.path(OURS)))
@@ -178,21 +176,20 @@ def photos(inputs: Inputs) -> dict[str, Any]:
             "Peak MB, crops": cells(memory, "peak_bytes", 1e6),
         },
         _TRAINER: _trainer_rows("Crops", beside),
-        _OURS_ALONE: alone,
+        "Other set-ups": alone,
     }
 
 
 def photos_from_s3(inputs: Inputs) -> dict[str, Any]:
     """No loader has a cache when it starts. MinIO shares the machine's cores."""
-    loaders, data = [*_FORMATS, "dali"], shared_photos(inputs)
-    preload(*loaders)
-    data.prepare(*loaders)
-    files = (path for loader in loaders for path in data.files(loader))
+    preload(*_FORMATS)
+    (data := shared_photos(inputs)).prepare(*_FORMATS)
+    files = (path for loader in _FORMATS for path in data.files(loader))
     # Mosaic's unpacked copy stays behind.
     keys = {str(path.relative_to(data.folder)): path for path in files if path.suffix != ".mds"}
     with s3_server(inputs) as server:
         upload(server, "data", keys)
-        crops = data.read("crops", loaders, inputs.rounds, ["mosaic", "dali"], bucket="data")
+        crops = data.read("crops", _FORMATS, inputs.rounds, once=["mosaic"], bucket="data")
     return {
         RATES: {"Crops from MinIO, cold": cells(crops)},
         _COSTS: {"Seconds to the first batch, MinIO": cells(crops, "first_seconds")},

@@ -63,10 +63,6 @@ def allow_http(*_: Any) -> None:
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
 
-def tensors_of(rows: list[dict[str, Any]]) -> Any:
-    return tensors({name: [row[name] for row in rows] for name in rows[0]})
-
-
 def opening(url: str) -> Iterator[int]:
     yield len(data := shards.Dataset(url))
     yield len(shards.Stream(data, batch_size=CROP_BATCH, shuffle=True, fields=("image", "label")))

@@ -43,9 +43,9 @@ def main() -> None:
         def rate(loader: str, workers: int, trains: bool) -> float:
             url = str(data.path(_LOADERS.get(loader, OURS)))
             call = loader, url, workers, options.batch_size, options.device, trains, options.seconds
-            return median(
-                measure("a_device", "run", *call)["steady"] for _ in range(options.rounds)
-            )
+            # CUDA cannot start in the fork of a process whose imports have looked for a GPU.
+            runs = (measure("a_device", "run", *call, fresh=True) for _ in range(options.rounds))
+            return median(run["steady"] for run in runs)
 
         synthetic = rate("synthetic", 0, True)
         name = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)

@@ -62,22 +62,23 @@ def call(
     *arguments: Any,
     imports: str | None = None,
     memory: bool = False,
+    fresh: bool = False,
     variables: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """Call "module:function" in another process, and return the dict that it returns.
 
     `imports` is the module that is imported beforehand, by default the function's own, and
-    `variables` are set before that. With `memory`, the result also has the "peak_bytes" of all the
-    call's processes. Watching them slows the call, and the next one must import again.
+    `variables` are set before that. A `fresh` call is no fork, so the next one must import again.
+    With `memory`, the result also has the "peak_bytes" of all its processes, which slows it.
     """
     module, variables = imports or function.partition(":")[0], variables or {}
     key = (module, *map("=".join, variables.items()))
     importer = _IMPORTERS.pop(key, None) or _Importer(module, variables)
     importer.wait_for_imports()
+    fresh = fresh or memory  # A fork would share its pages with the importer.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         environment = os.environ | variables | {"TMPDIR": scratch}
-        # A fork would share its pages with the importer, so the importer itself is watched.
-        importer.connection.send((not memory, (function, arguments, environment)))
+        importer.connection.send((fresh, (function, arguments, environment)))
         peak = _own_bytes(importer.process) if memory else 0
         deadline = time.monotonic() + _LONGEST_SECONDS
         while not importer.connection.poll(0.1):
@@ -86,7 +87,7 @@ def call(
                 raise subprocess.TimeoutExpired(f"{function}{arguments}", _LONGEST_SECONDS)
             if memory:
                 peak = max(peak, sum(map(_own_bytes, _family(importer.process))))
-        if memory:
+        if fresh:
             importer.process.wait()
         else:
             importer.connection.recv()
@@ -135,13 +136,13 @@ def _answer(function: str, arguments: tuple[Any, ...], environment: dict[str, st
 
 def _serve(module: str, connection: Connection) -> None:
     import_module(module)
-    warnings.filterwarnings("ignore", "lancedb fork")  # Nothing of it has run yet.
+    warnings.filterwarnings("ignore", "lance.*fork")  # Nothing of Lance has run yet.
     gc.freeze()  # Or each fork's first collection would copy the imports' pages.
     with suppress(EOFError):
         while True:
             connection.send(True)
-            forks, request = connection.recv()
-            if not forks or not (child := os.fork()):
+            fresh, request = connection.recv()
+            if fresh or not (child := os.fork()):
                 _answer(*request)
             os.waitpid(child, 0)
 

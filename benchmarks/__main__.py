@@ -76,7 +76,10 @@ def _run(name: str, options: argparse.Namespace, shared: Path) -> dict[str, Any]
         except subprocess.SubprocessError as error:
             entry["error"] = str(error)
     entry["seconds"] = time.perf_counter() - start
-    print(f"{name} {'FAILED after' if 'error' in entry else 'took'} {entry['seconds']:.0f} s")
+    print(
+        f"{name} {'FAILED after' if 'error' in entry else 'took'} {entry['seconds']:.0f} s",
+        flush=True,
+    )
     return entry
 
 

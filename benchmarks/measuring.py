@@ -1,5 +1,6 @@
 """Timing a loader's epoch, and taking several loaders in turn."""
 
+import sys
 import time
 from collections.abc import Callable, Collection, Generator
 from contextlib import nullcontext
@@ -42,7 +43,7 @@ def measure(
     start, timed = time.perf_counter(), (loader, function, arguments, epoch, trainer)
     result = processes.call(f"{__name__}:timed", *timed, imports=_module(loader), **options)
     rounded = {name: round(value, 2) for name, value in result.items()}
-    print(f"  {time.perf_counter() - start:4.1f} s: {loader}.{function} {rounded}", flush=True)
+    print(f"  {time.perf_counter() - start:4.1f} s: {loader}.{function} {rounded}", file=sys.stderr)
     return result
 
 

@@ -17,6 +17,8 @@ from benchmarks.tables import BATCH, DENSE, SPARSE, tensors
 
 _COLUMNS = {"dense": DENSE, "sparse": SPARSE, "label": "clicked"}
 _ = shards.Loader, shards.RandomResizedCrop, shards.Dataset  # Imports are not timed.
+# It sleeps for 5 s when its files end, which would weigh on so short an epoch only.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
 def shardstream_crops(bucket: str) -> Iterator[int]:

@@ -60,8 +60,11 @@ class Copies:
         for loader in loaders:
             if not (self.folder / f"{loader}.whole").exists():
                 self.write(loader)
-            for path in self.files(loader):
-                path.read_bytes()
+            self._warm(loader)
+
+    def _warm(self, loader: str) -> None:
+        for path in self.files(loader):
+            path.read_bytes()
 
     def read(
         self,
@@ -75,6 +78,8 @@ class Copies:
         """Time an epoch of each loader. The peers may be cut off, and ours runs to its end."""
 
         def run(loader: str) -> Result:
+            if not bucket:
+                self._warm(loader)
             url = f"s3://{bucket}/{loader}" if bucket else str(self.path(loader))
             count = samples.ROWS_READ if function == "rows" else self._count(loader)
             epoch = None if loader == OURS else count
@@ -119,7 +124,6 @@ def small(inputs: Inputs) -> dict[str, Any]:
     data, rounds = Copies(inputs.scratch, inputs.scaled(_TEXTS, 10_000)), inputs.rounds
     writers = {loader: partial(data.write, loader) for loader in _FORMATS}
     written = in_turn(writers, rounds, once=["webdataset", "litdata"])
-    data.prepare(*_FORMATS)
     single = data.read("small", _FORMATS, rounds, once=["webdataset", "mosaic", "lancedb"])
     batches = data.read("batches", _FORMATS, rounds, once=["mosaic", "lancedb"])
     indexed = [loader for loader in _FORMATS if loader != "webdataset"]
@@ -147,7 +151,6 @@ def photos(inputs: Inputs) -> dict[str, Any]:
     preload(*decoders)
     data, rounds = shared_photos(inputs), inputs.rounds
     written = in_turn({loader: partial(data.write, loader) for loader in decoders[:-1]})
-    data.prepare(*written)
     jpegs = data.read("jpegs", _FORMATS, rounds, once=["webdataset", "mosaic"])
     crops = data.read("crops", decoders, rounds, once=["mosaic"])
     reduced = Copies(inputs.scratch, data.count // 2, inputs.photos)

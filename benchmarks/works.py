@@ -75,14 +75,18 @@ class Copies:
         bucket: str | None = None,
         **options: Any,
     ) -> dict[str, list[Result]]:
-        """Time an epoch of each loader. The peers may be cut off, and ours runs to its end."""
+        """Time an epoch of each loader. The peers may be cut off, and ours runs to its end.
+
+        So does webdataset's, since it speeds up late and an estimate would be up to 16% too low.
+        """
+        whole = [OURS] if options.get("memory") else [OURS, "webdataset"]
 
         def run(loader: str) -> Result:
             if not bucket:
                 self._warm(loader)
             url = f"s3://{bucket}/{loader}" if bucket else str(self.path(loader))
             count = samples.ROWS_READ if function == "rows" else self._count(loader)
-            epoch = None if loader == OURS else count
+            epoch = None if loader in whole else count
             return measure(loader, function, url, epoch=epoch, **options)
 
         return in_turn({loader: partial(run, loader) for loader in loaders}, rounds, once)
@@ -152,7 +156,7 @@ def photos(inputs: Inputs) -> dict[str, Any]:
     data, rounds = shared_photos(inputs), inputs.rounds
     written = in_turn({loader: partial(data.write, loader) for loader in decoders[:-1]})
     jpegs = data.read("jpegs", _FORMATS, rounds, once=["webdataset", "mosaic"])
-    crops = data.read("crops", decoders, rounds, once=["mosaic"])
+    crops = data.read("crops", decoders, rounds, once=["webdataset", "mosaic"])
     reduced = Copies(inputs.scratch, data.count // 2, inputs.photos)
     reduced.write(OURS, 320)
     own_crops = partial(measure, OURS, "crops", str(data.path(OURS)))
@@ -192,7 +196,7 @@ def photos_from_s3(inputs: Inputs) -> dict[str, Any]:
     keys = {str(path.relative_to(data.folder)): path for path in files if path.suffix != ".mds"}
     with s3_server(inputs) as server:
         upload(server, "data", keys)
-        crops = data.read("crops", _FORMATS, inputs.rounds, once=["mosaic"], bucket="data")
+        crops = data.read("crops", _FORMATS, inputs.rounds, ["webdataset", "mosaic"], bucket="data")
     return {
         RATES: {"Crops from MinIO, cold": cells(crops)},
         _COSTS: {"Seconds to the first batch, MinIO": cells(crops, "first_seconds")},

@@ -23,21 +23,21 @@ class Part(NamedTuple):
 PARTS = {
     "augmenting": Part("augmenting:measure", 240),
     "photos": Part("works:photos", 240),
-    "small": Part("works:small", 190),
+    "small": Part("works:small", 160),
     "tokens": Part("parts:tokens", 90),
     "tables": Part("parts:tables", 210),
-    "s3": Part("works:photos_from_s3", 130),
-    "parquet": Part("parquet:rates", 110),
-    "speech": Part("recordings:speech", 55),
-    "video": Part("recordings:video", 45),
-    "long-recordings": Part("long_recordings:clips_and_speech", 85),
+    "s3": Part("works:photos_from_s3", 110),
+    "parquet": Part("parquet:rates", 105),
+    "speech": Part("recordings:speech", 65),
+    "video": Part("recordings:video", 40),
+    "long-recordings": Part("long_recordings:clips_and_speech", 100),
     "chats": Part("chats:measure", 35),
-    "growth": Part("works:growth", 40),
+    "growth": Part("works:growth", 45),
     "parquet-bounds": Part("parquet:bounds", 45),
-    "editing": Part("editing:measure", 30),
+    "editing": Part("editing:measure", 35),
     "computing": Part("computing:measure", 35),
     "converting": Part("converting:measure", 35),
-    "large-sources": Part("large_sources:measure", 30),
+    "large-sources": Part("large_sources:measure", 35),
     "planning": Part("planning:measure", 35),
     "shuffling": Part("shuffling:measure", 20),
     "mixing": Part("mixing:measure", 30),
@@ -56,7 +56,14 @@ def tokens(inputs: Inputs) -> dict[str, Any]:
 
 
 def tables(inputs: Inputs) -> dict[str, Any]:
-    return {"Tables": _function("tables:measure")()}
+    cases = _function("tables:measure")(inputs.rounds)
+    rates = {
+        case: {name: works[name]["rows_a_second"] for name in ("shardstream", "pyarrow")}
+        for case, works in cases.items()
+        if "pyarrow" in works
+    }
+    rest = {f"{case}: {n}": own for case, works in cases.items() for n, own in works.items()}
+    return {"Table rows a second": rates, "Tables": rest}
 
 
 def run(part: Part, inputs: Inputs) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from benchmarks.tables import BATCH, DENSE, SPARSE, tensors
 
 _COLUMNS = {"dense": DENSE, "sparse": SPARSE, "label": "clicked"}
 _ = shards.Loader, shards.RandomResizedCrop, shards.Dataset  # Imports are not timed.
+# It sleeps for 5 s when its files end, which would weigh on so short an epoch only.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
 def shardstream_crops(bucket: str) -> Iterator[int]:
@@ -61,10 +63,6 @@ def datasets_rows(bucket: str) -> Iterator[int]:
 def allow_http(*_: Any) -> None:
     """For litdata and its workers, since MinIO on loopback has no TLS."""
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
-
-
-def tensors_of(rows: list[dict[str, Any]]) -> Any:
-    return tensors({name: [row[name] for row in rows] for name in rows[0]})
 
 
 def opening(url: str) -> Iterator[int]:

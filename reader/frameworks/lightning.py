@@ -29,7 +29,7 @@ class Epochs:
     """
 
     def __init__(self) -> None:
-        self._resumed = False  # Whether the position is from Lightning's checkpoint.
+        self._resumed = False  # Whether the position is from a checkpoint or a replaced Loader.
         self._starting = False  # Whether no epoch has been announced since.
         self._finished = False  # Whether Lightning had ended that position's epoch.
 
@@ -43,6 +43,8 @@ class Epochs:
         name, loop = _running_loop()
         if name == "_FitLoop" and not loader._restored:
             self._load_forgotten_state(loader, loop)
+        if name == "_FitLoop" and self._follows_replaced(loader, loop, epoch):
+            return
         unchecked = self._starting or not (self._resumed or loader._begun)
         if name == "_FitLoop" and loader._restored and unchecked:
             _refuse_other_length(loader)
@@ -57,6 +59,29 @@ class Epochs:
             moves_on = loader._position().step > 0
         if moves_on:
             loader.set_epoch(loader.epoch + 1)
+
+    def _follows_replaced(self, loader: Any, loop: Any, epoch: int) -> bool:
+        """Start after the epoch of the Loader that a reload has replaced, if it had the same data.
+
+        The epoch's number does not tell the place once the steps or a mix's shares have changed.
+        """
+        callback = _callback_of(loop)
+        (replaced, announced), callback.training = callback.training, (loader, epoch)
+        is_next = replaced not in (None, loader) and epoch > announced
+        if not is_next or loader._restored or len(loop._combined_loader.flattened) > 1:
+            return False
+        if taken := replaced._position().step:
+            replaced.skip(replaced._steps_now_and_usually()[0] - taken)
+        try:
+            loader.load_state_dict(replaced.state_dict())
+        except StateError:
+            return False
+        if taken:  # That epoch is over, however many steps this Loader would give it.
+            steps = loader._planner.steps_per_epoch or taken
+            loader._move(replace(loader._position(), step=steps))
+            loader.set_epoch(loader.epoch + 1)
+        self._resumed = True
+        return True
 
     def _load_forgotten_state(self, loader: Any, loop: Any) -> None:
         """Lightning loads no state at an epoch's end, or after `estimated_stepping_batches`."""
@@ -78,6 +103,7 @@ class Epochs:
         """
         progress, position = loop.epoch_loop.batch_progress, loader._position()
         self._resumed = self._starting = True
+        _callback_of(loop).training = loader, -1  # Lightning may reload it before any epoch.
         self._finished = position.step > 0 and (progress.is_last_batch or not loop.restarting)
         steps, usual = loader._steps_now_and_usually()
         limit, *others = loop._combined_loader.limits
@@ -107,12 +133,16 @@ def watched(loader: Any, batches: Generator[Any, None, None]) -> Iterator[Any]:
         return batches
     if name == "_PredictionLoop":  # There, Lightning lets ranks take different numbers of steps.
         return (batch for batch in batches if not loader.is_pad)
+    return _callback_of(loop).watching(loader, batches)
+
+
+def _callback_of(loop: Any) -> "_ExactMetrics":
+    """Our callback in a loop's Trainer, which gets one if it has none."""
     trainer = loop.trainer
     if not any(isinstance(each, _ExactMetrics) for each in trainer.callbacks):
         package = next(each for each in _PACKAGES if type(loop).__module__.startswith(each))
         trainer.callbacks = [_new_callback(package), *trainer.callbacks]
-    callback = next(each for each in trainer.callbacks if isinstance(each, _ExactMetrics))
-    return callback.watching(loader, batches)
+    return next(each for each in trainer.callbacks if isinstance(each, _ExactMetrics))
 
 
 def _new_callback(package: str) -> Any:
@@ -126,6 +156,10 @@ class _ExactMetrics:
 
     _package: str
     _padding = False
+    training: tuple[Any, int] = (
+        None,
+        0,
+    )  # The latest training Loader, and the epoch announced to it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_callback, (self._package,)

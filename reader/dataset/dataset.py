@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from shards.checks import byte_size
 from shards.errors import NoSuchKeyError, NoSuchRowError, OptionError
-from shards.format import labels, origins, tokens
+from shards.format import label_maps, labels, origins, pixel_inputs, tokens
 from shards.format.blocks import Sample
 from shards.format.recordings.cutting import with_bytes
 from shards.lazy import cached_property
@@ -120,7 +120,9 @@ class Dataset:
     @property
     def columns(self) -> list[str]:
         """The names of the index's columns."""
-        return self._view.column_names
+        view = self._view  # Parquet without an index lacks some that other datasets have.
+        unmeasured = {name for store in view.stores for name in store.unmeasured}
+        return [name for name in view.column_names if name in view.joined or name not in unmeasured]
 
     @property
     def content_id(self) -> str:
@@ -142,7 +144,14 @@ class Dataset:
             for name, value in store.metadata.items():
                 if merged.setdefault(name, value) != value:
                     disputed.add(name)
-        return copy.deepcopy({name: merged[name] for name in merged if name not in disputed})
+        agreed = {name: value for name, value in merged.items() if name not in disputed}
+        # These say how the samples are read, so a copy of several datasets must not lose them.
+        if masks := label_maps.METADATA in disputed and sorted(self._view.mask_names):
+            agreed[label_maps.METADATA] = masks
+        found = (tokens.tokenizer_of(store.metadata) for store in self._view.stores)
+        if tokenizers := list(filter(None, found)):
+            agreed[tokens.METADATA] = max(tokenizers, key=lambda own: pixel_inputs.MEMBER in own)
+        return copy.deepcopy(agreed)
 
     def __getitem__(self, item: int | str) -> Sample:
         """A sample by row or by key: "__key__" and the bytes of each field."""
@@ -424,6 +433,13 @@ def views_of(datasets: Iterable[Dataset | Location]) -> list[View]:
             f"{one!r} has the tokenizer {first.get('name')!r}, and {other!r} another, "
             f"{second.get('name')!r}. Their tokens mean different things, so convert both with one."
         )
+    processed = [(d, own) for d in opened if (own := pixel_inputs.described_in(d.metadata))]
+    for dataset, description in processed:
+        if description != processed[0][1]:
+            raise OptionError(
+                f"{processed[0][0]!r} and {dataset!r} have other processors, whose images cannot "
+                "share a batch. Convert both with one."
+            )
     return _with_shared_labels([dataset._view for dataset in opened])
 
 

@@ -42,6 +42,9 @@ def windows(view: View, seconds: float, hop: float | None, drop_last: bool) -> V
         )
     positions = np.repeat(np.arange(len(view)), counts := counts.astype(np.int64))
     starts = np.round(counting(counts) * hop, _DIGITS)
+    pasts = filter(None, (store.manifest.origins for store in view.stores))
+    if any("duration" in past.changed for past in pasts):
+        view = replace(view, unsettled="duration")  # An earlier version had other windows.
     return _parts(view, positions, starts, starts + seconds, durations)
 
 

@@ -75,14 +75,8 @@ def has_images(view: View) -> bool:
 def pixel_inputs_of(views: Sequence[View]) -> PixelInputs | None:
     """What makes a model's inputs of the images of some sources, if they have any."""
     stores = [store for view in views if has_images(view) for store in view.stores]
-    found = [(own, s) for s in stores if (own := pixel_inputs.described_in(s.manifest.metadata))]
-    for description, store in found:
-        if description != found[0][0]:
-            raise OptionError(
-                f"{found[0][1].storage.url()} and {store.storage.url()} have other processors, "
-                "whose images cannot share a batch. Convert both with one."
-            )
-    return PixelInputs(found[0][0]) if found else None
+    found = (pixel_inputs.described_in(store.manifest.metadata) for store in stores)
+    return next(map(PixelInputs, filter(None, found)), None)
 
 
 def _check_fields(view: View, pack: Pack, url: str) -> None:

@@ -10,7 +10,7 @@ from shards.checks import nearest
 from shards.errors import OptionError
 from shards.format import index
 from shards.format.columns import Columns
-from shards.format.rows import is_text, plain_type
+from shards.format.rows import plain_type
 
 from ..dataset.store import Store
 from ..dataset.usage import UsageMeter
@@ -35,16 +35,6 @@ class TableColumns:
             for name in set(names).difference(known):
                 raise OptionError(
                     f"{store.storage.url()} has no column {name!r}. {nearest(name, known)}"
-                )
-            label = store.names.table.get("fields", {}).get("cls")
-            if (
-                store.renumbering.classes
-                and label in names
-                and not is_text(store.names.type_in_table(label))
-            ):
-                raise OptionError(
-                    f"Column {label!r} of {store.storage.url()} numbers the classes otherwise than "
-                    "the other datasets do. Ask for 'cls', in which they are matched by name."
                 )
         self._in_blocks = [name for name in names if _needs_blocks(name, stores)]
         indexed = [name for name in names if name not in self._in_blocks]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shards.errors import OptionError
 from shards.format import manifest, media, tokens
+from shards.format.rows import is_text
 from shards.threads import in_threads
 
 from ..dataset.view import View
@@ -142,6 +143,7 @@ def _column_sources(
     stored, names = fields_and_columns(
         view, () if fields is None and columns is not None else fields
     )
+    _check_label_columns(view, [*names, *_needed(None, columns)[1]])
     sources: list[ColumnSource] = []
     entries = Entries([], list(names), {}, [])
     tabled = [
@@ -168,6 +170,18 @@ def _column_sources(
         sources.append(IndexValues({"__key__": index_values.in_column(index["key"])}))
     entries.from_index.update({name: index[name] for name in names})
     return sources, {name: index_values.in_column(index[name]) for name in names}, entries
+
+
+def _check_label_columns(view: View, names: Sequence[str]) -> None:
+    """Refuse a table's own numbers for its classes where other datasets number them otherwise."""
+    for store in view.stores:
+        label = store.names.table.get("fields", {}).get("cls")
+        is_read = label in names and label != "cls" and label not in view.joined
+        if is_read and store.renumbering.classes and not is_text(store.names.type_in_table(label)):
+            raise OptionError(
+                f"Column {label!r} of {store.storage.url()} numbers the classes otherwise than "
+                "the other datasets do. Ask for 'cls', in which they are matched by name."
+            )
 
 
 def _needed(

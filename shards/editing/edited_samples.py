@@ -121,6 +121,7 @@ class EditedSamples:
             if tabled:
                 new |= table_rows.with_values(new, tabled, fields, metadata)
                 new = {name: data for name, data in new.items() if data is not None}
+            updates.check_image_tokens(old, new, metadata)
             copies = table_rows.follow(old, new, metadata)
             if layout := self._store.layout:
                 columnar_blocks.check_fields(new, names.computed, layout)

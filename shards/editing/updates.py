@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from shards.errors import SampleError
-from shards.format import bands, codecs, media, tokens
+from shards.format import bands, codecs, media, pixel_inputs, tokens
 from shards.format.blocks import Sample
 from shards.format.recordings.excerpt import Excerpt
 from shards.writer.output import media_fields
@@ -70,6 +70,21 @@ def following_columns(
                     f"it would have {sizes[0]} tokens, but {sizes[1]} values in {mask}: give both"
                 )
     return found
+
+
+def check_image_tokens(old: Sample, new: Sample, metadata: Mapping[str, Any]) -> None:
+    """Refuse other images for a chat that keeps the tokens which were counted for its own."""
+    keeps_tokens = old.get(tokens.FIELD) == new.get(tokens.FIELD)
+    if keeps_tokens and pixel_inputs.described_in(metadata) and _sizes(old) != _sizes(new):
+        raise SampleError(
+            "its tokens were counted for its images, so new ones must be as many and of the same "
+            "sizes. Delete it, and convert it again with --mode append"
+        )
+
+
+def _sizes(sample: Sample) -> list[tuple[int, int]]:
+    headers = (media.IMAGE.read_header(sample[name]) for name in media.IMAGE.list_fields(sample))
+    return [(header.width, header.height) for header in headers]
 
 
 def _grid(sample: Sample) -> tuple[int, int] | None:

@@ -157,8 +157,8 @@ def check_one_meaning(name: str, datasets: Collection[Names]) -> None:
     """Refuse a name that is a field of one dataset, and only a column of another."""
     as_field = next((each for each in datasets if name in each.fields), None)
     for each in datasets if as_field and name != "cls" else ():
-        if as_field and name in each.indexed and name not in each.fields:
+        if as_field and name in each.columns and name not in each.fields:
             raise OptionError(
-                f"{name!r} is a field of {as_field.url}, but an index column of {each.url}. "
-                "Store it in the same way in both, or stream them apart."
+                f"{name!r} is a field of {as_field.url}, but only a column of {each.url}. Store it "
+                "in the same way in both, as `field` can for Parquet, or stream them apart."
             )

@@ -7,22 +7,17 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import shards
 from shards.errors import OptionError
-from tests.support.common import image_bytes, keys, take_steps
+from shards.writer import leftovers
+from tests.support.common import all_keys, image_bytes, keys
+from tests.support.edits import damage
+from tests.support.promises import through_layouts
 from tests.support.recordings import tone
 from tests.support.sources import lay_out
-
-
-def through_layouts(stream_of):
-    """An epoch on 2, then 3, then 1 ranks."""
-    batches, state = [], None
-    for ranks, share in ((2, 0.3), (3, 0.5), (1, 1)):
-        own, state = take_steps(stream_of, ranks, state, 0, share)
-        batches += own
-    return batches
 
 
 @pytest.fixture
@@ -49,7 +44,7 @@ def test_weights_with_buckets_on_edited_speech(speech):
         stream = shards.Stream(data, fields=("audio", "start.npy", "peak"), **options)
         return stream.decode(shards.Audio(8000))
 
-    batches = through_layouts(stream_of)
+    batches = through_layouts(stream_of, bucketed=True)
     counts = Counter(keys(batches))
     assert counts.total() == len(data) == 35
     for key, weight in zip(data.index("key")[0].to_pylist(), weights, strict=True):
@@ -67,8 +62,8 @@ def test_a_packed_mix_resumes_on_other_layouts(tmp_path):
                 ids = [source * 10_000 + n * 20 + place for place in range(5 + n % 16)]
                 writer.write({"__key__": str(n), "tokens.npy": ids}, {"tokens": len(ids)})
     mixed = shards.mix([tmp_path / "1", tmp_path / "2"])
-    stream_of = partial(shards.Stream, mixed, batch_size=2, shuffle=True, pack=shards.Pack(20))
-    batches = [batch for batch in through_layouts(stream_of) if not batch["__pad__"]]
+    stream_of = partial(shards.Stream, mixed, shuffle=True, pack=shards.Pack(20))
+    batches = through_layouts(stream_of)
     tokens = [token for batch in batches for token in batch["input_ids"].flatten().tolist()]
     assert len(tokens) == len(set(tokens)) == 1600
 
@@ -111,6 +106,52 @@ def test_a_mix_of_speech_and_chats_with_lists(speech, tmp_path):
     assert len(counts) == 48 and all(
         counts[key] == (key[0] == "c") * int(key[-1]) for key in counts
     )
+
+
+@pytest.mark.parametrize(("parts", "columnar"), [(1, False), (3, False), (3, True)])
+def test_a_shuffled_conversion_in_parts_is_edited_and_appended_to(tmp_path, parts, columnar):
+    def convert(numbers, **options):
+        rows = [{"n": n, "label": f"c{n % 3}", "text": f"row {n} " * 20} for n in numbers]
+        pq.write_table(pa.Table.from_pylist(rows), src := tmp_path / f"{numbers[0]}.parquet", 10)
+        options |= {"label_column": "label", "text_column": "text", "index": "n", "workers": 1}
+        options |= {"columnar": columnar, "shuffle": True, "shard_size": 40_000}
+        for part in range(parts):
+            shards.convert(src, dst, part=(part, parts) if parts > 1 else None, **options)
+        if parts > 1:
+            shards.commit(dst)
+        return [set(all_keys(part)) for part in shards.Dataset(dst).split([3, 1], stratify="cls")]
+
+    dst = tmp_path / "d"
+    train, val = convert(range(60))
+    with shards.Editor(dst) as edit:
+        edit.delete(pc.field("n") >= 55)
+        edit.update("000000003", {"txt": "mended"})
+    stream = shards.Stream(dst, batch_size=7, fields="txt").decode()
+    shards.compute(stream, lambda batch: {"upper.txt": [text.upper() for text in batch["txt"]]})
+    later_train, later_val = convert(range(60, 70), mode="append")
+    leftovers.clean(dst, remove=True)
+    assert not train & later_val and not val & later_train and damage(dst) == []
+
+    options = {"shuffle": True, "fields": ("txt", "upper.txt"), "columns": ["n"]}
+    batches = through_layouts(partial(shards.Stream, dst, **options))
+    assert sorted(map(int, keys(batches))) == [*range(55), *range(60, 70)]
+    for batch in batches:
+        uppers = batch.get("upper.txt", [None] * len(batch["n"]))
+        rows = zip(batch["__key__"], batch["n"].tolist(), batch["txt"], uppers, strict=True)
+        for key, n, text, upper in rows:
+            assert int(key) == n and text == (b"mended" if n == 3 else b"row %d " % n * 20)
+            assert upper == (text.upper() if n < 60 else None)
+
+
+def test_a_copy_of_several_datasets_keeps_the_masks_of_each(tmp_path):
+    for name in ("a.png", "b.png"):
+        with shards.Writer(tmp_path / name, metadata={"masks": [name]}) as writer:
+            writer.write(
+                {"__key__": name[0], "jpg": image_bytes(format="JPEG"), name: image_bytes()}
+            )
+    both = shards.concat([tmp_path / "a.png", tmp_path / "b.png"])
+    shards.convert(both, tmp_path / "both", workers=1)
+    assert shards.Dataset(tmp_path / "both").metadata == {"masks": ["a.png", "b.png"]}
 
 
 def test_what_cannot_go_together_is_refused_by_name(speech, tmp_path):

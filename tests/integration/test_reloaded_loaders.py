@@ -7,7 +7,6 @@ import torch
 import shards
 from tests.support.common import keys, numbered
 
-
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

@@ -91,12 +91,12 @@ def test_views_weights_and_a_mix_with_a_converted_dataset(tmp_path, run):
     for sources in ([data, tmp_path / "converted"], [tmp_path / "converted", data], [other, data]):
         mixed = shards.mix(sources)
         classes = shards.concat(sources).metadata["classes"]
-        found = list(Stream(mixed, shuffle=True, fields=("image", "cls", "label")))
+        found = list(Stream(mixed, shuffle=True, fields=("image", "cls")))
         assert len(found) == 60
         for sample in found:
             own = CLASSES if sources[sample["__source__"]] is data else CLASSES[::-1]
-            assert classes[int(sample["cls"])] == own[sample["label"]]
-            assert sample["image"] in map(photo, range(sample["label"], 60, 3))
+            label = own.index(classes[int(sample["cls"])])
+            assert sample["image"] in map(photo, range(label, 60, 3))
     assert "10 on each rank" in run("plan", other, tmp_path / "converted", "--batch-size", 6)[1]
     with pytest.raises(OptionError, match="Convert it with --tokenizer"):
         Stream(data, batch_size=2, pack=shards.Pack(8))

@@ -7,10 +7,6 @@ from itertools import islice
 import shards
 
 
-def names_by_key(batch):
-    return batch["__key__"]
-
-
 def steps_on(stream_of, ranks, size, state=None, share=1.0):
     """A share of the epoch's remaining steps, each with all ranks' batches, and the state then."""
     by_rank, states = [], set()
@@ -28,19 +24,19 @@ def steps_on(stream_of, ranks, size, state=None, share=1.0):
     return steps, states.pop()
 
 
-def through_layouts(stream_of, bucketed=False, names=names_by_key):
+def through_layouts(stream_of, bucketed=False, name="__key__"):
     """An epoch's batches on 2, 3 and then 1 ranks. Without buckets, they must be in the one order.
 
-    `names` gives what tells a batch's samples apart.
+    `name` is the entry that tells a batch's samples apart.
     """
     steps, state = [], None
     for ranks, size, share in ((2, 3, 0.3), (3, 1, 0.5), (1, 4, 1)):
         own, state = steps_on(stream_of, ranks, None if bucketed else size, state, share)
         steps += own
     if not bucketed:
-        order = (name for (batch,) in steps_on(stream_of, 1, 1)[0] for name in names(batch))
+        order = (str(batch[name][0]) for (batch,) in steps_on(stream_of, 1, 1)[0])
         for step in steps:
-            found = [name for batch in step for name in names(batch)]
+            found = [str(each) for batch in step for each in batch[name]]
             assert Counter(found) == Counter(islice(order, len(found))), "the order has changed"
         assert not list(order), "samples are missing"
     return [batch for step in steps for batch in step]

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from shards.errors import OptionError, SampleError, SourceError
-from shards.format import bands, codecs, images, label_maps, media
+from shards.format import bands, codecs, images, label_maps, media, pixel_inputs
 from shards.format.geometry import positions
 from shards.format.geometry.window import Window
 
@@ -32,6 +32,11 @@ def applied(split: Split, options: Options) -> Split:
     """The split with its images as the options ask."""
     if options.max_side is None and options.quality is None:
         return split
+    if options.max_side is not None and pixel_inputs.described_in(split.metadata):
+        raise OptionError(
+            "--max-side cannot go with chats whose tokens were counted for their images' sizes. "
+            "Convert them with a processor that takes smaller images."
+        )
     masks = label_maps.fields_in(split.metadata)
     make = _Scaling(split.make, options.max_side, options.quality, masks)
     return replace(split.with_each_item(partial(_item, options.max_side)), make=make)

@@ -1,9 +1,12 @@
 """What a job must deliver, in plain Python that knows nothing of blocks or plans."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 
-from tests.support.recordings import tone
+from tests.support.recordings import noise
+
+RATE = 8000
 
 
 def sample(source, n):
@@ -14,28 +17,57 @@ def sample(source, n):
 
 def tokens(source, n):
     """A sample's tokens, which no other sample has."""
-    return [1000 * n + place + 1 for place in range(sample(source, n)[1]["tokens"])]
+    first = 10**6 * source + 1000 * n + 1
+    return list(range(first, first + sample(source, n)[1]["tokens"]))
+
+
+def sound(n):
+    """The values of a sample's sound, of which it has n + 1, and its file."""
+    values, file = noise((n + 1) / RATE, RATE, seed=n)
+    return values[0].tolist(), file
+
+
+def windows(n, size, hop):
+    """The values in each window of a sample's sound, by the place at which it starts."""
+    values = sound(n)[0]
+    starts = [at for at in range(0, n + 1, hop) if not at or at - hop + size <= n]
+    return {start: values[start : start + size] for start in starts}
+
+
+def due(schedule, ramp, count):
+    """How many of a mix's first positions each source should fill."""
+    starts = sorted(schedule)
+    shares = [[weight / sum(schedule[at]) for weight in schedule[at]] for at in starts]
+    found = [0.0] * len(shares[0])
+    for position in range(count):
+        entry = bisect_right(starts, position) - 1
+        following = min(entry + ramp, len(starts) - 1)
+        progress = (position - starts[entry]) / (starts[following] - starts[entry] or math.inf)
+        for source, (now, then) in enumerate(zip(shares[entry], shares[following], strict=True)):
+            found[source] += now + (then - now) * progress
+    return found
 
 
 def with_tokens(source, n):
     """A sample as it is stored, and its columns."""
     fields, columns = sample(source, n)
-    return fields | {"tokens.npy": tokens(source, n), "wav": tone((n + 1) / 8000)}, columns
+    return fields | {"tokens.npy": tokens(source, n), "wav": sound(n)[1]}, columns
 
 
 class Model:
     """Counts deliveries. `sources` has the numbers of the samples that each source should give."""
 
-    def __init__(self, sources, weights, sample_weights=None):
-        self.sources, self.weights, self.sample_weights = sources, weights, sample_weights
-        self.counts = Counter()
+    def __init__(self, sources, schedule, ramp, sample_weights=None):
+        self.sources, self.schedule, self.ramp = sources, schedule, ramp
+        self.sample_weights, self.counts = sample_weights, Counter()
 
     def receive(self, batch):
         """Check a batch's values, and count it unless it only pads."""
         for key, text, label in zip(batch["__key__"], batch["txt"], batch["cls"], strict=True):
-            source, n = map(int, key.split("/"))
+            source, n = map(int, text.split()[:2])
             assert n in self.sources[source], f"{key} was filtered out"
-            assert sample(source, n)[0] == {"__key__": key, "txt": text, "cls": label}
+            own = f"{source}/{n}" if key == f"{n:09d}" else key  # Parquet's keys number its rows.
+            assert sample(source, n)[0] == {"__key__": own, "txt": text, "cls": label}
             self.counts[source, n] += not batch["__pad__"]
             if (upper := batch.get("upper.txt")) is not None:
                 assert upper[batch["__key__"].index(key)] in (None, text.upper())
@@ -46,13 +78,13 @@ class Model:
         if len(self.sources) == 1 or not bucketed:  # A bucketed mix draws what fits its length.
             assert total == epochs * size, f"{total} samples came in {epochs} epochs of {size}"
         if self.sample_weights:
-            for n, weight in zip(self.sources[0], self.sample_weights, strict=True):
-                share = weight * size / sum(self.sample_weights)
+            for n, weight in self.sample_weights.items():
+                share = weight * size / sum(self.sample_weights.values())
                 least, most = math.floor(share - 1e-9), math.ceil(share + 1e-9)
                 assert epochs * least <= self.counts[0, n] <= epochs * most, f"sample {n}"
             return
-        for source, (numbers, weight) in enumerate(zip(self.sources, self.weights, strict=True)):
-            own = [self.counts[source, n] for n in numbers]
-            slack = (len(self.sources) - 1) * (epochs if bucketed else 1)
-            assert abs(sum(own) - total * weight / sum(self.weights)) <= slack
+        slack = (len(self.sources) - 1) * (epochs if bucketed else len(self.schedule))
+        for source, expected in enumerate(due(self.schedule, self.ramp, total)):
+            own = [self.counts[source, n] for n in self.sources[source]]
+            assert abs(sum(own) - expected) <= slack + 1e-6, f"source {source} has {sum(own)}"
             assert max(own) - min(own) <= (len(self.sources) > 1), f"source {source}: {own}"

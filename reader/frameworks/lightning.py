@@ -68,8 +68,10 @@ class Epochs:
         callback = _callback_of(loop)
         (replaced, announced), callback.training = callback.training, (loader, epoch)
         is_next = replaced not in (None, loader) and epoch > announced
-        if not is_next or loader._restored or len(loop._combined_loader.flattened) > 1:
+        is_placed = loader._restored and not self._resumed  # The script has loaded a state itself.
+        if not is_next or is_placed or len(loop._combined_loader.flattened) > 1:
             return False
+        own_weights = () if self._resumed else loader._position().entries  # From `set_weights`.
         if taken := replaced._position().step:
             replaced.skip(replaced._steps_now_and_usually()[0] - taken)
         try:
@@ -80,6 +82,9 @@ class Epochs:
             steps = loader._planner.steps_per_epoch or taken
             loader._move(replace(loader._position(), step=steps))
             loader.set_epoch(loader.epoch + 1)
+        for entry in own_weights:
+            shares = loader._states.in_order_of(loader._planner.sources, entry.shares)
+            loader._move(loader._planner.with_shares(loader._position(), shares))
         self._resumed = True
         return True
 
@@ -156,10 +161,8 @@ class _ExactMetrics:
 
     _package: str
     _padding = False
-    training: tuple[Any, int] = (
-        None,
-        0,
-    )  # The latest training Loader, and the epoch announced to it.
+    # The latest training Loader and the epoch that was announced to it, which outlive a reload.
+    training: tuple[Any, int] = (None, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_callback, (self._package,)

@@ -12,13 +12,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, stream_of):
+    """`stream_of` gives an epoch's Stream, or its Loader."""
+
+    def __init__(self, stream_of, asks_for_steps):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.stream_of, self.batches = stream_of, []
+        self.stream_of, self.asks_for_steps, self.batches = stream_of, asks_for_steps, []
 
     def train_dataloader(self):
-        return shards.Loader(self.stream_of(self.current_epoch))
+        made = self.stream_of(self.current_epoch)
+        return made if isinstance(made, shards.Loader) else shards.Loader(made)
 
     def training_step(self, batch):
         self.batches.append(batch)
@@ -31,8 +34,7 @@ class Module(lightning.LightningModule):
 
 def fit(stream_of, checkpoint=None, asks_for_steps=False, every=1, **options):
     """The keys of four epochs."""
-    module = Module(stream_of)
-    module.asks_for_steps = asks_for_steps
+    module = Module(stream_of, asks_for_steps)
     options = QUIET | {"enable_checkpointing": "callbacks" in options, "max_epochs": 4} | options
     trainer = lightning.Trainer(
         accelerator="cpu", reload_dataloaders_every_n_epochs=every, **options
@@ -92,6 +94,22 @@ def test_a_mix_that_changes_goes_through_each_source_before_it_repeats(data):
         own = [key for key in found if int(key) // 20 == source]
         passes = [own[start : start + 20] for start in range(0, len(own), 20)]
         assert all(len(set(each)) == len(each) for each in passes)
+
+
+def test_two_loaders_of_one_dataset_take_turns(data):
+    loaders = [shards.Loader(short_epochs(data, size)) for size in (2, 6)]
+    assert sorted(fit(lambda epoch: loaders[epoch % 2])) == sorted(order_of(data)[:48])
+
+
+def test_weights_that_are_set_on_the_new_loader_hold(data):
+    def loader_of(epoch):
+        loader = shards.Loader(short_epochs(mixed, 4))
+        loader.set_weights([epoch % 2, 1 - epoch % 2])
+        return loader
+
+    mixed = shards.mix([data.take(range(30)), data.take(range(30, 60))])
+    found = fit(loader_of)
+    assert [int(key) // 30 for key in found] == ([1] * 12 + [0] * 12) * 2 and len(set(found)) == 48
 
 
 def test_other_data_starts_at_lightnings_epoch(data):

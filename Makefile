@@ -50,9 +50,11 @@ test-minimums: .venv-minimums/installed .venv-transformers4/installed
 	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[dev]'
 	touch $@
 
+# With all of `dev`, pip goes back to a release of `datasets` that breaks the Trainer's import.
 .venv-transformers4/installed: $(PACKAGE)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[dev]' 'transformers==4.57.*'
+	$(@D)/bin/pip install --quiet --editable '.[text]' 'transformers==4.57.*' \
+		accelerate hypothesis pytest pytest-timeout
 	touch $@
 
 SOAK_SECONDS ?= 600

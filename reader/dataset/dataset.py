@@ -137,7 +137,7 @@ class Dataset:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The writer's metadata. Of several datasets, the entries on which none disagree."""
+        """The writer's metadata. Of several datasets: what none dispute, masks and tokenizer."""
         merged: dict[str, Any] = {}
         disputed = set()
         for store in self._view.stores:

@@ -128,6 +128,7 @@ class EditedSamples:
             if table_values:
                 new |= table_rows.set_row_values(new, table_values, fields, metadata)
                 new = {name: data for name, data in new.items() if data is not None}
+            updates.check_image_tokens(old, new, metadata)
             copies = table_rows.sync_row(old, new, metadata)
             if layout := self._store.layout:
                 columnar_blocks.check_fields(new, names.computed, layout)

@@ -36,8 +36,8 @@ test-gpu: .venv/installed-dev
 # tokenise, and its Trainer must be refused when it resumes. That torchvision has no keypoints.
 test-minimums: .venv-minimums/installed .venv-transformers4/installed
 	PATH="$(CURDIR)/.venv-minimums/bin:$$PATH" pytest -n 2 --dist loadfile \
-		-k "not test_frameworks and not test_old_trainer and not from-webdataset and not runs[text] \
-		and not pixel_inputs and not objects_follow_as_in_torchvision" \
+		-k "not test_frameworks and not test_old_trainer and not runs[migrating] \
+		and not runs[language-models] and not pixel_inputs and not objects_follow_as_in_torchvision" \
 		--ignore tests/tokens $(ARGS)
 	.venv-minimums/bin/pytest tests/tokens/test_packing.py $(ARGS)
 	.venv-transformers4/bin/pytest tests/integration/test_old_trainer.py \

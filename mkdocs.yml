@@ -13,16 +13,12 @@ markdown_extensions:
 validation:
   anchors: warn
 nav:
-  - index.md
-  - first-steps.md
-  - Photos: [photos.md, image-sets.md, recipes.md]
-  - Detection and masks: [detection.md, segmentation.md, table-structure.md]
-  - Tables: [parquet.md, tables.md, columnar.md]
-  - Text: [text.md]
-  - Sound and video: [sound-and-video.md, long-recordings.md]
-  - Changing data: [editing.md, choosing.md]
-  - Clusters and storage: [epochs.md, distributed.md, gpus.md, storage.md]
-  - Any kind of data:
-      [converting.md, writing.md, preview.md, streaming.md, tars-and-export.md, from-webdataset.md,
-       from-mosaic-and-litdata.md]
-  - Looking things up: [installing.md, reference.md, performance.md, format.md, architecture.md]
+  - Starting: [index.md, installing.md, migrating.md]
+  - Images:
+      [photos.md, augmentation.md, detection.md, segmentation.md, table-recognition.md, recipes.md]
+  - Other data: [language-models.md, tabular-data.md, sound-and-video.md, long-recordings.md]
+  - Bringing data in: [parquet.md, converting.md, converting-tables.md, writing.md, editing.md]
+  - Shaping batches: [selecting.md, batching.md, shuffling.md]
+  - Clusters: [distributed.md, frameworks.md, storage.md]
+  - Looking things up: [reference.md, performance.md, format.md]
+  - Development: [contributing.md, architecture.md]

@@ -1,4 +1,4 @@
-"""Rows of an Arrow table as JSON values, and back. docs/tables.md specifies these spellings.
+"""Rows of an Arrow table as JSON values, and back. docs/format.md specifies these spellings.
 
 They are part of format version 1: whatever was stored with them must read the same for ever.
 """

@@ -30,15 +30,7 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 # Their commands name published datasets, so only the options are checked.
-ABOUT_SOURCES = {
-    "converting",
-    "detection",
-    "photos",
-    "image-sets",
-    "table-structure",
-    "tables",
-    "tars-and-export",
-}
+ABOUT_SOURCES = {"converting", "converting-tables", "detection", "table-recognition"}
 
 
 def blocks(page):
@@ -63,8 +55,6 @@ def examples(tmp_path_factory, s3_server):
         f"{name}/{n}.mp4": video("mp4", "-g", "12") for name in ("run", "swim") for n in (1, 2)
     }
     shards.convert(lay_out(folder / "videos", clips), folder / "data/actions", workers=1)
-    chats = [{"messages": [], "images": ["a.png", "b.png"][: 1 + n]} for n in (0, 1)]
-    lay_out(folder / "chats", {"chats.json": chats, "a.png": image_bytes(), "b.png": image_bytes()})
     shutil.copytree(ROOT / "tests/stored/tokens", folder / "data/web")
     lay_out(folder, {"train.toml": 'recipe = "generative"\nval = "data/val"'})
     (folder / "tars").mkdir()
@@ -101,25 +91,16 @@ def hub(workplace, monkeypatch):
 
 def left_to_the_reader(page):
     """What a page's code takes for granted."""
-    if page == "tars-and-export":
-        app(["index", "tars", "data/train"], standalone_mode=False)
-        keys = shards.Dataset("data/photos").index("key")["key"]
-        return {"shards": shards, "scores": {"key": keys, "score": range(len(keys))}}
-    if page == "text":
+    if page == "language-models":
         from tests.support.tokenizers import tiny_tokenizer  # It imports transformers.
 
         tiny_tokenizer("my-model")
-    made = {
-        "converting": ["photos"],
-        "first-steps": ["photos"],
-        "sound-and-video": ["speech", "actions"],
-    }
+    made = {"index": ["photos"], "photos": ["photos"], "sound-and-video": ["speech", "actions"]}
     for name in made.get(page, ()):
         shutil.rmtree(f"data/{name}")
     return {
         "train_step": lambda images, labels: None,
         "model": lambda images, *targets: torch.zeros(len(images), 4),
-        "detections": [{"image_id": 1, "category_id": 3, "bbox": [5, 5, 30, 20], "score": 1}],
     }
 
 
@@ -136,7 +117,7 @@ def run_commands(page, text):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_the_code_on_a_page_runs(page, workplace, web, request):
+def test_the_code_on_a_page_runs(page, workplace, request):
     if page == "parquet":
         request.getfixturevalue("hub").refs["v1"] = "a" * 40
     if any("zstd -dc" in text for _, text in blocks(page)):
@@ -144,7 +125,7 @@ def test_the_code_on_a_page_runs(page, workplace, web, request):
     names = left_to_the_reader(page)
     for language, text in blocks(page):
         if language == "python":
-            exec(compile(text.replace("https://example.com", web.url), page, "exec"), names)
+            exec(compile(text, page, "exec"), names)
         elif language == "sh":
             run_commands(page, text)
         elif language == "toml":

@@ -1,21 +1,23 @@
 """Converting and streaming a table like Criteo's click logs, beside pyarrow and other loaders.
 
-python -m benchmarks.tables [ROWS...]
+python -m benchmarks.tables [ROUNDS]
 """
 
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,27 +32,54 @@ DENSE, SPARSE = [f"i{n}" for n in range(1, 14)], [f"c{n}" for n in range(1, 27)]
 # How many values each id column of Criteo's Kaggle set has.
 _IDS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194]
 _IDS += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
-BATCH, _GROUP, _ROUNDS = 8192, 1_000_000, 3
-_ROWS_AS_JSON = 50_000
-_LONGEST_SECONDS = 20  # A slow loader is stopped within its epoch.
+BATCH, _MILLION = 8192, 1_000_000
+_ROWS_AS_JSON, _WARM_UP_ROWS = 50_000, 2_000
+_LONGEST_SECONDS = 5  # A slow peer is stopped within its epoch.
+_OFFLINE = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "LITDATA_DISABLE_VERSION_CHECK")
 
 Batch = dict[str, torch.Tensor]
+Figures = dict[str, float]
+
+
+class Case(NamedTuple):
+    """A source of Parquet files, each of which has the same million rows."""
+
+    millions: int
+    ids: str
+    group_rows: int
+
+    def __str__(self) -> str:
+        return f"{self.millions} million rows, {self.ids} ids, groups of {self.group_rows:,}"
+
+
+CASES = [Case(*each) for each in product((1, 10), ("int32", "int64"), (131_072, _MILLION))]
+
+
+def random_table(count: int) -> pa.Table:
+    """Logarithms of counts, int64 ids with Zipf's distribution, and a label."""
+    chance = np.random.default_rng(0)
+    columns = {n: np.log1p(np.floor(chance.lognormal(1, 1.5, count))).astype("f4") for n in DENSE}
+    columns |= {n: (chance.zipf(1.2, count) - 1) % k for n, k in zip(SPARSE, _IDS, strict=True)}
+    return pa.table(columns | {"clicked": (chance.random(count) < 0.25).astype("i1")})
 
 
 def make(path: Path, count: int) -> None:
-    """Logarithms of counts, ids with Zipf's distribution, and a label, as zstd Parquet."""
-    chance, writer = np.random.default_rng(0), None
-    for start in range(0, count, _GROUP):
-        size = min(_GROUP, count - start)
-        columns = {
-            n: np.log1p(np.floor(chance.lognormal(1, 1.5, size))).astype("f4") for n in DENSE
-        }
-        columns |= {n: (chance.zipf(1.2, size) - 1) % k for n, k in zip(SPARSE, _IDS, strict=True)}
-        table = pa.table(columns | {"clicked": (chance.random(size) < 0.25).astype("i1")})
-        writer = writer or pq.ParquetWriter(path, table.schema, compression="zstd")
-        writer.write_table(table)
-    if writer:
-        writer.close()
+    """Write a random table as zstd Parquet, in row groups of a million."""
+    pq.write_table(random_table(count), path, compression="zstd", row_group_size=_MILLION)
+
+
+def write_source(folder: Path, table: pa.Table, case: Case) -> None:
+    """Write the table into `folder/source`, once for each of the case's millions."""
+    (source := folder / "source").mkdir(parents=True)
+    schema = pa.schema((f.name, case.ids if f.name in SPARSE else f.type) for f in table.schema)
+    first = source / "rows-0.parquet"
+    pq.write_table(table.cast(schema), first, compression="zstd", row_group_size=case.group_rows)
+    for number in range(1, case.millions):
+        shutil.copy(first, source / f"rows-{number}.parquet")
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted((folder / "source").glob("*.parquet"))
 
 
 def tensors(columns: Any) -> Batch:
@@ -70,12 +99,21 @@ def ours(folder: Path, names: list[str] | None = None, workers: int = 0) -> Iter
 
 
 def pyarrow(folder: Path) -> Iterator[Batch]:
-    """One row group at a time, read with Arrow's threads and shuffled within itself."""
-    chance, file = np.random.default_rng(0), pq.ParquetFile(folder / "source/rows.parquet")
-    for number in chance.permutation(file.num_row_groups):
-        group = file.read_row_group(number)
-        group = group.take(chance.permutation(len(group)))
-        yield from map(tensors, group.to_batches(BATCH))
+    """Row groups in a random order, each shuffled within itself.
+
+    Arrow's threads decode the next group while this one is stacked and its batches are picked.
+    That is quicker than `Table.take`, and than stacking or `to_tensor` for each batch.
+    """
+    chance, files = np.random.default_rng(0), map(pq.ParquetFile, _files(folder))
+    groups = [partial(file.read_row_group, n) for file in files for n in range(file.num_row_groups)]
+    order = chance.permutation(len(groups)).tolist()
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(groups[order.pop()])
+        while coming:
+            table, coming = coming.result(), thread.submit(groups[order.pop()]) if order else None
+            arrays = {name: own.numpy() for name, own in tensors(table).items()}
+            for rows in np.split(chance.permutation(len(table)), range(BATCH, len(table), BATCH)):
+                yield {name: torch.from_numpy(own.take(rows, 0)) for name, own in arrays.items()}
 
 
 def hugging_face(folder: Path, streaming: bool) -> Iterator[Batch]:
@@ -85,7 +123,7 @@ def hugging_face(folder: Path, streaming: bool) -> Iterator[Batch]:
         if not streaming
         else import_module("datasets").IterableDataset
     )
-    data = data.from_parquet(str(folder / "source/rows.parquet"), cache_dir=str(folder / "cache"))
+    data = data.from_parquet(list(map(str, _files(folder))), cache_dir=str(folder / "cache"))
     data = data.shuffle(seed=0, **{"buffer_size": 100_000} if streaming else {})
     yield from map(tensors, data.with_format("arrow").iter(BATCH))
 
@@ -101,103 +139,121 @@ def litdata(folder: Path) -> Iterator[Batch]:
     yield from library.StreamingDataLoader(data, batch_size=BATCH, collate_fn=collate)
 
 
-READERS = {
+READERS: dict[str, Callable[[Path], Iterator[Batch]]] = {
     "shardstream": ours,
-    "shardstream, 3 columns": partial(ours, names=DENSE[:2]),
     "pyarrow": pyarrow,
+    "shardstream, 3 columns": partial(ours, names=DENSE[:2]),
     "Hugging Face, cached": partial(hugging_face, streaming=False),
     "Hugging Face, streaming": partial(hugging_face, streaming=True),
     "litdata": litdata,
 }
+# These take seconds to import, and are slow enough for one round on a million rows.
+_SLOW_PEERS = {name: "litdata" if name == "litdata" else "datasets" for name in list(READERS)[3:]}
 
 
-def _read(name: str, folder: Path) -> list[float]:
-    """Rows a second from the path on, and peak megabytes. Imports are not timed."""
-    for module in ("pandas", "datasets" if "Hugging" in name else name * (name == "litdata")):
-        if module:
-            import_module(module)
-    _ = shards.Loader
-    count, start = 0, time.perf_counter()
+def _warm_up(name: str, folder: Path) -> None:
+    """Load a reader's code before the clock starts. A forked process has to map it anew."""
+    if name in _SLOW_PEERS:
+        import_module(_SLOW_PEERS[name])
+    else:
+        list(READERS[name](folder.parent / "warm-up"))
+
+
+def read(name: str, folder: Path) -> Figures:
+    """Time one epoch, from the path on."""
+    _warm_up(name, folder)
+    count, start, busy = 0, time.perf_counter(), time.process_time()
     for batch in READERS[name](folder):
         count += len(batch["label"])
-        if time.perf_counter() - start > _LONGEST_SECONDS:
+        if name in _SLOW_PEERS and time.perf_counter() - start > _LONGEST_SECONDS:
             break
-    return [count / (time.perf_counter() - start), peak_bytes() / 1e6]
+    seconds = time.perf_counter() - start
+    return {
+        "rows_a_second": count / seconds,
+        "busy_cores": (time.process_time() - busy) / seconds,
+        "peak_mb": peak_bytes() / 1e6,
+    }
 
 
-def _beside_a_trainer(name: str, folder: Path) -> list[float]:
-    """Rows a second, and the percentage of its pace that the trainer keeps."""
-    figures, _ = {}, (import_module("pandas"), shards.Loader)
-    batches = ours(folder, workers=2) if name.startswith("shardstream") else pyarrow(folder)
+def _read_beside_a_trainer(name: str, folder: Path) -> Figures:
+    _warm_up(name, folder)
+    figures: Figures = {}
+    batches = ours(folder, workers=2) if name == "shardstream" else pyarrow(folder)
     with beside_a_trainer(figures):
         start = time.perf_counter()
         rate = sum(len(batch["label"]) for batch in batches) / (time.perf_counter() - start)
-    return [rate, 100 * figures["trainers_pace"]]
+    return {"rows_a_second": rate, **figures}
 
 
-def _write(name: str, folder: Path) -> list[float]:
-    """Rows a second, and the peak megabytes of the main process."""
-    source, start = folder / "source/rows.parquet", time.perf_counter()
+def convert(name: str, folder: Path) -> Figures:
+    """Time one way of converting a source, and count the bytes of what it writes."""
+    files, start = _files(folder), time.perf_counter()
     if name == "pyarrow's rewrite":
-        file = pq.ParquetFile(source)
-        with pq.ParquetWriter(
-            folder / "copy.parquet", file.schema_arrow, compression="zstd"
-        ) as out:
-            for number in range(file.num_row_groups):
-                out.write_table(file.read_row_group(number))
-    elif name == "convert":
-        source = folder / "few.parquet"
-        shards.convert(source, folder / "rows", mode="overwrite")
+        (target := folder / "copy").mkdir()
+        for path in files:
+            pq.write_table(pq.read_table(path), target / path.name, compression="zstd")
     else:
-        shards.convert(source, folder / "ours", mode="overwrite", columnar=True)
-    return [pq.read_metadata(source).num_rows / (time.perf_counter() - start), peak_bytes() / 1e6]
+        target = folder / "ours"
+        shards.convert(folder / "source", target, columnar=name == "convert --columnar")
+    seconds, count = time.perf_counter() - start, sum(pq.read_metadata(f).num_rows for f in files)
+    size = sum(path.stat().st_size for path in target.iterdir())
+    return {"rows_a_second": count / seconds, "bytes_a_row": size / count}
 
 
-def _prepare(name: str, folder: Path) -> None:
-    """What a peer builds once, and uses again in every later epoch."""
+def _build_cache(name: str, folder: Path) -> Figures:
+    """Build what a peer makes once, and uses again in every later epoch."""
     if name == "litdata":
-        import_module("litdata").index_parquet_dataset(
-            str(folder / "source"), str(folder / "source")
-        )
-    elif name == "Hugging Face, cached":
+        source = str(folder / "source")
+        import_module("litdata").index_parquet_dataset(source, source)
+    else:
         next(hugging_face(folder, streaming=False))
+    return {}
 
 
-def measure(count: int, readers: list[str]) -> dict[str, Any]:
-    """The median rate and peak memory of each work, each run in a fresh process."""
-    found: dict[str, Any] = {}
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as name,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
-        (source := (folder := Path(name)) / "source/rows.parquet").parent.mkdir()
-        make(source, count)
-        make(folder / "few.parquet", _ROWS_AS_JSON)
+def in_turns(
+    work: Callable[[str, Path], Figures], names: list[str], folder: Path, rounds: int = 1
+) -> dict[str, Figures]:
+    """The median figures of each name. Every run is forked from a process that has only imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.tables", "pandas", "shards.reader.loader"])
+    runs: dict[str, list[Figures]] = {name: [] for name in names}
+    for name in names * rounds:
+        # Arrow would otherwise take its number of threads from OMP_NUM_THREADS.
+        with ProcessPoolExecutor(1, context, pa.set_cpu_count, (os.cpu_count(),)) as pool:
+            runs[name].append(pool.submit(work, name, folder).result())
+    return {
+        name: {key: round(statistics.median(run[key] for run in own), 2) for key in own[0]}
+        for name, own in runs.items()
+    }
 
-        def run(function: Any, works: list[str], rounds: int) -> None:
-            results = [
-                [pool.submit(function, w, folder).result() for w in works] for _ in range(rounds)
-            ]
-            for work, own in zip(works, zip(*results, strict=True), strict=True):
-                found[work] = [round(statistics.median(each)) for each in zip(*own, strict=True)]
 
-        run(_write, ["convert --columnar", "convert", "pyarrow's rewrite"], 1)
-        size = sum(path.stat().st_size for path in (folder / "ours").iterdir())
-        found["bytes a row, ours and Parquet"] = [size / count, source.stat().st_size / count]
-        run(_read, readers[:3], _ROUNDS)
-        run(_beside_a_trainer, ["shardstream beside a trainer", "pyarrow beside a trainer"], 1)
-        for reader in readers[3:]:
-            pool.submit(_prepare, reader, folder).result()
-        run(_read, readers[3:], 1)
+def measure(rounds: int = 3) -> dict[str, dict[str, Figures]]:
+    """The figures of each case, by the work that was timed."""
+    os.environ.update(dict.fromkeys(_OFFLINE, "1"))
+    table, found = random_table(_MILLION), {}
+    with tempfile.TemporaryDirectory() as name:
+        root, small, large = Path(name), Case(1, "int64", _MILLION), Case(10, "int64", _MILLION)
+        write_source(root / "warm-up", table[:_WARM_UP_ROWS], small)
+        in_turns(convert, ["convert --columnar"], root / "warm-up")
+        write_source(root / "few", table[:_ROWS_AS_JSON], small)
+        found[f"{_ROWS_AS_JSON:,} rows"] = in_turns(convert, ["convert"], root / "few")
+        for case in CASES:
+            write_source(folder := root / "case", table, case)
+            writers = ["convert --columnar", *["pyarrow's rewrite"] * (case in (small, large))]
+            readers = list(READERS)[: 3 if case in (small, large) else 2]
+            own = in_turns(convert, writers, folder) | in_turns(read, readers, folder, rounds)
+            rate, peers_rate = (own[reader]["rows_a_second"] for reader in readers[:2])
+            own["shardstream"]["times_pyarrow"] = round(rate / peers_rate, 2)
+            if case == small:
+                in_turns(_build_cache, ["Hugging Face, cached", "litdata"], folder)
+                own |= in_turns(read, list(_SLOW_PEERS), folder)
+            if case == large:
+                beside = in_turns(_read_beside_a_trainer, readers[:2], folder)
+                own |= {f"{reader} beside a trainer": each for reader, each in beside.items()}
+            found[str(case)] = own
+            shutil.rmtree(folder)
     return found
 
 
 if __name__ == "__main__":
-    os.environ.update(
-        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", LITDATA_DISABLE_VERSION_CHECK="1"
-    )
-    sizes = [int(size) for size in sys.argv[1:]] or [1_000_000, 10_000_000]
-    for rows in sizes:
-        readers = list(READERS) if rows == 10_000_000 else list(READERS)[:3]
-        print(json.dumps({f"{rows:,} rows": measure(rows, readers)}), flush=True)
+    print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))

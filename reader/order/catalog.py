@@ -7,15 +7,26 @@ that one read brings.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from shards import native
 from shards.lazy import cached_property
 
-from .arrays import Ints, counting, run_edges
+from .arrays import Ints
 from .weighting import Weighting
 
-_PROBE_STEP = 64
+
+class BlockGroups(NamedTuple):
+    """Some ids grouped by block and pass. The groups are numbered as they first appear."""
+
+    owners: Ints  # Each id's group.
+    places: Ints  # Each id's place in its block.
+    first_ids: Ints  # Of each group's block.
+    counts: Ints  # How many ids each group has.
+    first_turns: Ints  # The index of each group's first id.
+    last_turns: Ints  # The index of its last.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +90,19 @@ class Catalog:
         """The first id of the block that holds each of these, in the same pass."""
         return ids - ids % self.rows + self.starts[self.blocks_of(ids)]
 
-    def block_edges(self, ids: Ints) -> Ints:
-        """Where each block begins among some ascending ids, and then where the last ends."""
-        # Most blocks have many of them, and show up in a probe. The others are among the rest.
-        probed = np.unique(self.first_ids(ids[::_PROBE_STEP]))
-        blocks = self.blocks_of(probed)
-        stops = probed + self.starts[blocks + 1] - self.starts[blocks]
-        lows, highs = ids.searchsorted(probed), ids.searchsorted(stops)
-        gaps = np.append(lows[1:], len(ids)) - highs
-        others = np.repeat(highs, gaps) + counting(gaps)
-        firsts = others[run_edges(self.first_ids(ids[others]))[:-1]]
-        return np.append(np.union1d(lows, firsts), len(ids))
+    def grouped(self, ids: Ints) -> BlockGroups:
+        """Group some ids, at least one, by the block and the pass that hold them."""
+        if native.core:
+            owners, places = np.empty((2, len(ids)), np.int64)
+            groups = np.empty((len(ids), 6), np.int64)
+            if count := native.core.group_by_block(ids, self.starts, owners, places, groups):
+                return BlockGroups(owners, places, *groups[:count, :4].T.copy())
+        first_ids = self.first_ids(ids)
+        _, turns, inverse = np.unique(first_ids, return_index=True, return_inverse=True)
+        owners, first_turns = turns.argsort().argsort()[inverse], np.sort(turns)
+        last_turns = np.zeros_like(turns)
+        np.maximum.at(last_turns, owners, np.arange(len(ids)))
+        counts = np.bincount(owners)
+        return BlockGroups(
+            owners, ids - first_ids, first_ids[first_turns], counts, first_turns, last_turns
+        )

@@ -1,6 +1,6 @@
 """From a planner's ids to a batch of columns, through a list of sources of columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -22,9 +22,14 @@ class Picks(NamedTuple):
     """A batch's samples. The nth is place `places[n]` of what was scanned as `scanned[n]`."""
 
     rows: Ints  # In the catalog.
-    scanned: list[Any]
+    reads: Any  # A list of what was scanned for each sample, or an array that `owners` indexes.
     places: Ints
     release: bool  # Whether none of them will be gathered again.
+    owners: Ints | None = None
+
+    @property
+    def scanned(self) -> list[Any]:
+        return self.reads if self.owners is None else self.reads.take(self.owners).tolist()
 
 
 class ColumnSource(Protocol):
@@ -77,18 +82,25 @@ class Gatherer:
         ]
 
     def batch(
-        self, ids: Ints, scanned: Sequence[list[Any]], places: Ints, seed: int | None, release: bool
+        self,
+        ids: Ints,
+        scanned: Iterable[Any],
+        places: Ints,
+        seed: int | None,
+        release: bool,
+        owners: Ints | None = None,
     ) -> Batch:
-        """Take samples out of their blocks. `scanned` has a list for each source.
+        """Take samples out of their blocks. `scanned` has each source's `Picks.reads`.
 
         With a `seed`, each sample gets one of its own.
         """
-        rows, found, has_gaps = ids % self.catalog.rows, dict[str, Any](), False
+        passes = ids // self.catalog.rows  # NumPy divides several times as fast as `%`.
+        rows, found, has_gaps = ids - passes * self.catalog.rows, dict[str, Any](), False
         for source, own in zip(self.sources, scanned, strict=True):
-            columns, gaps = source.gather(Picks(rows, own, places, release))
+            columns, gaps = source.gather(Picks(rows, own, places, release, owners))
             found, has_gaps = found | columns, has_gaps or gaps
         keys = found["__key__"] if self.pack is None else [own[0] for own in found["__key__"]]
-        seeds = [] if seed is None else self._seeds(ids // self.catalog.rows, rows, seed)
+        seeds = [] if seed is None else self._seeds(passes, rows, seed)
         excerpts = recordings.metered(found) if self.rows.has_excerpts else []
         return Batch(found, keys, has_gaps, seeds, rows, excerpts=excerpts)
 

@@ -20,7 +20,8 @@ import numpy as np
 from shards.threads import ReadingThreads
 
 from ..dataset.usage import UsageMeter
-from ..order.arrays import Ints, edges_of
+from ..order.arrays import Ints, counting, edges_of, run_edges, slices
+from ..order.catalog import BlockGroups
 from ..order.position import Portion
 from ..transform.batch import Batch
 from .gatherer import Gatherer
@@ -126,11 +127,11 @@ class Prefetcher:
             self._fetch_ahead()
         self._meter.fetch_seconds += current.wait_until(high)
         ids, places = current.portion.ids[low:high], current.places[low:high]
-        scanned, finished = current.take(low, high), current.let_go(high)
+        (scanned, owners), finished = current.take(low, high), current.let_go(high)
         for read in finished if self._reusable else ():
             if read.first_id not in current.later:
                 self._keep_a_while(read)
-        return self._gatherer.batch(ids, scanned, places, self._seed, not self._reusable)
+        return self._gatherer.batch(ids, scanned, places, self._seed, not self._reusable, owners)
 
     def _make_room(self, current: "_Arranged", low: int, high: int) -> None:
         """Let go of large blocks that end in this batch, before those that follow them are read.
@@ -197,36 +198,29 @@ class Prefetcher:
     def _find_reads(self, arranged: "_Arranged") -> None:
         """A block that is needed later is read whole, and any other for this portion alone."""
         catalog, later = self._gatherer.catalog, arranged.later
-        ids, turns = _sorted(arranged.portion.ids)
-        edges = catalog.block_edges(ids)
-        starts, counts = edges[:-1], np.diff(edges)
-        blocks, first_ids = catalog.blocks_of(ids[starts]), catalog.first_ids(ids[starts])
+        groups = catalog.grouped(arranged.portion.ids)
+        blocks, reads = catalog.blocks_of(groups.first_ids), []
         block_rows = catalog.starts[blocks + 1] - catalog.starts[blocks]
-        dues, reads, new = np.minimum.reduceat(turns, starts), [], []
-        columns = first_ids, blocks, starts, counts, block_rows, dues
-        for first, block, start, count, rows, due in zip(
-            *(c.tolist() for c in columns), strict=True
-        ):
+        columns = groups.first_ids, blocks, groups.counts, block_rows, groups.first_turns
+        partial = np.zeros(len(blocks), bool)
+        for first, block, count, rows, due in zip(*(c.tolist() for c in columns), strict=True):
             if (read := self._kept.get(first)) is None:
                 earlier = self._inherited.pop(first, None)
                 whole = self._changes_course or first in later or count == rows
                 size = (rows if whole else count) * catalog.sample_bytes.item(block)
-                own = None if whole else ids[start : start + count]
-                new.append(read := BlockRead(block, first, own, size, self._planned + due))
+                partial[len(reads)] = not whole
+                self._unsent.append(
+                    read := BlockRead(block, first, None, size, self._planned + due)
+                )
                 read.future = earlier.future if earlier else None
                 self._kept[first] = read
                 if whole and self._reusable:
                     self._whole[first] = read
             reads.append(read)
-        self._unsent += sorted(new, key=lambda read: read.due)
         self._kept = {first: read for first, read in self._kept.items() if first in later}
-        places = ids - np.repeat(first_ids, counts)
-        for read, start, count in zip(reads, starts.tolist(), counts.tolist(), strict=True):
-            if read.ids is not None:
-                places[start : start + count] = np.arange(count)
-        arranged.places[turns] = places
-        arranged.owners[turns] = np.repeat(np.arange(len(reads)), counts)
-        arranged.hold(reads, dues, np.maximum.reduceat(turns, starts))
+        arranged.hold(reads, groups)
+        if partial.any():
+            arranged.restrict(reads, np.flatnonzero(partial[groups.owners]))
 
 
 class _Arranged:
@@ -235,18 +229,28 @@ class _Arranged:
     def __init__(self, portion: Portion, sources: int) -> None:
         self.portion, self._sources = portion, sources
         self.later = set(portion.kept.tolist())
-        self.owners, self.places = np.zeros((2, len(portion.ids)), np.int64)
+        self.owners = self.places = np.broadcast_to(np.int64(0), len(portion.ids))
         self._scanned = np.empty((sources, 1), object)  # By source and read.
         # When each read is first needed, with its number, and when it is last needed. Latest first.
         self._firsts: list[tuple[int, int, BlockRead]] = []
         self._lasts: list[tuple[int, int, BlockRead]] = []
 
-    def hold(self, reads: list[BlockRead], firsts: Ints, lasts: Ints) -> None:
+    def hold(self, reads: list[BlockRead], groups: BlockGroups) -> None:
+        self.owners, self.places = groups.owners, groups.places
         self._scanned = np.empty((self._sources, len(reads)), object)
         self._firsts, self._lasts = (
             sorted(zip(turns.tolist(), range(len(reads)), reads, strict=True), reverse=True)
-            for turns in (firsts, lasts)
+            for turns in (groups.first_turns, groups.last_turns)
         )
+
+    def restrict(self, reads: list[BlockRead], turns: Ints) -> None:
+        """Have the reads of some samples take only those from their blocks."""
+        ids, order = _sorted(self.portion.ids[turns])
+        turns = turns[order]
+        edges = run_edges(owners := self.owners[turns])
+        self.places[turns] = counting(np.diff(edges))
+        for number, run in zip(owners[edges[:-1]].tolist(), slices(edges), strict=True):
+            reads[number].ids = ids[run]
 
     def wait_until(self, stop: int) -> float:
         """Wait for the reads that the samples before `stop` need, and say for how many seconds."""
@@ -263,9 +267,12 @@ class _Arranged:
                 self._scanned[source, number] = scanned
         return time.perf_counter() - since
 
-    def take(self, start: int, stop: int) -> list[list[Any]]:
-        """What each source has scanned for some samples."""
-        return self._scanned.take(self.owners[start:stop], axis=1).tolist()
+    def take(self, start: int, stop: int) -> tuple[np.ndarray, Ints]:
+        """What each source has scanned for some reads, and which of those each sample is in."""
+        owners = self.owners[start:stop]
+        if len(owners) < self._scanned.shape[1]:
+            return self._scanned.take(owners, axis=1), np.arange(len(owners))
+        return self._scanned.copy(), owners
 
     def ending(self, stop: int) -> list[tuple[int, BlockRead]]:
         """The reads that no sample from `stop` on needs, in this portion or later."""

@@ -1,15 +1,18 @@
 """Where the columns of `Stream(columns=...)` come from: columnar blocks, or the index."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shards.checks import nearest
 from shards.errors import OptionError
-from shards.format import index
+from shards.format import columnar, index
+from shards.format.columnar import Layout
 from shards.format.columns import Columns
+from shards.format.pages import PageDecoder
 from shards.format.rows import is_text, plain_type
 
 from ..dataset.store import Store
@@ -19,7 +22,7 @@ from . import table_outputs
 from .gatherer import Picks
 from .stored_rows import StoredRows
 from .table_outputs import Wanted
-from .table_records import KEY, Records
+from .table_records import KEY, Packed, Piece, Records
 
 
 class TableColumns:
@@ -55,30 +58,31 @@ class TableColumns:
         url = stores[0].storage.url()
         outputs = table_outputs.outputs_for(entries, kinds, fill, url)
         self.names = [output.name for output in outputs]
-        self._records = Records(outputs, keyed, self._digits)
-        self._whole: bytes | None = None  # The records of all rows.
+        self._records = Records(outputs, keyed, self._digits, self._in_blocks)
+        self._decoders: dict[Layout, PageDecoder] = {}
+        self._whole: Packed | None = None  # The records of all rows.
         if not self._in_blocks and len(view):
             keys = {KEY: view.stored_keys()} if keyed else {}
-            self._whole = self._records.pack(self.held | keys, lambda: f"the index of {url}")
+            piece = Piece(len(view), self.held | keys)
+            self._whole = self._records.pack(piece, lambda: f"the index of {url}")
         self.reads_blocks = bool(self._in_blocks)
 
-    def scan(self, block: int, rows: Ints, turn: int, meter: UsageMeter | None) -> bytes:
+    def scan(self, block: int, rows: Ints, turn: int, meter: UsageMeter | None) -> Packed:
         store, number, places = self._rows.home_of(block, rows)
         assert store.layout is not None
         stored = store.layout.stored
-        names = [*self._in_blocks, *[stored.key] * self._keyed]
 
-        def pieces() -> Generator[dict[str, pa.ChunkedArray], None, None]:
+        def pieces() -> Generator[Piece, None, None]:
             done = 0
-            for table in store.tables(number, names, places, meter):
-                own, done = rows[done : done + len(table)], done + len(table)
-                found = dict(zip(self._in_blocks, table.columns, strict=False))
-                if self._keyed:
+            for count, decoded, numbers in self._decoded(store, number, places, meter):
+                own, done = rows[done : done + count], done + count
+                found = dict(decoded)
+                if stored.key in found:
                     digits = stored.key_digits if self._digits is None else None
-                    found[KEY] = index.key_texts(table[stored.key], digits)
+                    found[KEY] = index.key_texts(found.pop(stored.key), digits)
                 for name, column in self.held.items():
                     found[name] = column[own[0] : own[-1] + 1].take(own - own[0])
-                yield found
+                yield Piece(count, found, numbers)
 
         path = store.manifest.shards[store.block(number).shard].path
         with closing(pieces()) as own:
@@ -86,13 +90,52 @@ class TableColumns:
                 own, len(rows), lambda: (store.data or store.storage).url(path)
             )
 
-    def narrowed(self, scanned: bytes, places: Ints) -> bytes:
+    def _decoded(
+        self, store: Store, number: int, places: Ints, meter: UsageMeter | None
+    ) -> Iterator[Piece]:
+        """Fetch and check a block, and decode some of its rows. Columns have their stored names."""
+        assert store.layout is not None
+        layout, key = store.layout, store.layout.stored.key
+        names = [*self._in_blocks, *[key] * self._keyed]
+        if not (decoder := self._decoder_for(store)):
+            for table in store.tables(number, names, places, meter):
+                yield Piece(len(table), _by_name(table))
+            return
+
+        def decode(raw: bytes, count: int) -> Piece:
+            left = names
+            if (numbers := decoder.records(raw, count)) is not None:
+                left = [n for n in names if (KEY if n == key else n) in self._records.other_columns]
+                if not columnar.are_all_rows(places, count):
+                    numbers = numbers.take(places, axis=0)
+            columns = (
+                _by_name(columnar.taken(layout.decode(raw, count, left), places)) if left else {}
+            )
+            return Piece(len(places), columns, numbers)
+
+        yield store.sample_reader.read(number, decode, meter)[1]
+
+    def _decoder_for(self, store: Store) -> PageDecoder | None:
+        """What decodes the numbers in a store's blocks, if those are Parquet that we wrote."""
+        layout, columns = store.layout, self._records.number_columns
+        if not (layout and layout.is_parquet and columns) or store.manifest.parquet is not None:
+            return None
+        if layout not in self._decoders:
+            stored = [c._replace(name=layout.stored.key) if c.name == KEY else c for c in columns]
+            self._decoders[layout] = PageDecoder(layout, stored)
+        return self._decoders[layout]
+
+    def narrowed(self, scanned: Packed, places: Ints) -> Packed:
         return self._records.narrowed(scanned, places)
 
     def gather(self, picks: Picks) -> tuple[Columns, bool]:
         if self._whole is not None:
-            return self._records.gather([self._whole] * len(picks.rows), picks.rows), False
-        return self._records.gather(picks.scanned, picks.places), False
+            return self._records.gather([self._whole], np.zeros_like(picks.rows), picks.rows), False
+        return self._records.gather(picks.reads, picks.owners, picks.places), False
+
+
+def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def _needs_blocks(name: str, stores: Sequence[Store]) -> bool:

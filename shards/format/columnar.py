@@ -40,7 +40,7 @@ class Layout:
         if stored.label is not None:
             fields.append(pa.field(stored.label, pa.int64()))
         self.block_schema = pa.schema(field.with_nullable(True) for field in fields)
-        self._as_parquet = all(
+        self.is_parquet = all(
             "." not in field.name and (types.is_integer(field.type) or field.type in _PARQUET_TYPES)
             for field in fields
         )
@@ -54,7 +54,7 @@ class Layout:
         """Some rows as a block's tar bytes. The columns in `unique` have few repeated values."""
         sink, codec = pa.BufferOutputStream(), None if compression == "none" else "zstd"
         table = table.combine_chunks().replace_schema_metadata()
-        if self._as_parquet:
+        if self.is_parquet:
             kinds = {name: table[name].type for name in unique}
             encodings = {
                 n: "BYTE_STREAM_SPLIT" for n, kind in kinds.items() if types.is_floating(kind)
@@ -75,12 +75,12 @@ class Layout:
             options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
             with pa.ipc.new_file(sink, table.schema, options=options) as file:
                 file.write_table(table)
-        name = f"{stem}.{'parquet' if self._as_parquet else 'arrow'}"
+        name = f"{stem}.{'parquet' if self.is_parquet else 'arrow'}"
         return tar.pack([name.encode()], [sink.getvalue().to_pybytes()])
 
     def mostly_unique(self, table: pa.Table) -> list[str]:
         """The columns for which a dictionary would take more room than it saves."""
-        names = table.column_names if self._as_parquet else []
+        names = table.column_names if self.is_parquet else []
         return [name for name in names if 2 * len(table[name].unique()) > len(table)]
 
     def decode(self, raw: bytes, count: int, names: Sequence[str] | None = None) -> pa.Table:
@@ -161,10 +161,14 @@ def describe(schema: pa.Schema, key_digits: int | None, labelled: bool, text: st
     return layout_of(manifest.Columnar(encoded, free("__key__"), key_digits, label, text))
 
 
+def are_all_rows(rows: np.ndarray, count: int) -> bool:
+    """Whether some ascending rows are each of `count` rows once."""
+    return len(rows) == count and bool((rows[1:] != rows[:-1]).all())
+
+
 def taken(table: pa.Table, rows: np.ndarray | None) -> pa.Table:
     """Some ascending rows of a table, or all. All are not copied."""
-    whole = rows is None or (len(rows) == len(table) and (np.diff(rows) == 1).all())
-    return table if whole else table.take(rows)
+    return table if rows is None or are_all_rows(rows, len(table)) else table.take(rows)
 
 
 def picked(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:

@@ -33,10 +33,12 @@ extern PyTypeObject *scanned_block_type;
 
 PyObject *core_scan_block(PyObject *module, PyObject *args);
 PyObject *core_gather(PyObject *module, PyObject *args);
-PyObject *core_pack_records(PyObject *module, PyObject *args);
+PyObject *core_find_pages(PyObject *module, PyObject *args);
+PyObject *core_decode_pages(PyObject *module, PyObject *args);
 PyObject *core_write_records(PyObject *module, PyObject *args);
 PyObject *core_gather_records(PyObject *module, PyObject *args);
 PyObject *core_shuffled_rows(PyObject *module, PyObject *args);
+PyObject *core_group_by_block(PyObject *module, PyObject *args);
 PyObject *core_best_fit(PyObject *module, PyObject *args);
 PyObject *core_fill_sequences(PyObject *module, PyObject *args);
 PyObject *core_scan_row_groups(PyObject *module, PyObject *args);

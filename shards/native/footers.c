@@ -1,84 +1,6 @@
 /* Finding the column chunks in a Parquet footer, of which a dataset can have millions.
  * format/parquet/chunks.py names the numbers of a chunk, and is the Python path. */
-#include "core.h"
-
-enum { ROWS, CODEC, VALUES, RAW_SIZE, SIZE, DATA_AT, DICTIONARY_AT, INDEX_AT,
-       INDEX_SIZE, DICTIONARY_PAGES, CHUNK_NUMBERS };
-/* The kinds of value in Thrift's compact protocol. */
-enum { IS_TRUE = 1, IS_FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, STRUCT = 12 };
-enum { DEEPEST = 8 };
-
-/* Once it has failed, it gives only zeros, which end every struct. */
-typedef struct {
-    const uint8_t *at, *end;
-    bool failed;
-} Cursor;
-
-static int fail(Cursor *in) {
-    in->failed = true;
-    in->at = in->end;
-    return 0;
-}
-
-static uint8_t next_byte(Cursor *in) { return in->at < in->end ? *in->at++ : fail(in); }
-
-static uint64_t varint(Cursor *in) {
-    uint64_t number = 0;
-    for (int shift = 0; shift < 63; shift += 7) {
-        uint8_t byte = next_byte(in);
-        number |= (uint64_t)(byte & 127) << shift;
-        if (byte < 128) return number;
-    }
-    return fail(in);
-}
-
-static int64_t whole_number(Cursor *in, int kind) {
-    if (kind < I16 || kind > I64) return fail(in);
-    uint64_t number = varint(in);
-    return (int64_t)(number >> 1) ^ -(int64_t)(number & 1);
-}
-
-/* The kind of a struct's next field, or 0 at its end. `field` becomes that field's number. */
-static int next_field(Cursor *in, int64_t *field) {
-    uint8_t head = next_byte(in);
-    if (head && (head < 16 || !(head & 15))) return fail(in);
-    *field += head >> 4;
-    return head & 15;
-}
-
-static uint64_t list_length(Cursor *in, int *kind) {
-    uint8_t head = next_byte(in);
-    uint64_t count = head >> 4 == 15 ? varint(in) : head >> 4;
-    *kind = head & 15;
-    return count <= (uint64_t)(in->end - in->at) ? count : (uint64_t)fail(in);
-}
-
-static uint64_t count_structs(Cursor *in, int kind) {
-    int inner = 0;
-    uint64_t count = kind == LIST ? list_length(in, &inner) : (uint64_t)fail(in);
-    return !count || inner == STRUCT ? count : (uint64_t)fail(in);
-}
-
-static void skip_bytes(Cursor *in, uint64_t size) {
-    if (size > (uint64_t)(in->end - in->at)) fail(in);
-    else in->at += size;
-}
-
-/* Pass over a field's value. A field's boolean has no bytes, but a list's has one. */
-static void skip(Cursor *in, int kind, int depth) {
-    int64_t field = 0;
-    int inner;
-    if (depth > DEEPEST) fail(in);
-    else if (kind >= I16 && kind <= I64) varint(in);
-    else if (kind == BYTE || kind == DOUBLE) skip_bytes(in, kind == BYTE ? 1 : 8);
-    else if (kind == BINARY) skip_bytes(in, varint(in));
-    else if (kind == STRUCT)
-        while ((inner = next_field(in, &field))) skip(in, inner, depth + 1);
-    else if (kind == LIST || kind == SET)
-        for (uint64_t left = list_length(in, &inner); left && !in->failed; left--)
-            skip(in, inner == IS_TRUE || inner == IS_FALSE ? BYTE : inner, depth + 1);
-    else if (kind != IS_TRUE && kind != IS_FALSE) fail(in);
-}
+#include "thrift.h"
 
 /* From a PageEncodingStats: its count, if it is of data pages that use the dictionary. */
 static int64_t dictionary_pages(Cursor *in) {
@@ -111,7 +33,7 @@ static void read_column_chunk(Cursor *in, int64_t *chunk) {
         else skip(in, kind, 0);
 }
 
-static void read_row_group(Cursor *in, int64_t *chunks, uint64_t leaves) {
+void read_row_group(Cursor *in, int64_t *chunks, uint64_t leaves) {
     int64_t field = 0, rows = 0;
     uint64_t found = 0;
     for (int kind; (kind = next_field(in, &field));)

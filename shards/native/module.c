@@ -21,23 +21,37 @@ static PyMethodDef functions[] = {
      "gather(blocks, rows, missing, release)\n--\n\n"
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
      "whether any list holds `missing`. With `release`, the blocks let go of these samples."},
-    {"pack_records", core_pack_records, METH_VARARGS,
-     "pack_records(columns, rows, tail)\n--\n\n"
-     "Bytes with each row's values of all columns side by side, and then `tail`. None unless\n"
-     "each of the buffers in `columns` divides into `rows` values."},
+    {"find_pages", core_find_pages, METH_VARARGS,
+     "find_pages(parquet, rows, leaves, wanted)\n--\n\n"
+     "Find the pages of the `wanted` among the `leaves` columns of a block, or return None to\n"
+     "decline it. Return the footer's schema, the pages' zstd frames joined, the size to which\n"
+     "those must expand, and the pages' places for `decode_pages`."},
+    {"decode_pages", core_decode_pages, METH_VARARGS,
+     "decode_pages(parquet, decompressed, places, forms, rows, out)\n--\n\n"
+     "Fill `out` with each row's values of all columns side by side, or return False to decline.\n"
+     "A column's form is four uint64s: the size of a value in the page (0 for a bit) and in a\n"
+     "record, whether a null may be filled, and with what."},
     {"write_records", core_write_records, METH_VARARGS,
      "write_records(columns, rows, out, at)\n--\n\n"
-     "Write what `pack_records` gives to `out` from byte `at` on, or return False to decline."},
+     "Write each row's values of all columns side by side to `out`, from byte `at` on. Return\n"
+     "False unless each of the buffers in `columns` divides into `rows` values, and they fit."},
     {"gather_records", core_gather_records, METH_VARARGS,
-     "gather_records(blocks, starts, sizes, outputs)\n--\n\n"
-     "Fill row n of each output from the bytes at starts[n] of blocks[n]. With `sizes`, join that\n"
-     "many bytes from each place in the one output. Starts and sizes are the bytes of int64\n"
-     "arrays. Return False to decline spans that leave their blocks or do not fill the outputs."},
+     "gather_records(blocks, starts, sizes, outputs, owners=None)\n--\n\n"
+     "Fill row n of each output from the bytes at starts[n] of blocks[n], or of blocks[owners[n]].\n"
+     "With `sizes`, join that many bytes from each place in the one output. Starts, sizes and owners\n"
+     "are the bytes of int64 arrays. Return False to decline spans that leave their blocks or do\n"
+     "not fill the outputs."},
     {"shuffled_rows", core_shuffled_rows, METH_VARARGS,
      "shuffled_rows(indices, edges, firsts, starts, key, out)\n--\n\n"
      "Write the row at each index of a shuffled pass to `out`, or return False to decline. Run n\n"
      "has the indices from edges[n] on and begins with block firsts[n], and block b begins with\n"
      "row starts[b]. All are int64 arrays."},
+    {"group_by_block", core_group_by_block, METH_VARARGS,
+     "group_by_block(ids, starts, owners, places, groups)\n--\n\n"
+     "Number the blocks of some ids as they first appear, and write each id's number and its place\n"
+     "in the block. `groups` has six numbers for each id. Its first rows begin with a block's first\n"
+     "id, how many of the ids it holds, and the indices of its first and last. All are int64 arrays.\n"
+     "Return the number of blocks, or None to decline."},
     {"best_fit", core_best_fit, METH_VARARGS,
      "best_fit(sizes, length, places)\n--\n\n"
      "Put each size in turn into the fullest sequence that has room, and write its number to\n"

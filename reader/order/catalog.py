@@ -94,7 +94,7 @@ class Catalog:
         """Group some ids, at least one, by the block and the pass that hold them."""
         if native.core:
             owners, places = np.empty((2, len(ids)), np.int64)
-            groups = np.empty((len(ids), 6), np.int64)
+            groups = np.empty((len(ids), 5), np.int64)
             if count := native.core.group_by_block(ids, self.starts, owners, places, groups):
                 return BlockGroups(owners, places, *groups[:count, :4].T.copy())
         first_ids = self.first_ids(ids)

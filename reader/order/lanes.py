@@ -68,6 +68,16 @@ class Lanes:
             indices = np.where(turns < self._edges[-1], indices, turns)
         return self._ids[indices]
 
+    def consecutive(self, turns: range) -> Ints:
+        """Look up consecutive turns, more quickly than indexing does."""
+        if self.count == 1 or self.fixed_tail or len(turns) < self.count:
+            return self[np.arange(turns.start, turns.stop)]
+        firsts, directions = self._by_turn
+        first_round, skipped = divmod(turns.start, self.count)
+        indices = np.arange(first_round, -(-turns.stop // self.count))[:, None] * directions
+        indices += firsts
+        return self._ids[indices.ravel()[skipped : skipped + len(turns)]]
+
     def lanes_of(self, turns: Ints) -> Ints:
         return _visiting_order(self.count)[turns & self.count - 1]
 

@@ -100,16 +100,24 @@ class Sharing:
             for source in np.flatnonzero(counts).tolist()
             for given in [self._given.item(source)]
         }
-        # Where each position is among all of these spans' turns, one span after another.
-        turns = np.arange(count)
-        if dealt:
-            turns[order_by(dealt.sources)] = turns.copy()
-        places = None
-        if self._shuffled and self._layout.ranks * self._seat.workers > 1:
-            places = self._places([s for own in spans.values() for s in own], turns, dealt)
-        sizes, chosen = self._own(full, uneven, places)
+        if dealt is None and self._layout.ranks * self._seat.workers == 1:
+            sizes = np.array([self._layout.batch_size] * full + [*uneven], np.int64)
+            ids = self._ids(spans, None)
+        else:
+            # Where each position is among all of these spans' turns, one span after another.
+            turns = np.arange(count)
+            if dealt:
+                turns[order_by(dealt.sources)] = turns.copy()
+            places = None
+            if self._shuffled and self._layout.ranks * self._seat.workers > 1:
+                places = self._places([s for own in spans.values() for s in own], turns, dealt)
+            sizes, chosen = self._own(full, uneven, places)
+            turns = turns[chosen]
+            order = slice(None) if dealt is None else turns.argsort()
+            ids = np.empty_like(turns)
+            ids[order] = self._ids(spans, turns[order])
         self._given, self._offset = self._given + counts, self._offset + count
-        return sizes, self._ids(spans, turns[chosen], in_order=dealt is None)
+        return sizes, ids
 
     def _places(self, spans: list[tuple[Lanes, range]], turns: Ints, dealt: Dealt | None) -> Ints:
         within = [(lanes.lanes_of(_array(own)) + 0.5) / lanes.count for lanes, own in spans]
@@ -144,31 +152,30 @@ class Sharing:
             positions = positions[order_by(numbers // workers, places[positions])]
         return all_sizes[worker::workers], np.sort(positions[numbers % workers == worker])
 
-    def _ids(
-        self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints, in_order: bool
-    ) -> Ints:
-        """Look up some of the spans' turns, and note which blocks each source may still need."""
-        order = slice(None) if in_order else turns.argsort()
-        wanted, found = turns[order], [_NONE]
+    def _ids(self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints | None) -> Ints:
+        """Look up some ascending turns of the spans, or all, and note the blocks still needed."""
+        found: list[Ints] = []
         edges = edges_of(np.array([len(own) for each in spans.values() for _, own in each]))
-        cuts = wanted.searchsorted(edges).tolist()
+        cuts = (edges if turns is None else turns.searchsorted(edges)).tolist()
         for source, each in spans.items():
             held = self._kept.pop(source, _NONE)
             for lanes, own in each:
-                number = len(found) - 1
-                mine = wanted[cuts[number] : cuts[number + 1]] + (own.start - edges[number])
+                number = len(found)
+                low, high = cuts[number : number + 2]
                 # A block is needed in every turn of the lanes, from its first sample to its last.
                 coming = range(own.stop, min(own.stop + lanes.count, len(lanes)))
-                if self._catalog.view_orders or not (len(mine) or len(held)):
+                if self._catalog.view_orders or not (high > low or len(held)):
                     coming = range(0)
-                asked = np.concatenate([mine, _array(coming)])
-                ids = lanes[asked] if len(asked) else asked
-                found.append(ids[: len(mine)])
+                if turns is None:
+                    ids = lanes.consecutive(range(own.start, own.stop + len(coming)))
+                else:
+                    mine = turns[low:high] + (own.start - edges[number])
+                    asked = np.concatenate([mine, _array(coming)])
+                    ids = lanes[asked] if len(asked) else asked
+                found.append(ids[: high - low])
                 if coming:
-                    self._kept[source] = np.unique(self._catalog.first_ids(ids[len(mine) :]))
-        ids = np.empty_like(turns)
-        ids[order] = np.concatenate(found)
-        return ids
+                    self._kept[source] = np.unique(self._catalog.first_ids(ids[high - low :]))
+        return found[0] if len(found) == 1 else np.concatenate([_NONE, *found])
 
 
 def _array(numbers: range) -> Ints:

@@ -49,9 +49,9 @@ static PyMethodDef functions[] = {
     {"group_by_block", core_group_by_block, METH_VARARGS,
      "group_by_block(ids, starts, owners, places, groups)\n--\n\n"
      "Number the blocks of some ids as they first appear, and write each id's number and its place\n"
-     "in the block. `groups` has six numbers for each id. Its first rows begin with a block's first\n"
-     "id, how many of the ids it holds, and the indices of its first and last. All are int64 arrays.\n"
-     "Return the number of blocks, or None to decline."},
+     "in the block. `groups` has a row for each id. A block's gets its first id, how many of the ids\n"
+     "it holds, the indices of its first and last, and its size. All are int64 arrays. Return the\n"
+     "number of blocks, or None to decline."},
     {"best_fit", core_best_fit, METH_VARARGS,
      "best_fit(sizes, length, places)\n--\n\n"
      "Put each size in turn into the fullest sequence that has room, and write its number to\n"

@@ -5,7 +5,7 @@
    looked up tile by tile. Any other column is first expanded into plain values. */
 #include "pages.h"
 
-enum { TILE_ROWS = 128, GROUP = 8, CACHE_LINE = 64, PREFETCHED_BYTES = 512 };
+enum { TILE_ROWS = 128, GROUP = 8, CACHE_LINE = 64, MOST_CODE_BITS = 15, BUNDLE_BYTES = 16 };
 
 /* What the caller says of a column. format/pages.py writes these. */
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
     uint64_t has_fill, fill;
 } Form;
 
-/* A reader of Parquet's mix of repeated and bit-packed numbers, of up to 16 bits. */
+/* A reader of Parquet's mix of repeated and bit-packed numbers, of up to MOST_CODE_BITS. */
 typedef struct {
     Cursor in;
     unsigned bits;
@@ -31,6 +31,7 @@ typedef struct {
     const uint8_t *values; /* The dictionary, or else a value for each row. */
     size_t dictionary_count;
     bool is_coded;
+    bool leads_a_bundle;
     Runs runs;
     uint8_t *expanded; /* Memory of its own, if `values` needed any. */
 } Column;
@@ -90,9 +91,9 @@ static bool next_codes(Runs *runs, size_t count, size_t limit) {
     /* The processor cannot foresee the reads of so many columns. */
     for (size_t at = 0; at < TILE_ROWS / GROUP * runs->bits; at += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)runs->in.at + at));
-    uint16_t beyond = 0, last = (uint16_t)(limit - 1);
-    for (size_t n = 0; n < count; n++) beyond |= codes[n] > last ? codes[n] - last : 0;
-    return limit && !beyond;
+    int16_t largest = 0; /* Any processor's vectors can compare signed numbers. */
+    for (size_t n = 0; n < count; n++) largest = (int16_t)codes[n] > largest ? (int16_t)codes[n] : largest;
+    return (size_t)largest < limit;
 }
 
 static inline size_t tile_rows(size_t first, size_t rows) {
@@ -119,6 +120,38 @@ static bool put_tile(Column *column, size_t first, size_t count, uint8_t *to, si
     else if (size == 4) put_sized(column, first, count, to, width, 4, 4);
     else if (size == 2) put_sized(column, first, count, to, width, 2, 4);
     else put_sized(column, first, count, to, width, 1, 4);
+    return true;
+}
+
+typedef uint32_t FourHalves __attribute__((vector_size(BUNDLE_BYTES)));
+
+static inline uint32_t half_at(const uint8_t *values, size_t number) {
+    uint32_t half;
+    memcpy(&half, values + number * sizeof half, sizeof half);
+    return half;
+}
+
+/* A bundle is four coded columns of 4 bytes or two of 8, whose values are stored with one move. */
+static bool put_bundle(Column *columns, size_t count, uint8_t *to, size_t width) {
+    size_t members = BUNDLE_BYTES / columns->form.size;
+    for (size_t n = 0; n < members; n++)
+        if (!next_codes(&columns[n].runs, count, columns[n].dictionary_count)) return false;
+    const uint8_t *first = columns[0].values, *second = columns[1].values;
+    if (members == 2) {
+#pragma GCC unroll 4
+        for (size_t n = 0; n < count; n++, to += width) {
+            TwoWords values = {word_at(first + 8 * (size_t)columns[0].runs.codes[n]), word_at(second + 8 * (size_t)columns[1].runs.codes[n])};
+            memcpy(to, &values, sizeof values);
+        }
+        return true;
+    }
+    const uint8_t *third = columns[2].values, *fourth = columns[3].values;
+#pragma GCC unroll 2
+    for (size_t n = 0; n < count; n++, to += width) {
+        FourHalves values = {half_at(first, columns[0].runs.codes[n]), half_at(second, columns[1].runs.codes[n]),
+                             half_at(third, columns[2].runs.codes[n]), half_at(fourth, columns[3].runs.codes[n])};
+        memcpy(to, &values, sizeof values);
+    }
     return true;
 }
 
@@ -253,7 +286,7 @@ static bool open_column(Column *column, const ColumnPages *pages, const Py_buffe
         column->runs.bits = stored_size ? next_byte(&in) : 1;
         column->runs.in = stored_size ? in : take_sized(&in);
     }
-    if (in.failed || levels.failed || dictionary.failed || column->runs.bits > 16 || pages->dictionary_count > rows ||
+    if (in.failed || levels.failed || dictionary.failed || column->runs.bits > MOST_CODE_BITS || pages->dictionary_count > rows ||
         bytes_left(&dictionary) != pages->dictionary_count * stored_size)
         return false;
     bool is_full = has_no_nulls(levels, rows) && !pages->nulls;
@@ -276,17 +309,28 @@ static bool is_known(Form form) {
     return form.stored_size == 8 ? form.size == 8 : !form.stored_size && form.size == 1;
 }
 
+static bool starts_a_bundle(const Column *columns, size_t count) {
+    size_t size = columns->form.size, members = BUNDLE_BYTES / size;
+    bool alike = size >= 4 && members <= count;
+    for (size_t n = 0; alike && n < members; n++) alike = columns[n].is_coded && columns[n].form.size == size;
+    return alike;
+}
+
 static bool write_tiles(Column *columns, size_t count, size_t rows, size_t width, uint8_t *records) {
-    /* While a column is written, its share of the next tile is fetched from memory. */
-    size_t share = TILE_ROWS * width / count + 1;
+    for (size_t n = 0; n < count; n++) columns[n].leads_a_bundle = starts_a_bundle(columns + n, count - n);
     for (size_t first = 0; first < rows; first += TILE_ROWS) {
-        uint8_t *to = records + first * width;
-        uintptr_t next_tile = (uintptr_t)to + TILE_ROWS * width;
-        for (Column *column = columns; column < columns + count; to += column++->form.size, next_tile += share) {
-#ifndef NOPF
-            for (size_t at = 0; at < share; at += CACHE_LINE) __builtin_prefetch((const void *)(next_tile + at), 1, 2);
-#endif
-            if (!put_tile(column, first, tile_rows(first, rows), to, width, column->form.size)) return false;
+        uint8_t *tile = records + first * width;
+        size_t own = tile_rows(first, rows), at = 0;
+        for (Column *column = columns; at < width;) {
+            size_t size = column->leads_a_bundle ? BUNDLE_BYTES : column->form.size;
+            /* Meanwhile, as large a share of the next tile is fetched from memory. */
+            for (size_t ahead = (width + at) * TILE_ROWS; ahead < (width + at + size) * TILE_ROWS; ahead += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)tile + ahead), 1, 2);
+            if (column->leads_a_bundle ? !put_bundle(column, own, tile + at, width)
+                                       : !put_tile(column, first, own, tile + at, width, size))
+                return false;
+            at += size;
+            column += size / column->form.size;
         }
     }
     return true;

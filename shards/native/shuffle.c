@@ -1,11 +1,11 @@
 /* Looking samples up in a shuffled pass, and finding the blocks that hold them.
    reader/order/passes.py and arrays.py define the order, and catalog.py the groups.
 
-   Lanes take turns, so the blocks of consecutive samples come round in a cycle. Both loops guess
-   that a sample's block is the one that last followed its predecessor's, and search only if not. */
-#include "core.h"
+   Lanes take turns, and their number is a power of two. So both loops guess that a sample lies in
+   the same block as the one a CYCLE before it, and search only if it does not. */
+#include "resize.h"
 
-enum { REMEMBERED_RUNS = 1024, FEW_SAMPLES = 8192 };
+enum { CYCLE = 512, FEW_SAMPLES = 8192 };
 
 typedef struct {
     const int64_t *values;
@@ -27,83 +27,84 @@ static inline uint64_t scramble(uint64_t value, uint64_t key) {
     return value ^ value >> 31;
 }
 
-/* What the samples of one block share. */
+/* The tables of a shuffled pass, which module.c describes. */
 typedef struct {
-    uint32_t count, mask, half, turns[2], factors[2][2];
-} Permutation;
+    Numbers edges, firsts, starts;
+    uint64_t key;
+} Pass;
 
-static Permutation permutation_of(uint32_t count, uint64_t key) {
-    uint32_t bits = 31 - (uint32_t)__builtin_clz(count);
-    Permutation made = {.count = count, .mask = (1u << bits) - 1, .half = bits / 2 + 1};
-    for (int round = 0; round < 2; round++) {
-        uint32_t own = (uint32_t)(key >> 32 * round);
-        made.turns[round] = own % count;
-        made.factors[round][0] = own * 0x9E3779B1u >> 8 | 1;
-        made.factors[round][1] = own * 0x85EBCA6Bu >> 8 | 1;
-    }
-    return made;
-}
-
-static inline uint32_t permuted(const Permutation *by, uint32_t value) {
-    for (int round = 0; round < 2; round++) {
-        value += by->turns[round];
-        value -= by->count & -(uint32_t)(value >= by->count);
-        for (int end = 0; end < 2; end++) {
-            uint32_t mixed = value * by->factors[round][end] & by->mask;
-            uint32_t beyond = -(uint32_t)(value > by->mask); /* No branch could predict it. */
-            value = by->count - 1 - ((value & beyond) | ((mixed ^ mixed >> by->half) & ~beyond));
-        }
-    }
-    return value;
-}
-
-/* The block in which an index was last found, for the runs that share this slot. */
+/* For each sample of a cycle, where its block starts and how that is permuted. Each member is an
+   array, so that the compiler can work on several samples at once. */
 typedef struct {
-    uint64_t first_index, first_row;
-    Permutation by;
-} Found;
+    uint64_t first_index[CYCLE], first_row[CYCLE];
+    uint32_t count[CYCLE], mask[CYCLE], half[CYCLE], turns[2][CYCLE], factors[2][2][CYCLE];
+} Cycle;
 
-/* False if the index lies outside the pass, or the tables disagree. */
-static bool find_block(int64_t index, size_t run, Numbers edges, Numbers firsts, Numbers starts, uint64_t key,
-                       Found *found) {
-    if (run >= firsts.count || (uint64_t)firsts.values[run] >= starts.count - 1) return false;
-    size_t block = (size_t)firsts.values[run];
-    uint64_t inside = (uint64_t)index - (uint64_t)edges.values[run], size;
+/* Put the block that holds an index in place `n`. False if it has none, or the tables disagree. */
+static bool find_block(int64_t index, const Pass *pass, Cycle *cycle, size_t n) {
+    Numbers starts = pass->starts;
+    size_t run = last_at_most(pass->edges, index);
+    if (run >= pass->firsts.count || (uint64_t)pass->firsts.values[run] >= starts.count - 1) return false;
+    size_t block = (size_t)pass->firsts.values[run];
+    uint64_t inside = (uint64_t)index - (uint64_t)pass->edges.values[run], size;
     while (inside >= (size = (uint64_t)starts.values[block + 1] - (uint64_t)starts.values[block])) {
         if (++block == starts.count - 1) return false;
         inside -= size;
     }
     if (size > INT32_MAX) return false;
-    Permutation by = permutation_of((uint32_t)size, scramble(block, key));
-    *found = (Found){(uint64_t)index - inside, (uint64_t)starts.values[block], by};
+    uint32_t count = (uint32_t)size, bits = 31 - (uint32_t)__builtin_clz(count);
+    cycle->first_index[n] = (uint64_t)index - inside;
+    cycle->first_row[n] = (uint64_t)starts.values[block];
+    cycle->count[n] = count, cycle->mask[n] = (1u << bits) - 1, cycle->half[n] = bits / 2 + 1;
+    for (int round = 0; round < 2; round++) {
+        uint32_t key = (uint32_t)(scramble(block, pass->key) >> 32 * round);
+        cycle->turns[round][n] = key % count;
+        cycle->factors[round][0][n] = key * 0x9E3779B1u >> 8 | 1;
+        cycle->factors[round][1][n] = key * 0x85EBCA6Bu >> 8 | 1;
+    }
     return true;
 }
 
-static inline bool holds(const Found *found, int64_t index) {
-    return (uint64_t)index - found->first_index < found->by.count;
+static inline __attribute__((always_inline)) void permute(const Cycle *restrict by, const int64_t *restrict indices,
+                                                          size_t samples, int64_t *restrict out) {
+    for (size_t n = 0; n < samples; n++) {
+        uint32_t value = (uint32_t)indices[n] - (uint32_t)by->first_index[n], count = by->count[n], mask = by->mask[n];
+        for (int round = 0; round < 2; round++) {
+            value += by->turns[round][n];
+            value -= count & -(uint32_t)(value >= count);
+            for (int end = 0; end < 2; end++) {
+                uint32_t mixed = value * by->factors[round][end][n] & mask;
+                uint32_t beyond = -(uint32_t)(value > mask); /* No branch could predict it. */
+                value = count - 1 - ((value & beyond) | ((mixed ^ mixed >> by->half[n]) & ~beyond));
+            }
+        }
+        out[n] = (int64_t)(by->first_row[n] + value);
+    }
 }
 
-/* This needs no GIL. */
-static bool look_up(Numbers indices, Numbers edges, Numbers firsts, Numbers starts, uint64_t key,
-                    int64_t *out) {
-    if (edges.count != firsts.count + 1 || starts.count < 2) return false;
-    size_t slots = indices.count < REMEMBERED_RUNS ? indices.count : REMEMBERED_RUNS;
-    Found *recent = calloc(slots + 1, sizeof(Found));
-    uint16_t successors[REMEMBERED_RUNS] = {0};
-    size_t n = 0;
-    for (size_t slot = 0; recent && n < indices.count; n++) {
-        int64_t index = indices.values[n];
-        size_t previous = slot;
-        if (!holds(recent + (slot = successors[previous]), index)) {
-            size_t run = last_at_most(edges, index);
-            successors[previous] = (uint16_t)(slot = run % slots);
-            if (!holds(recent + slot, index) && !find_block(index, run, edges, firsts, starts, key, recent + slot)) break;
+/* The same C, compiled for wider vectors. */
+#ifdef __x86_64__
+__attribute__((target("avx2")))
+#endif
+static void permute_with_avx2(const Cycle *by, const int64_t *indices, size_t samples, int64_t *out) {
+    permute(by, indices, samples, out);
+}
+
+/* False if an index lies outside the pass, or the tables disagree. This needs no GIL. */
+static bool look_up(Numbers indices, const Pass *pass, int64_t *out) {
+    if (pass->edges.count != pass->firsts.count + 1 || pass->starts.count < 2) return false;
+    Cycle cycle;
+    for (size_t first = 0; first < indices.count; first += CYCLE) {
+        const int64_t *own = indices.values + first;
+        size_t samples = indices.count - first < CYCLE ? indices.count - first : CYCLE;
+        for (size_t n = 0; n < samples; n++) {
+            bool is_known = first && (uint64_t)own[n] - cycle.first_index[n] < cycle.count[n];
+            if (!is_known && !find_block(own[n], pass, &cycle, n)) return false;
         }
-        const Found *found = recent + slot;
-        out[n] = (int64_t)(found->first_row + permuted(&found->by, (uint32_t)((uint64_t)index - found->first_index)));
+        if (has_avx2()) permute_with_avx2(&cycle, own, samples, out + first);
+        else permute(&cycle, own, samples, out + first);
     }
-    free(recent);
-    return n == indices.count;
+    return true;
 }
 
 /* False unless all the buffers are aligned arrays of int64. */
@@ -127,15 +128,15 @@ PyObject *core_shuffled_rows(PyObject *module, PyObject *args) {
         return NULL;
     bool found = as_numbers(views, numbers, 5) && views[0].len == views[4].len;
     PyThreadState *state = release_gil_for(numbers[0].count);
-    found = found && look_up(numbers[0], numbers[1], numbers[2], numbers[3], key, views[4].buf);
+    found = found && look_up(numbers[0], &(Pass){numbers[1], numbers[2], numbers[3], key}, views[4].buf);
     if (state) PyEval_RestoreThread(state);
     for (int n = 0; n < 5; n++) PyBuffer_Release(views + n);
     return PyBool_FromLong(found);
 }
 
-/* The ids of one block in one pass. The first four numbers are the result. */
+/* The ids of one block in one pass. */
 typedef struct {
-    int64_t first_id, count, first_turn, last_turn, size, successor;
+    int64_t first_id, count, first_turn, last_turn, size;
 } Group;
 
 /* The slot of a hash table that has the number of a group plus one, or 0 if it is new. */
@@ -149,29 +150,26 @@ static uint32_t *slot_of(int64_t first_id, uint32_t *table, size_t mask, const G
 static size_t group(Numbers ids, Numbers starts, int64_t *owners, int64_t *places, Group *groups) {
     if (!ids.count || ids.count > INT32_MAX || starts.count < 2 || starts.values[0]) return 0;
     int64_t rows = starts.values[starts.count - 1];
-    size_t mask = ((size_t)1 << (65 - __builtin_clzll(ids.count))) - 1, count = 0, n = 0;
+    size_t mask = SIZE_MAX >> __builtin_clzl(ids.count + ids.count / 2), count = 0, n = 0;
     uint32_t *table = rows > 0 ? calloc(mask + 1, sizeof *table) : NULL;
-    *groups = (Group){0};
-    for (Group *own = groups; table && n < ids.count; n++) {
+    for (; table && n < ids.count; n++) {
         int64_t id = ids.values[n];
-        Group *previous = own;
-        own = groups + previous->successor;
-        if ((uint64_t)id - (uint64_t)own->first_id >= (uint64_t)own->size) {
-            if (id < 0) break;
+        size_t number = n < CYCLE ? count : (size_t)owners[n - CYCLE];
+        if (number >= count || (uint64_t)id - (uint64_t)groups[number].first_id >= (uint64_t)groups[number].size) {
             int64_t row = id % rows;
             const int64_t *start = starts.values + last_at_most((Numbers){starts.values, starts.count - 1}, row);
-            if (start[0] < 0 || row < start[0] || row >= start[1]) break;
+            if (id < 0 || start[0] < 0 || row < start[0] || row >= start[1]) break;
             uint32_t *slot = slot_of(id - row + start[0], table, mask, groups);
             if (!*slot) {
-                groups[count] = (Group){id - row + start[0], 0, (int64_t)n, 0, start[1] - start[0], 0};
+                groups[count] = (Group){.first_id = id - row + start[0], .first_turn = (int64_t)n, .size = start[1] - start[0]};
                 *slot = (uint32_t)++count;
             }
-            own = groups + (previous->successor = *slot - 1);
+            number = *slot - 1;
         }
-        own->count++;
-        own->last_turn = (int64_t)n;
-        owners[n] = previous->successor;
-        places[n] = id - own->first_id;
+        groups[number].count++;
+        groups[number].last_turn = (int64_t)n;
+        owners[n] = (int64_t)number;
+        places[n] = id - groups[number].first_id;
     }
     free(table);
     return n == ids.count ? count : 0;

@@ -213,7 +213,7 @@ def _build_cache(name: str, folder: Path) -> Figures:
 def in_turns(
     work: Callable[[str, Path], Figures], names: list[str], folder: Path, rounds: int = 1
 ) -> dict[str, Figures]:
-    """The median figures of each name. Every run is forked from a process that has only imported."""
+    """The median figures of each name. Each run is forked from a process that has only imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.tables", "pandas", "shards.reader.loader"])
     runs: dict[str, list[Figures]] = {name: [] for name in names}

@@ -17,6 +17,7 @@ from .position import Layout, Position, Seat
 
 _PLACES = 1 << 16
 _MOST_OWN, _MOST_OF_ALL = 1 << 16, 1 << 18  # Samples in a portion: the seat's, and all ranks'.
+_LEAST_STEPS = 32  # Large batches get longer portions, since each costs some work for every block.
 _MOST_SCATTERED = 1 << 22
 _MOST_PASSES = 256  # That begin in a portion, beside one for each source.
 _GOLDEN = 0.6180339887498949
@@ -66,7 +67,7 @@ class Sharing:
         """How many positions to work out at once."""
         catalog, layout = self._catalog, self._layout
         seats = layout.ranks * self._seat.workers
-        most = min(_MOST_OWN * seats, _MOST_OF_ALL)
+        most = min(max(_MOST_OWN, _LEAST_STEPS * layout.batch_size) * seats, _MOST_OF_ALL)
         if catalog.view_orders:  # Each portion reads the blocks that it touches anew.
             most = min(
                 catalog.samples_in(min(layout.window, USUAL_WINDOW)) * seats, _MOST_SCATTERED

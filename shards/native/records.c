@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { PREFETCHED_ROWS = 16, CACHE_LINE = 64, MOST_PREFETCHED_BYTES = 512, TILE_ROWS = 64 };
-enum { MOST_INLINED_BYTES = 256, HUGE_PAGE = 2 << 20 };
+enum { PREFETCHED_ROWS = 16, TILE_ROWS = 64 };
+enum { HUGE_PAGE = 2 << 20 };
 
 /* Buffers that each have a value of one size for every row. */
 typedef struct {
@@ -121,30 +121,18 @@ static bool locate(const Gathering *gathering) {
     return !room;
 }
 
-/* A shuffled row has left the processor's cache, so its bytes are asked for ahead of need. */
-static inline void prefetch_span(const char *span, size_t size) {
-    for (size_t at = 0; at < size && at < MOST_PREFETCHED_BYTES; at += CACHE_LINE) __builtin_prefetch(span + at);
-    if (size) __builtin_prefetch(span + size - 1);
-}
-
-/* For a short value, a few moves of a constant size are quicker than a call of memcpy. */
-static inline void copy_value(char *to, const char *from, size_t size) {
-    if (size > MOST_INLINED_BYTES) {
-        memcpy(to, from, size);
-    } else if (size >= 32) {
-        for (size_t at = 0; at + 32 < size; at += 32) {
-            memcpy(to + at, from + at, 32);
-            __asm__(""); /* Or the compiler makes one call of memcpy of the loop. */
+/* Copy one value of each of some records, in moves of a constant size, of which the last may overlap.
+   A shuffled row has left the processor's cache, so that of a later record is asked for meanwhile. */
+static inline __attribute__((always_inline)) void copy_field(char *to, const char *const *spans, size_t rows,
+                                                             size_t at, size_t size, size_t move) {
+    for (size_t row = 0; row < rows; row++, to += size) {
+        const char *from = spans[row] + at, *ahead = spans[row + PREFETCHED_ROWS] + at;
+        for (size_t done = 0; done + move < size; done += move) {
+            __builtin_prefetch(ahead + done);
+            memcpy(to + done, from + done, move);
         }
-        memcpy(to + size - 32, from + size - 32, 32);
-    } else if (size >= 16) {
-        memcpy(to, from, 16), memcpy(to + size - 16, from + size - 16, 16);
-    } else if (size >= 8) {
-        memcpy(to, from, 8), memcpy(to + size - 8, from + size - 8, 8);
-    } else if (size >= 4) {
-        memcpy(to, from, 4), memcpy(to + size - 4, from + size - 4, 4);
-    } else if (size) {
-        to[0] = from[0], to[size / 2] = from[size / 2], to[size - 1] = from[size - 1];
+        __builtin_prefetch(ahead + size - 1);
+        memcpy(to + size - move, from + size - move, move);
     }
 }
 
@@ -153,13 +141,16 @@ static void split_records(const Gathering *gathering) {
     const char **spans = gathering->spans;
     size_t rows = (size_t)gathering->rows, *sizes = gathering->value_sizes;
     for (Py_ssize_t n = 0; n < outputs.count; n++) sizes[n] = (size_t)outputs.views[n].len / rows;
-    for (size_t row = 0; row < rows; row++) {
-        if (row + PREFETCHED_ROWS < rows) prefetch_span(spans[row + PREFETCHED_ROWS], outputs.width);
-        const char *from = spans[row];
-        for (Py_ssize_t n = 0; n < outputs.count; n++) {
+    for (size_t n = 0; n < PREFETCHED_ROWS; n++) spans[rows + n] = spans[0];
+    for (size_t first = 0; first < rows; first += PREFETCHED_ROWS) {
+        size_t count = rows - first < PREFETCHED_ROWS ? rows - first : PREFETCHED_ROWS, at = 0;
+        for (Py_ssize_t n = 0; n < outputs.count; at += sizes[n++]) {
             size_t size = sizes[n];
-            copy_value((char *)outputs.views[n].buf + row * size, from, size);
-            from += size;
+            char *to = (char *)outputs.views[n].buf + first * size;
+            if (size >= 32) copy_field(to, spans + first, count, at, size, 32);
+            else if (size >= 8) copy_field(to, spans + first, count, at, size, 8);
+            else if (size >= 4) copy_field(to, spans + first, count, at, size, 4);
+            else if (size) copy_field(to, spans + first, count, at, size, 1);
         }
     }
 }
@@ -167,9 +158,10 @@ static void split_records(const Gathering *gathering) {
 static void join_spans(const Gathering *gathering) {
     size_t rows = (size_t)gathering->rows;
     char *to = gathering->outputs.views->buf;
-    for (size_t row = 0, ahead = PREFETCHED_ROWS; row < rows; row++, ahead++) {
-        if (ahead < rows) prefetch_span(gathering->spans[ahead], (size_t)gathering->sizes[ahead]);
-        copy_value(to, gathering->spans[row], (size_t)gathering->sizes[row]);
+    for (size_t row = 0; row < rows; row++) {
+        if (row + PREFETCHED_ROWS < rows) __builtin_prefetch(gathering->spans[row + PREFETCHED_ROWS]);
+        if (!gathering->sizes[row]) continue;
+        memcpy(to, gathering->spans[row], (size_t)gathering->sizes[row]);
         to += gathering->sizes[row];
     }
 }
@@ -192,7 +184,7 @@ PyObject *core_gather_records(PyObject *module, PyObject *args) {
     if (!take_int64s(starts, rows, &gathering.starts) || !take_int64s(sizes, rows, &gathering.sizes) ||
         !take_int64s(owners, rows, &gathering.owners))
         Py_RETURN_FALSE;
-    gathering.spans = malloc((size_t)(rows + 1) * sizeof(char *));
+    gathering.spans = malloc((size_t)(rows + PREFETCHED_ROWS) * sizeof(char *));
     gathering.value_sizes = malloc((size_t)(PyTuple_Size(outputs) + 1) * sizeof(size_t));
     if (!gathering.spans || !gathering.value_sizes) {
         PyErr_NoMemory();

@@ -9,16 +9,17 @@ from shards import native
 @pytest.mark.parametrize("seed", range(20))
 def test_records_come_back_as_the_rows_that_were_packed(seed):
     chance = np.random.default_rng(seed)
-    rows, widths = int(chance.integers(1, 200)), chance.choice([0, 1, 2, 4, 8, 13], 5)
+    rows, widths = int(chance.integers(1, 200)), chance.choice([0, 1, 3, 4, 7, 8, 13, 32, 70], 5)
     columns = [chance.integers(0, 256, (rows, width), np.uint8) for width in widths]
-    tail = chance.bytes(int(chance.integers(0, 9)))
-    packed = native.core.pack_records(tuple(columns), rows, tail)
-    assert packed == np.hstack(columns).tobytes() + tail
+    packed = bytearray(rows * widths.sum())
+    assert native.core.write_records(tuple(columns), rows, packed, 0)
+    assert packed == np.hstack(columns).tobytes()
 
     places = chance.integers(0, rows, 50)
     blocks, starts = (packed,) * 50, (places * widths.sum()).tobytes()
     outputs = tuple(np.empty((50, width), np.uint8) for width in widths)
-    assert native.core.gather_records(blocks, starts, None, outputs)
+    owners = np.ones(50, np.int64).tobytes()
+    assert native.core.gather_records((None, packed), starts, None, outputs, owners)
     assert all((out == own[places]).all() for out, own in zip(outputs, columns, strict=True))
 
     sizes = chance.integers(0, widths.sum() + 1, 50)
@@ -35,7 +36,7 @@ def test_records_come_back_as_the_rows_that_were_packed(seed):
         (b"abcd", [-1], None, 2),
         (b"abcd", [2**63 - 1], None, 2),
         (b"abcd", [0, 0], None, 2),
-        (bytearray(4), [0], None, 2),
+        (None, [0], None, 2),
         (b"abcd", [0], [3], 2),
         (b"abcd", [0], [1], 2),
         (b"abcd", [0], [-1], 0),
@@ -48,10 +49,16 @@ def test_spans_that_do_not_fit_are_declined(block, starts, sizes, room):
     assert not native.core.gather_records((block,), np.array(starts).tobytes(), given, outputs)
 
 
+@pytest.mark.parametrize("owners", [[1], [-1], [0, 0], []])
+def test_owners_that_are_no_block_are_declined(owners):
+    owners, outputs = np.array(owners, np.int64).tobytes(), (np.empty(2, np.uint8),)
+    assert not native.core.gather_records((b"abcd",), bytes(8), None, outputs, owners)
+
+
 def test_columns_that_do_not_divide_into_rows_are_declined():
-    assert all(native.core.pack_records((b"abc",), rows, b"") is None for rows in (2, 0, -1))
+    assert not any(native.core.write_records((b"abc",), n, bytearray(9), 0) for n in (2, 0, -1))
     with pytest.raises(TypeError):
-        native.core.pack_records((b"ab", None), 2, b"")
+        native.core.write_records((b"ab", None), 2, bytearray(9), 0)
 
 
 def test_records_are_written_only_within_their_buffer():

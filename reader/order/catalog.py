@@ -93,7 +93,7 @@ class Catalog:
     def grouped(self, ids: Ints) -> BlockGroups:
         """Group some ids, at least one, by the block and the pass that hold them."""
         if native.core:
-            owners, places = np.empty((2, len(ids)), np.int64)
+            ids, (owners, places) = np.ascontiguousarray(ids), np.empty((2, len(ids)), np.int64)
             groups = np.empty((len(ids), 5), np.int64)
             if count := native.core.group_by_block(ids, self.starts, owners, places, groups):
                 return BlockGroups(owners, places, *groups[:count, :4].T.copy())

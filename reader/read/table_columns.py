@@ -21,8 +21,8 @@ from ..order.arrays import Ints
 from . import table_outputs
 from .gatherer import Picks
 from .stored_rows import StoredRows
-from .table_outputs import Wanted
-from .table_records import KEY, Packed, Piece, Records
+from .table_outputs import KEY, Wanted
+from .table_records import Packed, Piece, Records
 
 
 class TableColumns:
@@ -60,11 +60,11 @@ class TableColumns:
         self.names = [output.name for output in outputs]
         self._records = Records(outputs, keyed, self._digits, self._in_blocks)
         self._decoders: dict[Layout, PageDecoder] = {}
-        self._whole: Packed | None = None  # The records of all rows.
+        self._all_records: Packed | None = None  # The records of all rows, if no block is needed.
         if not self._in_blocks and len(view):
             keys = {KEY: view.stored_keys()} if keyed else {}
             piece = Piece(len(view), self.held | keys)
-            self._whole = self._records.pack(piece, lambda: f"the index of {url}")
+            self._all_records = self._records.pack(piece, lambda: f"the index of {url}")
         self.reads_blocks = bool(self._in_blocks)
 
     def scan(self, block: int, rows: Ints, turn: int, meter: UsageMeter | None) -> Packed:
@@ -116,7 +116,7 @@ class TableColumns:
         yield store.sample_reader.read(number, decode, meter)[1]
 
     def _decoder_for(self, store: Store) -> PageDecoder | None:
-        """What decodes the numbers in a store's blocks, if those are Parquet that we wrote."""
+        """Find the decoder for a store's numbers, if its blocks are Parquet that we wrote."""
         layout, columns = store.layout, self._records.number_columns
         if not (layout and layout.is_parquet and columns) or store.manifest.parquet is not None:
             return None
@@ -129,8 +129,10 @@ class TableColumns:
         return self._records.narrowed(scanned, places)
 
     def gather(self, picks: Picks) -> tuple[Columns, bool]:
-        if self._whole is not None:
-            return self._records.gather([self._whole], np.zeros_like(picks.rows), picks.rows), False
+        if self._all_records is not None:
+            return self._records.gather(
+                [self._all_records], np.zeros_like(picks.rows), picks.rows
+            ), False
         return self._records.gather(picks.reads, picks.owners, picks.places), False
 
 

@@ -11,6 +11,8 @@ from pyarrow import types
 from shards.errors import OptionError
 from shards.format import rows
 
+KEY = "__key__"
+
 Wanted = Mapping[str, str | Sequence[str]] | Sequence[str] | str
 
 # A "fixed" value has one shape in every row, and a "ragged" one is a list of those. "bytes" are
@@ -92,6 +94,7 @@ def _output(
 
 
 def _form(kind: pa.DataType) -> tuple[Kind, np.dtype | None, tuple[int, ...]]:
+    """Find the kind, dtype and shape of the output that a column of this type gives."""
     if rows.is_text(kind) or rows.is_bytes(kind):
         return "bytes", None, ()
     ragged = rows.is_list(kind) and not types.is_fixed_size_list(kind)
@@ -109,7 +112,7 @@ def _form(kind: pa.DataType) -> tuple[Kind, np.dtype | None, tuple[int, ...]]:
 
 
 def _fill_for(fill: Any, name: str, column: str, dtype: np.dtype | None) -> Any:
-    """One value for all leaves a null float NaN. A dict can name a float column too."""
+    """Choose a column's fill. A null float stays NaN unless a dict of fills names its column."""
     named = isinstance(fill, Mapping)
     value = fill.get(column, fill.get(name)) if named else fill
     if value is None or dtype is None:

@@ -105,7 +105,7 @@ class FixedPlanner(Planner):
         return replace(position, stop=position.offset + self.catalog.samples)
 
     def _after(self, position: Position, count: int) -> Position:
-        """The place after some more samples, without what no longer matters there."""
+        """Advance by some samples, and drop the recuts and entries that no longer apply."""
         stop = position.offset + count
         given = (self._dealer(position).counts(position.offset, stop) + position.given).tolist()
         backlogs = self._backlogs(position) if position.recuts else []
@@ -120,7 +120,7 @@ class FixedPlanner(Planner):
         return self._without_finished_leftovers(position)
 
     def _entries(self, position: Position) -> list[Entry]:
-        """The mix's own schedule, with the entries that the run has added."""
+        """Merge the mix's own schedule with the entries that the run has added."""
         by_start = {entry.start: entry for entry in (*self.schedule, *position.entries)}
         return [by_start[start] for start in sorted(by_start)]
 

@@ -89,7 +89,7 @@ class Lanes:
         return _Rest(self._ids, np.append(starts, self._edges[-1]), sizes)
 
     def _given(self, turns: int) -> Ints:
-        """How many samples each lane gives in the first turns."""
+        """Count the samples that each lane gives in the first turns."""
         return turns // self.count + (_visiting_order(self.count) < turns % self.count)
 
     @cached_property
@@ -138,7 +138,7 @@ class SourceOrder:
             start = high
 
     def _lanes(self, low: int, high: int) -> tuple[int, Lanes]:
-        """A pass's present lanes, and the count of their first turn."""
+        """Find a pass's present lanes, and the count of their first turn."""
         if low not in self._recent:
             ids: Pass | Ints | _Rest = self._backlog.ids_around(low)
             first = low

@@ -50,7 +50,7 @@ class Pass:
 
     @cached_property
     def _rows(self) -> Ints | None:
-        """The rows that are due, unless those are all in stored order."""
+        """The pass's rows before shuffling, or None if those are all rows in stored order."""
         rows = self.catalog.view_orders.get(self.catalog.sources[self.source].start)
         if self.catalog.weighting is None:
             return rows

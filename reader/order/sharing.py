@@ -59,12 +59,12 @@ class Sharing:
             own_full = min(max(full - done, 0), count)
             uneven = last[max(done - full, 0) :][: count - own_full]
             done, count = done + count, min(8 * count, most)
-            sizes, ids = self._next(own_full, uneven)
+            sizes, ids = self._next_portion(own_full, uneven)
             kept = np.concatenate([_NONE, *self._kept.values()]) if done < total else _NONE
             yield sizes, ids, kept
 
     def _most_samples(self) -> int:
-        """How many positions to work out at once."""
+        """Choose how many positions a portion covers."""
         catalog, layout = self._catalog, self._layout
         seats = layout.ranks * self._seat.workers
         most = min(max(_MOST_OWN, _LEAST_STEPS * layout.batch_size) * seats, _MOST_OF_ALL)
@@ -89,8 +89,8 @@ class Sharing:
         crossings = ranks * sum(map(min, lanes, blocks))
         return min((sum(blocks) / 10 + 32) / max(crossings, 1), 1) / max(catalog.samples, 1)
 
-    def _next(self, full: int, uneven: Sequence[int]) -> tuple[Ints, Ints]:
-        """The seat's batch sizes and ids in the next steps."""
+    def _next_portion(self, full: int, uneven: Sequence[int]) -> tuple[Ints, Ints]:
+        """Work out the seat's batch sizes and ids in the next steps."""
         count = full * self._layout.ranks * self._layout.batch_size + sum(uneven)
         dealt = None
         if len(self._orders) > 1:
@@ -103,7 +103,7 @@ class Sharing:
         }
         if dealt is None and self._layout.ranks * self._seat.workers == 1:
             sizes = np.array([self._layout.batch_size] * full + [*uneven], np.int64)
-            ids = self._ids(spans, None)
+            ids = self._look_up(spans, None)
         else:
             # Where each position is among all of these spans' turns, one span after another.
             turns = np.arange(count)
@@ -112,15 +112,16 @@ class Sharing:
             places = None
             if self._shuffled and self._layout.ranks * self._seat.workers > 1:
                 places = self._places([s for own in spans.values() for s in own], turns, dealt)
-            sizes, chosen = self._own(full, uneven, places)
+            sizes, chosen = self._seats_share(full, uneven, places)
             turns = turns[chosen]
             order = slice(None) if dealt is None else turns.argsort()
             ids = np.empty_like(turns)
-            ids[order] = self._ids(spans, turns[order])
+            ids[order] = self._look_up(spans, turns[order])
         self._given, self._offset = self._given + counts, self._offset + count
         return sizes, ids
 
     def _places(self, spans: list[tuple[Lanes, range]], turns: Ints, dealt: Dealt | None) -> Ints:
+        """Give each position its place, in 65,536ths."""
         within = [(lanes.lanes_of(_array(own)) + 0.5) / lanes.count for lanes, own in spans]
         places = np.concatenate(within)
         if dealt:
@@ -130,8 +131,10 @@ class Sharing:
             places = (dealt.lows + dealt.widths * places[turns] + moved) % 1
         return (places * _PLACES).astype(np.uint16)
 
-    def _own(self, full: int, uneven: Sequence[int], places: Ints | None) -> tuple[Ints, Ints]:
-        """The seat's batch sizes, and its positions among those of the steps."""
+    def _seats_share(
+        self, full: int, uneven: Sequence[int], places: Ints | None
+    ) -> tuple[Ints, Ints]:
+        """Find the seat's batch sizes, and its positions among those of the steps."""
         (rank, worker, workers), ranks = self._seat, self._layout.ranks
         sizes, chosen, start = [], [], 0
         for steps, size in [(full, ranks * self._layout.batch_size), *((1, n) for n in uneven)]:
@@ -153,7 +156,7 @@ class Sharing:
             positions = positions[order_by(numbers // workers, places[positions])]
         return all_sizes[worker::workers], np.sort(positions[numbers % workers == worker])
 
-    def _ids(self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints | None) -> Ints:
+    def _look_up(self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints | None) -> Ints:
         """Look up some ascending turns of the spans, or all, and note the blocks still needed."""
         found: list[Ints] = []
         edges = edges_of(np.array([len(own) for each in spans.values() for _, own in each]))

@@ -140,7 +140,8 @@ static bool put_bundle(Column *columns, size_t count, uint8_t *to, size_t width)
     if (members == 2) {
 #pragma GCC unroll 4
         for (size_t n = 0; n < count; n++, to += width) {
-            TwoWords values = {word_at(first + 8 * (size_t)columns[0].runs.codes[n]), word_at(second + 8 * (size_t)columns[1].runs.codes[n])};
+            TwoWords values = {word_at(first + 8 * (size_t)columns[0].runs.codes[n]),
+                               word_at(second + 8 * (size_t)columns[1].runs.codes[n])};
             memcpy(to, &values, sizeof values);
         }
         return true;
@@ -286,8 +287,8 @@ static bool open_column(Column *column, const ColumnPages *pages, const Py_buffe
         column->runs.bits = stored_size ? next_byte(&in) : 1;
         column->runs.in = stored_size ? in : take_sized(&in);
     }
-    if (in.failed || levels.failed || dictionary.failed || column->runs.bits > MOST_CODE_BITS || pages->dictionary_count > rows ||
-        bytes_left(&dictionary) != pages->dictionary_count * stored_size)
+    if (in.failed || levels.failed || dictionary.failed || column->runs.bits > MOST_CODE_BITS ||
+        pages->dictionary_count > rows || bytes_left(&dictionary) != pages->dictionary_count * stored_size)
         return false;
     bool is_full = has_no_nulls(levels, rows) && !pages->nulls;
     if (is_full && column->is_coded) return true;

@@ -79,7 +79,7 @@ static PageHeader read_header(Cursor *in) {
 /* Take the next `size` bytes of a chunk, and say where they will be found. */
 static Span select_bytes(Cursor *in, uint64_t size, uint64_t raw_size, bool is_compressed, Selection *selection) {
     Cursor own = take_bytes(in, size);
-    Span span = {is_compressed, is_compressed ? selection->raw_size : (uint64_t)(own.at - selection->file.at), raw_size};
+    uint64_t at = is_compressed ? selection->raw_size : (uint64_t)(own.at - selection->file.at);
     uint64_t most = (uint64_t)selection->rows * MOST_BYTES_FOR_A_ROW + MOST_OTHER_BYTES;
     if (in->failed || raw_size > most || !(is_compressed ? is_one_frame(own, raw_size) : size == raw_size)) {
         fail(in);
@@ -88,7 +88,7 @@ static Span select_bytes(Cursor *in, uint64_t size, uint64_t raw_size, bool is_c
         selection->size += size;
         selection->raw_size += raw_size;
     }
-    return span;
+    return (Span){is_compressed, at, raw_size};
 }
 
 static void select_data_page(Cursor *in, bool is_compressed, Selection *selection, ColumnPages *found) {
@@ -122,7 +122,8 @@ static bool select_column(const int64_t *chunk, Selection *selection, ColumnPage
         PageHeader header = read_header(&in);
         if (header.kind != DICTIONARY_PAGE || header.details[ENCODING] != PLAIN) return false;
         found->dictionary_count = (uint64_t)header.details[COUNT];
-        found->dictionary = select_bytes(&in, (uint64_t)header.size, (uint64_t)header.raw_size, is_compressed, selection);
+        found->dictionary =
+            select_bytes(&in, (uint64_t)header.size, (uint64_t)header.raw_size, is_compressed, selection);
     }
     if (in.at - selection->file.at != chunk[DATA_AT]) return false;
     select_data_page(&in, is_compressed, selection, found);

@@ -6,7 +6,7 @@
 
 /* Parquet's numbers for the encodings that our writer uses. */
 enum { PLAIN = 0, RLE = 3, DELTA_BINARY_PACKED = 5, RLE_DICTIONARY = 8, BYTE_STREAM_SPLIT = 9 };
-/* A dictionary code takes 16 bits, so a larger block is declined. */
+/* We write at most a quarter as many rows in a block. This bounds the memory for one. */
 enum { MOST_PAGE_ROWS = (1 << 16) - 1 };
 /* Bits are unpacked with whole words, so this many spare bytes follow the last page. */
 enum { PAGE_PADDING = 16 };

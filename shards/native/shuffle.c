@@ -161,7 +161,8 @@ static size_t group(Numbers ids, Numbers starts, int64_t *owners, int64_t *place
             if (id < 0 || start[0] < 0 || row < start[0] || row >= start[1]) break;
             uint32_t *slot = slot_of(id - row + start[0], table, mask, groups);
             if (!*slot) {
-                groups[count] = (Group){.first_id = id - row + start[0], .first_turn = (int64_t)n, .size = start[1] - start[0]};
+                groups[count] = (Group){.first_id = id - row + start[0], .first_turn = (int64_t)n,
+                                        .size = start[1] - start[0]};
                 *slot = (uint32_t)++count;
             }
             number = *slot - 1;

@@ -199,7 +199,7 @@ class Prefetcher:
         """A block that is needed later is read whole, and any other for this portion alone."""
         catalog, later = self._gatherer.catalog, arranged.later
         groups = catalog.grouped(arranged.portion.ids)
-        blocks, reads = catalog.blocks_of(groups.first_ids), []
+        blocks, reads = catalog.blocks_of(groups.first_ids), list[BlockRead]()
         block_rows = catalog.starts[blocks + 1] - catalog.starts[blocks]
         columns = groups.first_ids, blocks, groups.counts, block_rows, groups.first_turns
         partial = np.zeros(len(blocks), bool)

@@ -34,7 +34,7 @@ Packed = bytes | np.ndarray  # The records of some rows, as flat bytes.
 class Piece(NamedTuple):
     """Some rows to pack."""
 
-    count: int
+    length: int
     columns: Mapping[str, pa.ChunkedArray]
     # The rows' `Records.number_columns` side by side, if the core has decoded those already.
     numbers: np.ndarray | None = None
@@ -81,10 +81,10 @@ class Records:
         """The records for some rows. `where` names their file, for an error."""
         if piece.numbers is not None and len(self._number_outputs) == len(self._outputs):
             return piece.numbers.reshape(-1)
-        size = piece.count * self._size
+        size = piece.length * self._size
         fixed, tail = self._laid_out(piece, where, size)
         packed = pages.new_records(size + len(tail))
-        _interleave(fixed, piece.count, packed.data, 0)
+        _interleave(fixed, piece.length, packed.data, 0)
         packed.data[size:] = tail
         return packed
 
@@ -93,15 +93,15 @@ class Records:
         file, done = io.BytesIO(), 0  # It takes over and gives back bytes without copying them.
         whole = None
         for piece in pieces:
-            if piece.count == count:
+            if piece.length == count:
                 whole = self.pack(piece, where)
                 continue
             file = file if done else io.BytesIO(bytes(count * self._size))
             fixed, tail = self._laid_out(piece, where, file.seek(0, io.SEEK_END))
             file.write(tail)
             with file.getbuffer() as records:
-                _interleave(fixed, piece.count, records, done * self._size)
-            done += piece.count
+                _interleave(fixed, piece.length, records, done * self._size)
+            done += piece.length
         return file.getvalue() if whole is None else whole
 
     def _laid_out(
@@ -210,7 +210,9 @@ def gather_spans(
         blocks = tuple(blocks[owner] for owner in owners.tolist())
     for output in outputs:
         stops = starts + (output.nbytes // len(starts) if sizes is None else sizes)
-        spans = zip(blocks, starts.tolist(), stops.tolist(), strict=True)
+        spans: Iterable[tuple[Any, int, int]] = zip(
+            blocks, starts.tolist(), stops.tolist(), strict=True
+        )
         data = b"".join([block[start:stop] for block, start, stop in spans])
         output[...] = np.frombuffer(data, output.dtype).reshape(output.shape)
         starts = stops

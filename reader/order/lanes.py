@@ -68,6 +68,16 @@ class Lanes:
             indices = np.where(turns < self._edges[-1], indices, turns)
         return self._ids[indices]
 
+    def consecutive(self, turns: range) -> Ints:
+        """Look up consecutive turns, more quickly than indexing does."""
+        if self.count == 1 or self.fixed_tail or len(turns) < self.count:
+            return self[np.arange(turns.start, turns.stop)]
+        firsts, directions = self._by_turn
+        first_round, skipped = divmod(turns.start, self.count)
+        indices = np.arange(first_round, -(-turns.stop // self.count))[:, None] * directions
+        indices += firsts
+        return self._ids[indices.ravel()[skipped : skipped + len(turns)]]
+
     def lanes_of(self, turns: Ints) -> Ints:
         return _visiting_order(self.count)[turns & self.count - 1]
 
@@ -79,7 +89,7 @@ class Lanes:
         return _Rest(self._ids, np.append(starts, self._edges[-1]), sizes)
 
     def _given(self, turns: int) -> Ints:
-        """How many samples each lane gives in the first turns."""
+        """Count the samples that each lane gives in the first turns."""
         return turns // self.count + (_visiting_order(self.count) < turns % self.count)
 
     @cached_property
@@ -128,7 +138,7 @@ class SourceOrder:
             start = high
 
     def _lanes(self, low: int, high: int) -> tuple[int, Lanes]:
-        """A pass's present lanes, and the count of their first turn."""
+        """Find a pass's present lanes, and the count of their first turn."""
         if low not in self._recent:
             ids: Pass | Ints | _Rest = self._backlog.ids_around(low)
             first = low

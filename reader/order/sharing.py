@@ -17,6 +17,7 @@ from .position import Layout, Position, Seat
 
 _PLACES = 1 << 16
 _MOST_OWN, _MOST_OF_ALL = 1 << 16, 1 << 18  # Samples in a portion: the seat's, and all ranks'.
+_LEAST_STEPS = 32  # Large batches get longer portions, since each costs some work for every block.
 _MOST_SCATTERED = 1 << 22
 _MOST_PASSES = 256  # That begin in a portion, beside one for each source.
 _GOLDEN = 0.6180339887498949
@@ -58,15 +59,15 @@ class Sharing:
             own_full = min(max(full - done, 0), count)
             uneven = last[max(done - full, 0) :][: count - own_full]
             done, count = done + count, min(8 * count, most)
-            sizes, ids = self._next(own_full, uneven)
+            sizes, ids = self._next_portion(own_full, uneven)
             kept = np.concatenate([_NONE, *self._kept.values()]) if done < total else _NONE
             yield sizes, ids, kept
 
     def _most_samples(self) -> int:
-        """How many positions to work out at once."""
+        """Choose how many positions a portion covers."""
         catalog, layout = self._catalog, self._layout
         seats = layout.ranks * self._seat.workers
-        most = min(_MOST_OWN * seats, _MOST_OF_ALL)
+        most = min(max(_MOST_OWN, _LEAST_STEPS * layout.batch_size) * seats, _MOST_OF_ALL)
         if catalog.view_orders:  # Each portion reads the blocks that it touches anew.
             most = min(
                 catalog.samples_in(min(layout.window, USUAL_WINDOW)) * seats, _MOST_SCATTERED
@@ -88,8 +89,8 @@ class Sharing:
         crossings = ranks * sum(map(min, lanes, blocks))
         return min((sum(blocks) / 10 + 32) / max(crossings, 1), 1) / max(catalog.samples, 1)
 
-    def _next(self, full: int, uneven: Sequence[int]) -> tuple[Ints, Ints]:
-        """The seat's batch sizes and ids in the next steps."""
+    def _next_portion(self, full: int, uneven: Sequence[int]) -> tuple[Ints, Ints]:
+        """Work out the seat's batch sizes and ids in the next steps."""
         count = full * self._layout.ranks * self._layout.batch_size + sum(uneven)
         dealt = None
         if len(self._orders) > 1:
@@ -100,18 +101,27 @@ class Sharing:
             for source in np.flatnonzero(counts).tolist()
             for given in [self._given.item(source)]
         }
-        # Where each position is among all of these spans' turns, one span after another.
-        turns = np.arange(count)
-        if dealt:
-            turns[order_by(dealt.sources)] = turns.copy()
-        places = None
-        if self._shuffled and self._layout.ranks * self._seat.workers > 1:
-            places = self._places([s for own in spans.values() for s in own], turns, dealt)
-        sizes, chosen = self._own(full, uneven, places)
+        if dealt is None and self._layout.ranks * self._seat.workers == 1:
+            sizes = np.array([self._layout.batch_size] * full + [*uneven], np.int64)
+            ids = self._look_up(spans, None)
+        else:
+            # Where each position is among all of these spans' turns, one span after another.
+            turns = np.arange(count)
+            if dealt:
+                turns[order_by(dealt.sources)] = turns.copy()
+            places = None
+            if self._shuffled and self._layout.ranks * self._seat.workers > 1:
+                places = self._places([s for own in spans.values() for s in own], turns, dealt)
+            sizes, chosen = self._seats_share(full, uneven, places)
+            turns = turns[chosen]
+            order = slice(None) if dealt is None else turns.argsort()
+            ids = np.empty_like(turns)
+            ids[order] = self._look_up(spans, turns[order])
         self._given, self._offset = self._given + counts, self._offset + count
-        return sizes, self._ids(spans, turns[chosen], in_order=dealt is None)
+        return sizes, ids
 
     def _places(self, spans: list[tuple[Lanes, range]], turns: Ints, dealt: Dealt | None) -> Ints:
+        """Give each position its place, in 65,536ths."""
         within = [(lanes.lanes_of(_array(own)) + 0.5) / lanes.count for lanes, own in spans]
         places = np.concatenate(within)
         if dealt:
@@ -121,8 +131,10 @@ class Sharing:
             places = (dealt.lows + dealt.widths * places[turns] + moved) % 1
         return (places * _PLACES).astype(np.uint16)
 
-    def _own(self, full: int, uneven: Sequence[int], places: Ints | None) -> tuple[Ints, Ints]:
-        """The seat's batch sizes, and its positions among those of the steps."""
+    def _seats_share(
+        self, full: int, uneven: Sequence[int], places: Ints | None
+    ) -> tuple[Ints, Ints]:
+        """Find the seat's batch sizes, and its positions among those of the steps."""
         (rank, worker, workers), ranks = self._seat, self._layout.ranks
         sizes, chosen, start = [], [], 0
         for steps, size in [(full, ranks * self._layout.batch_size), *((1, n) for n in uneven)]:
@@ -144,31 +156,30 @@ class Sharing:
             positions = positions[order_by(numbers // workers, places[positions])]
         return all_sizes[worker::workers], np.sort(positions[numbers % workers == worker])
 
-    def _ids(
-        self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints, in_order: bool
-    ) -> Ints:
-        """Look up some of the spans' turns, and note which blocks each source may still need."""
-        order = slice(None) if in_order else turns.argsort()
-        wanted, found = turns[order], [_NONE]
+    def _look_up(self, spans: dict[int, list[tuple[Lanes, range]]], turns: Ints | None) -> Ints:
+        """Look up some ascending turns of the spans, or all, and note the blocks still needed."""
+        found: list[Ints] = []
         edges = edges_of(np.array([len(own) for each in spans.values() for _, own in each]))
-        cuts = wanted.searchsorted(edges).tolist()
+        cuts = (edges if turns is None else turns.searchsorted(edges)).tolist()
         for source, each in spans.items():
             held = self._kept.pop(source, _NONE)
             for lanes, own in each:
-                number = len(found) - 1
-                mine = wanted[cuts[number] : cuts[number + 1]] + (own.start - edges[number])
+                number = len(found)
+                low, high = cuts[number : number + 2]
                 # A block is needed in every turn of the lanes, from its first sample to its last.
                 coming = range(own.stop, min(own.stop + lanes.count, len(lanes)))
-                if self._catalog.view_orders or not (len(mine) or len(held)):
+                if self._catalog.view_orders or not (high > low or len(held)):
                     coming = range(0)
-                asked = np.concatenate([mine, _array(coming)])
-                ids = lanes[asked] if len(asked) else asked
-                found.append(ids[: len(mine)])
+                if turns is None:
+                    ids = lanes.consecutive(range(own.start, own.stop + len(coming)))
+                else:
+                    mine = turns[low:high] + (own.start - edges[number])
+                    asked = np.concatenate([mine, _array(coming)])
+                    ids = lanes[asked] if len(asked) else asked
+                found.append(ids[: high - low])
                 if coming:
-                    self._kept[source] = np.unique(self._catalog.first_ids(ids[len(mine) :]))
-        ids = np.empty_like(turns)
-        ids[order] = np.concatenate(found)
-        return ids
+                    self._kept[source] = np.unique(self._catalog.first_ids(ids[high - low :]))
+        return found[0] if len(found) == 1 else np.concatenate([_NONE, *found])
 
 
 def _array(numbers: range) -> Ints:

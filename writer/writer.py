@@ -7,13 +7,15 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
+from shards import native
 from shards.errors import ConflictError, OptionError, SampleError, ShardsError
+from shards.format.limits import KEY_BYTES
 from shards.storage import Location, open_storage
 
 from . import file_names
 from .output.encoding import Encoder, Shape
 from .output.publish import Publication
-from .output.shard import BLOCK_SIZE, SHARD_SIZE, Packing, ShardWriter, Written
+from .output.shard import BLOCK_SIZE, SHARD_SIZE, Packing, PlainRules, ShardWriter, Written
 
 _OVERTAKEN = "finished, but another writer published first"
 
@@ -55,6 +57,7 @@ class Writer:
         publication.describe(metadata)
         self._encoder = Encoder(publication.schema, publication.omitted, publication.renumbering)
         self._allowed: Shape | None = None  # The fields of the last sample.
+        self._rules: PlainRules | None = None  # By which the core may add the next sample.
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
         self._shards = 0
@@ -80,6 +83,14 @@ class Writer:
         """
         if self._state != "open":
             raise self._unusable()
+        if self._rules and not columns and self._shard:
+            try:
+                if self._shard.add_plain(sample, self._rules):
+                    return
+            except BaseException:
+                self._abandon()
+                raise
+        self._rules, previous = None, self._allowed
         types = self._encoder.types
         encoded = self._encoder.encode(sample, columns)
         try:
@@ -98,6 +109,8 @@ class Writer:
         except BaseException:
             self._abandon()
             raise
+        if encoded.shape is previous and encoded.columns is None:
+            self._rules = self._plain_rules(previous)
 
     def close(self) -> None:
         """Finish the last shard and publish the dataset.
@@ -149,6 +162,13 @@ class Writer:
             # The caller's own error must not come back as a failure of ours.
             with suppress(ShardsError):
                 self._abandon()
+
+    def _plain_rules(self, shape: Shape) -> PlainRules | None:
+        """The rules for more samples of a shape, unless they need more than the core does."""
+        lookups = self._publication.keys.lookups()
+        if not (native.core and lookups and self._encoder.is_plain(shape)):
+            return None
+        return PlainRules(shape.fields, shape.plain_types, "__key__", "cls", KEY_BYTES, *lookups)
 
     def _next_shard(self) -> ShardWriter:
         self._end_shard()

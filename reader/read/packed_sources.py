@@ -139,11 +139,14 @@ def _check_possible(view: View, lengths: np.ndarray, pack: Pack, url: str) -> No
 def _lengths(view: View, name: str, url: str) -> np.ndarray:
     lengths = np.empty(len(view), "<u4")
     for start in range(0, len(view), _CHUNK):
-        piece = view.take(np.arange(start, min(start + _CHUNK, len(view))))
+        stop = min(start + _CHUNK, len(view))
+        piece = view if stop - start == len(view) else view.take(np.arange(start, stop))
         column = piece.columns([name])[name]
         if not pa.types.is_integer(column.type) and not pa.types.is_null(column.type):
             raise OptionError(f"Pack needs counts, but column {name!r} of {url} is {column.type}.")
-        values = pc.fill_null(column.cast(pa.int64(), safe=False), -1).to_numpy()
+        counts = column.cast(pa.int64(), safe=False).combine_chunks()
+        # Arrow's own ways to NumPy import pandas, which takes longer than the rest of opening.
+        values = np.from_dlpack(counts.fill_null(-1) if counts.null_count else counts)
         if values.min() < 0 or values.max() > _MOST_TOKENS:
             place = int(((values < 0) | (values > _MOST_TOKENS)).argmax())
             raise OptionError(

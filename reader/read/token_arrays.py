@@ -2,38 +2,58 @@
 
 import io
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from shards import native
 from shards.errors import SampleError
 from shards.format import arrays
+from shards.format.blocks import Bytes
+from shards.format.columns import ScannedBlock
 
 from ..order.arrays import Ints
+from .spare_memory import SpareMemory
 from .table_records import gather_spans
 
 _START = 32  # Bytes of an `npy` file that hold its header's size and its type.
 
 
-class TokenArrays:
-    """One field of some documents, checked against the lengths that the index has."""
+class JoinedPieces(NamedTuple):
+    """Some pieces of documents, one after another."""
 
-    def __init__(
-        self, field: str, keys: Sequence[str], values: Sequence[bytes], lengths: Ints
-    ) -> None:
-        self._values = np.array(values, object)
-        if (found := _one_header(values, lengths)) is None:
-            decoded = [_decoded(field, *each) for each in zip(keys, values, lengths, strict=True)]
-            self.dtype = np.dtype(np.int64)
-            self._values[:], self._offset = [each.astype(np.int64).tobytes() for each in decoded], 0
-        else:
-            self.dtype, self._offset = found
+    values: Bytes
+    dtype: str
+    keys: bytes  # Of each piece's document, in UTF-8.
+    key_sizes: bytes  # An int64 for each piece.
 
-    def joined(self, places: Ints, starts: Ints, sizes: Ints) -> np.ndarray:
-        """`sizes[n]` values from `starts[n]` of document `places[n]`, one piece after another."""
-        joined, width = np.empty(sizes.sum(), self.dtype), self.dtype.itemsize
-        blocks = tuple(self._values[places].tolist())
-        gather_spans(blocks, starts * width + self._offset, sizes * width, (joined,))
-        return joined
+
+def joined_from_blocks(
+    scanned: Sequence[ScannedBlock], field: str, lengths: Ints, spans: Ints, memory: SpareMemory
+) -> JoinedPieces | None:
+    """`joined` for all rows of some scanned blocks, or None if the core declines them."""
+    arguments = tuple(scanned), field, lengths.tobytes(), spans.tobytes(), memory.take
+    found = native.core and native.core.join_pieces(*arguments)
+    return JoinedPieces(*found) if found else None
+
+
+def joined(
+    field: str, keys: Sequence[str], values: Sequence[bytes], lengths: Ints, spans: Ints
+) -> JoinedPieces:
+    """Check one field of some documents against the index's `lengths`, and cut pieces out of it.
+
+    `spans` has three rows: each piece's document, its start in that, and its size.
+    """
+    if (found := _one_header(values, lengths)) is None:
+        decoded = [_decoded(field, *each) for each in zip(keys, values, lengths, strict=True)]
+        values, found = [each.astype(np.int64).tobytes() for each in decoded], (np.dtype("i8"), 0)
+    (dtype, offset), (places, starts, sizes) = found, spans
+    pieces, width = np.empty(sizes.sum(), dtype), dtype.itemsize
+    documents = tuple(values[place] for place in places.tolist())
+    gather_spans(documents, starts * width + offset, sizes * width, (pieces,))
+    names = [keys[place].encode() for place in places.tolist()]
+    name_sizes = np.fromiter(map(len, names), np.int64, len(names))
+    return JoinedPieces(pieces.tobytes(), dtype.str, b"".join(names), name_sizes.tobytes())
 
 
 def _one_header(values: Sequence[bytes], lengths: Ints) -> tuple[np.dtype, int] | None:

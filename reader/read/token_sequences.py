@@ -2,15 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from shards import native
 from shards.errors import SampleError
 from shards.format import media, tokens
 from shards.format.columns import MISSING, Columns
-from shards.format.tokens import IGNORED
 from shards.threads import in_threads
 
 from ..dataset.usage import UsageMeter
@@ -20,27 +17,16 @@ from ..order.catalog import Catalog
 from ..order.options import Pack
 from ..order.sequences import Pieces, Remainder
 from ..transform.batch import IMAGES, TOKENS
-from . import packed_sources
+from . import packed_sources, token_arrays
 from .gatherer import Picks
+from .spare_memory import SpareMemory
 from .stored_fields import StoredFields
 from .stored_rows import StoredRows, transform_key
-from .token_arrays import TokenArrays
+from .token_arrays import JoinedPieces
+from .token_groups import SequenceGroup, filled, grouped
 
 _BYTES_PER_TOKEN = 3  # Two or four, by the size of the vocabulary.
 _LAPS = 256  # The passes whose ids a remainder may take.
-
-
-class _Read(NamedTuple):
-    """Some sequences of one group, one after another and without padding."""
-
-    tokens: np.ndarray
-    ignored: bytes  # For each token, whether its loss mask is false. Empty without a mask.
-    token_edges: list[int]  # Of the sequences.
-    piece_edges: list[int]
-    sizes: list[int]  # Of the pieces.
-    keys: list[str]  # Of each piece's document.
-    images: list[list[bytes]]  # Of each piece's document. Empty if its source has none.
-    source: int
 
 
 class TokenSequences:
@@ -55,11 +41,12 @@ class TokenSequences:
         self, sources: Sequence[View], stored: StoredRows, pack: Pack, seed: int | None
     ) -> None:
         fields = [name for name in (pack.field, tokens.MASK) if name in stored.view.field_names]
+        self._arrays = [[name for name in fields if name in own.field_names] for own in sources]
         self._has_images = list(map(packed_sources.has_images, sources))
         fields += [media.IMAGE.plural] * any(self._has_images)
         self._remainders: dict[tuple[int, int], Remainder] = {}  # By their name and their source.
         self._pack, self._seed, self._fields = pack, seed, StoredFields(stored, fields)
-        self.length = pack.length
+        self.length, self._memory = pack.length, SpareMemory()
         self._documents = documents = stored.catalog
 
         def packed(number: int) -> packed_sources.PackedSource:
@@ -138,79 +125,55 @@ class TokenSequences:
         stored = self._documents.blocks_of(rows)[:, None]
         return np.flatnonzero(((firsts <= stored) & (stored < stops)).any(axis=0))
 
-    def scan(self, block: int, rows: Ints, turn: int, meter: UsageMeter | None) -> _Read:
+    def scan(self, block: int, rows: Ints, turn: int, meter: UsageMeter | None) -> SequenceGroup:
         number = bisect_right(self._first_groups, block) - 1
-        source, documents = self.packed[number], self._documents
         pieces = self.pieces(block, rows, turn)
         needed, places = np.unique(pieces.documents, return_inverse=True)
-        lengths = source.lengths[needed].astype(np.int64)
-        found, has_gaps = self._fields_of(needed + documents.span(number).start, meter)
-        keys, field = found["__key__"], self._pack.field
-        values = found.get(field, [MISSING] * len(keys))
-        if (has_gaps or field not in found) and MISSING in values:
-            raise SampleError(
-                f"Sample {keys[values.index(MISSING)]!r} has no {field}. Filter it out."
-            )
-        spans = places, pieces.starts, pieces.sizes
-        ignored = b""
-        if tokens.MASK in found:
-            masks = found[tokens.MASK]
-            if has_gaps:
-                pairs = zip(masks, lengths.tolist(), strict=True)
-                masks = [tokens.full_mask(n) if mask is MISSING else mask for mask, n in pairs]
-            ignored = (TokenArrays(tokens.MASK, keys, masks, lengths).joined(*spans) == 0).tobytes()
-        piece_edges = edges_of(pieces.counts)
-        return _Read(
-            TokenArrays(field, keys, values, lengths).joined(*spans),
-            ignored,
-            edges_of(pieces.sizes)[piece_edges].tolist(),
-            piece_edges.tolist(),
-            pieces.sizes.tolist(),
-            np.array(keys, object)[places].tolist(),
-            [found[media.IMAGE.plural][n] for n in places] if self._has_images[number] else [],
-            number,
-        )
-
-    def _fields_of(self, rows: Ints, meter: UsageMeter | None) -> tuple[Columns, bool]:
-        """The stored bytes of some ascending documents, and whether any lacks a field."""
-        blocks, scanned, places = self._documents.blocks_of(rows), [], []
-        for run in slices(run_edges(blocks)):
-            block = self._fields.scan(int(blocks[run.start]), rows[run], 0, meter)
-            scanned += [block] * (run.stop - run.start)
-            places.append(np.arange(run.stop - run.start))
-        return self._fields.gather(Picks(rows, scanned, np.concatenate(places), True))
+        lengths = self.packed[number].lengths[needed].astype(np.int64)
+        spans = np.stack([places, pieces.starts, pieces.sizes], dtype=np.int64)
+        needed += self._documents.span(number).start
+        blocks = self._documents.blocks_of(needed)
+        edges = run_edges(blocks)
+        scanned = [
+            self._fields.scan(blocks.item(run.start), needed[run], 0, meter)
+            for run in slices(edges)
+        ]
+        joined = {
+            field: token_arrays.joined_from_blocks(scanned, field, lengths, spans, self._memory)
+            for field in self._arrays[number]
+        }
+        images = []
+        if self._has_images[number] or None in joined.values():
+            counts = np.diff(edges)
+            owners = [scanned[n] for n in np.arange(len(counts)).repeat(counts).tolist()]
+            found, _ = self._fields.gather(Picks(needed, owners, counting(counts), True))
+            joined = {f: own or _joined(found, f, lengths, spans) for f, own in joined.items()}
+            if self._has_images[number]:
+                images = [found[media.IMAGE.plural][n] for n in places]
+        ids, mask = joined[self._pack.field], joined.get(tokens.MASK)
+        assert ids is not None
+        return grouped(ids, mask, pieces.sizes, pieces.counts, self._padding[number], images)
 
     def gather(self, picks: Picks) -> tuple[Columns, bool]:
-        sequences, keys, images = [], [], []
-        for read, row in zip(picks.scanned, picks.places.tolist(), strict=True):
-            span = slice(read.token_edges[row], read.token_edges[row + 1])
-            pieces = slice(read.piece_edges[row], read.piece_edges[row + 1])
-            padding = self._padding[read.source]
-            sequences.append((read.tokens[span], read.ignored[span], read.sizes[pieces], padding))
-            keys.append(read.keys[pieces])
-            images.append([image for own in read.images[pieces] for image in own])
-        inputs, labels, positions = filled(sequences, self.length)
-        found = {"__key__": keys, "input_ids": inputs, "labels": labels, "position_ids": positions}
+        out, keys, counts = filled(picks.scanned, picks.places, self.length)
+        found = {"__key__": keys, "input_ids": out[0], "labels": out[1], "position_ids": out[2]}
         # Not numbers, which would become a tensor: torch lets go of the GIL to free each of those.
-        found[TOKENS] = [range(len(sequence[0])) for sequence in sequences]
+        found[TOKENS] = list(map(range, counts))
         if any(self._has_images):
-            found[IMAGES] = images
+            found[IMAGES] = [
+                [image for own in group.images[group.pieces_of(row)] for image in own]
+                for group, row in zip(picks.scanned, picks.places.tolist(), strict=True)
+            ]
         return found, False
 
 
-def filled(
-    sequences: Sequence[tuple[np.ndarray, bytes, list[int], int]], length: int
-) -> np.ndarray:
-    """Inputs, labels and positions, from each row's tokens, marks, pieces' sizes and padding."""
-    out = np.empty((3, len(sequences), length), np.int64)
-    if native.core and native.core.fill_sequences(tuple(sequences), out):
-        return out
-    for inputs, labels, positions, (ids, ignored, sizes, padding) in zip(
-        *out, sequences, strict=True
-    ):
-        inputs[: len(ids)], inputs[len(ids) :] = ids, padding
-        # The padding counts its positions as a document would.
-        positions[:] = counting(np.array([*sizes, length - len(ids)]))
-        labels[:] = np.where(positions == 0, IGNORED, inputs)
-        labels[np.flatnonzero(np.frombuffer(ignored, bool))] = labels[len(ids) :] = IGNORED
-    return out
+def _joined(found: Columns, field: str, lengths: Ints, spans: Ints) -> JoinedPieces:
+    """Cut pieces out of gathered documents. All tokens count in one that lacks its mask."""
+    keys = found["__key__"]
+    values = found.get(field, [MISSING] * len(keys))
+    if field == tokens.MASK:
+        pairs = zip(values, lengths.tolist(), strict=True)
+        values = [tokens.full_mask(length) if mask is MISSING else mask for mask, length in pairs]
+    elif MISSING in values:
+        raise SampleError(f"Sample {keys[values.index(MISSING)]!r} has no {field}. Filter it out.")
+    return token_arrays.joined(field, keys, values, lengths, spans)

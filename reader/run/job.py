@@ -17,6 +17,7 @@ from .padding import PaddingSample
 from .steps import StepMaker, Steps
 
 _LOAD_BYTES = 1 << 20  # An unbatched stream's samples go through the batch stages in such groups.
+_LEAST_LOAD_SAMPLES, _MOST_LOAD_BYTES = 32, 4 << 20
 _MOST_THREADS = 32
 
 
@@ -78,8 +79,15 @@ class Work:
             inherited=inherited,
         )
         alone = self.batched or any(stage.expands for stage in self.pipeline.stages)
-        steps = 1 if alone else catalog.samples_in(min(_LOAD_BYTES, layout.window // 8))
-        return Job(reader, self._maker(layout), steps)
+        return Job(reader, self._maker(layout), 1 if alone else self._samples_in_a_load(layout))
+
+    def _samples_in_a_load(self, layout: Layout) -> int:
+        """Enough to share a load's own cost, and few enough to stay in the processor's cache."""
+        usual, most = (
+            self.gatherer.catalog.samples_in(min(size, layout.window // 8))
+            for size in (_LOAD_BYTES, _MOST_LOAD_BYTES)
+        )
+        return min(max(usual, _LEAST_LOAD_SAMPLES), most)
 
     @property
     def _sample_seed(self) -> int | None:

@@ -16,6 +16,7 @@ from .sound_batches import along_time, with_sounds_padded
 from .table_values import Keys, Ragged, RaggedRow
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
+_NEVER_STACKED = frozenset({str, bytes, list, dict, range})
 _NUMPY_TYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.int64: "i8"}
 
 
@@ -83,10 +84,12 @@ def _by_column(columns: Any, collated: Callable[[Any, Any], dict[Any, Any]]) -> 
     """`collated` gives what a column becomes under its own name, and may add other names."""
     if isinstance(columns, dict):
         batch: dict[Any, Any] = {}
+        added: dict[Any, Any] = {}
         for name, values in columns.items():
             made = collated(name, values)
-            batch = made | batch | {name: made[name]}  # A sample's own field wins over a mask.
-        return {name: batch[name] for name in columns} | batch
+            batch[name] = made.pop(name)
+            added = made | added if made else added
+        return batch | added | batch if added else batch  # A sample's own field wins over a mask.
     if isinstance(columns, tuple):
         return tuple(collated(place, values)[place] for place, values in enumerate(columns))
     return collated("the sample", columns)["the sample"]
@@ -106,10 +109,12 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 def _stacked(name: Any, values: Any, allocate: Allocator = np.empty) -> Any:
-    if isinstance(values, torch.Tensor | Keys):  # A batch stage has written it in place.
-        return values
     if isinstance(values, np.ndarray):
         return torch.from_numpy(values)
+    if type(values) is list and type(values[0]) in _NEVER_STACKED:
+        return values
+    if isinstance(values, torch.Tensor | Keys):  # A batch stage has written it in place.
+        return values
     if isinstance(values[0], _NUMBERS) and all(
         issubclass(k, _NUMBERS) for k in {*map(type, values)}
     ):

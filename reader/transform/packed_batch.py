@@ -33,15 +33,14 @@ def finished(
 ) -> PackedBatch:
     """Collated sequences as the trainer gets them. Flat, they are one row without padding."""
     extras = {name: collated.pop(name) for name in list(collated) if name.startswith("__")}
-    batch, used = PackedBatch(collated), [len(own) for own in extras.pop(TOKENS)]
+    batch, used = PackedBatch(collated), extras.pop(TOKENS)
     batch.extras = extras
     if is_pad:
         batch["labels"].fill_(IGNORED)
     if flatten:
         for name, rows in collated.items():
-            batch[name] = torch.cat([row[:size] for row, size in zip(rows, used, strict=True)])[
-                None
-            ]
+            pairs = zip(rows, used, strict=True)
+            batch[name] = torch.cat([row[: len(own)] for row, own in pairs])[None]
         batch.update(lengths_for_attention(batch["position_ids"]))
     if pixels is not None and any(files := extras.pop(IMAGES)):
         batch.update(pixels(list(_decoded(files, extras["__key__"]))))
@@ -60,7 +59,11 @@ def lengths_for_attention(positions: torch.Tensor) -> dict[str, Any]:
 
 
 def has_labels(batch: PackedBatch) -> bool:
-    return any(row.max() != IGNORED for row in batch["labels"].numpy())
+    """Whether any token counts in the loss. One label from the middle usually tells."""
+    labels = batch["labels"].numpy()
+    return labels.item(labels.shape[-1] // 2) != IGNORED or any(
+        row.max() != IGNORED for row in labels
+    )
 
 
 def _decoded(files: list[list[bytes]], keys: list[list[str]]) -> Iterator[Any]:

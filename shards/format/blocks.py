@@ -1,7 +1,7 @@
 """A block: whole samples as tar bytes, compressed and checked by itself."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -52,12 +52,21 @@ def checksum(data: Bytes) -> int:
 
 def compress(raw: bytes, compression: str) -> bytes:
     """The stored form of some tar bytes."""
+    return compression_of(raw, compression)()
+
+
+def compression_of(raw: bytes, compression: str) -> Callable[[], bytes]:
+    """Choose the settings for some tar bytes now, and give the call that compresses them."""
     if compression == "none":
-        return raw
-    compressor = zstandard.ZstdCompressor(compression_params=_settings_for(raw))
-    view = memoryview(raw)
-    starts = range(0, len(raw), _FRAME_BYTES)
-    return b"".join(compressor.compress(view[start : start + _FRAME_BYTES]) for start in starts)
+        return lambda: raw
+    settings, view = _settings_for(raw), memoryview(raw)
+
+    def compressed() -> bytes:
+        compressor = zstandard.ZstdCompressor(compression_params=settings)
+        starts = range(0, len(raw), _FRAME_BYTES)
+        return b"".join(compressor.compress(view[at : at + _FRAME_BYTES]) for at in starts)
+
+    return compressed
 
 
 def pack(samples: Sequence[Sample]) -> bytes:

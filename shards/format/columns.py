@@ -100,6 +100,8 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> G
 
     With `release`, the blocks let go of these samples, so that each can be gathered only once.
     """
+    if native.core and (gathered := native.core.gather(scanned, rows, MISSING, release)):
+        return gathered
     gathers = {kind: getattr(kind, "gather", _gather_samples) for kind in set(map(type, scanned))}
     if len(distinct := set(gathers.values())) == 1:
         return distinct.pop()(scanned, rows, release)
@@ -120,8 +122,8 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> G
 
 def _gather_samples(scanned: list[Any], rows: np.ndarray, release: bool) -> Gathered:
     """`gather` for the core's blocks and for SampleLists."""
-    if native.core:
-        return native.core.gather(scanned, rows, MISSING, release)
+    if native.core and (gathered := native.core.gather(scanned, rows, MISSING, release)):
+        return gathered
     samples = []
     for block, row in zip(scanned, rows.tolist(), strict=True):
         samples.append(block[row])
@@ -150,6 +152,8 @@ def columns_of(samples: Sequence[Any], missing: Any) -> Columns:
 
 def samples_of(columns: Columns, has_gaps: bool) -> list[Sample]:
     """The inverse of `columns_of`: a dict for each row."""
+    if native.core and (samples := native.core.samples_of(columns, MISSING)) is not None:
+        return samples
     (first, keys), *rest = columns.items()
     samples = [{first: key} for key in keys]
     for name, values in rest:

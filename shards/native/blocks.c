@@ -11,7 +11,9 @@
 /* A value up to this size is at most half of what it takes in the tar. So the records of two
    windows, the one that empties and the one that fills, take no more than one window. */
 enum { LARGEST_PACKED_VALUE = 768 };
-enum { PREFETCHED_SAMPLES = 6, CACHE_LINE = 64, SMALLEST_PREFAULTED = 32 << 10 };
+enum { CACHE_LINE = 64, SMALLEST_PREFAULTED = 32 << 10 };
+enum { BRIEFLY_INDEXED_BYTES = 2 << 20, REMEMBERED_COLUMNS = 8 };
+enum { ROWS_AT_ONCE = 512, LEAST_ROWS_WITHOUT_GIL = 128 }; /* These fit the second-level cache. */
 
 typedef struct {
     uint32_t layout, key_size;
@@ -200,9 +202,9 @@ static void fill(Scan *scan) {
     }
 }
 
-static bool holds_int64(const Py_buffer *rows) {
-    if (rows->itemsize == sizeof(int64_t) && !((uintptr_t)rows->buf % sizeof(int64_t))) return true;
-    PyErr_SetString(PyExc_TypeError, "rows must be an array of int64");
+bool holds_int64(const Py_buffer *buffer) {
+    if (buffer->itemsize == sizeof(int64_t) && !((uintptr_t)buffer->buf % sizeof(int64_t))) return true;
+    PyErr_SetString(PyExc_TypeError, "expected an array of int64");
     return false;
 }
 
@@ -229,10 +231,10 @@ PyObject *core_scan_block(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*ny*O", &tar, &count, &rows, &select)) return NULL;
     if (holds_int64(&rows)) {
         Scan scan = {.rows = rows.buf};
-        bool indexed;
-        Py_BEGIN_ALLOW_THREADS
-        indexed = index_tar(tar.buf, (size_t)tar.len, count < 0, &scan.index);
-        Py_END_ALLOW_THREADS
+        /* Indexing a usual block takes less time than getting the GIL back would. */
+        PyThreadState *released = tar.len > BRIEFLY_INDEXED_BYTES ? PyEval_SaveThread() : NULL;
+        bool indexed = index_tar(tar.buf, (size_t)tar.len, count < 0, &scan.index);
+        if (released) PyEval_RestoreThread(released);
         result = indexed && (count < 0 || scan.index.sample_count == (size_t)count)
                      ? scan_indexed(&scan, rows.len / rows.itemsize, select)
                      : Py_NewRef(Py_None);
@@ -246,11 +248,40 @@ PyObject *core_scan_block(PyObject *module, PyObject *args) {
     return result;
 }
 
+bool scanned_values(PyObject *object, PyObject *field, ScannedValue *values, size_t most, size_t *count) {
+    if (Py_TYPE(object) != scanned_block_type) return false;
+    ScannedBlock *block = (ScannedBlock *)object;
+    PyObject *names = NULL;
+    Py_ssize_t width = 0, place = 0;
+    for (Py_ssize_t row = 0; row < block->count; row++) {
+        const Record *record = (const Record *)(block->records + block->offsets[row]);
+        if (names != block->names[record->layout]) {
+            width = PyTuple_Size(names = block->names[record->layout]);
+            for (place = 0; place < width && PyUnicode_Compare(PyTuple_GetItem(names, place), field);)
+                place++;
+        }
+        if (place == width || *count == most) return false;
+        const char *key = (const char *)(record->sizes + width);
+        int32_t size = record->sizes[place];
+        ScannedValue value = {key, key + record->key_size, record->key_size, (size_t)size, NULL};
+        for (Py_ssize_t n = 0; n < place; n++) value.bytes += record->sizes[n] < 0 ? 0 : record->sizes[n];
+        if (size < 0) {
+            if (!(value.owner = Py_XNewRef(block->large[-1 - size]))) return false;
+            value.bytes = PyBytes_AsString(value.owner);
+            value.size = (size_t)Py_SIZE(value.owner);
+        }
+        values[(*count)++] = value;
+    }
+    return true;
+}
+
 /* One call of gather: the columns so far, and how many of their places have been filled. */
 typedef struct {
     PyObject *columns, *missing, *keys;
     Py_ssize_t count, filled;
     bool release;
+    /* The column that was last used at each place in a record, which saves most look-ups. */
+    PyObject *last_names[REMEMBERED_COLUMNS], *last_columns[REMEMBERED_COLUMNS];
 } Gathering;
 
 /* The list for a column, which starts with every value missing. The reference is borrowed. */
@@ -289,7 +320,11 @@ static bool gather_record(Gathering *gathering, Py_ssize_t place, ScannedBlock *
     next += record->key_size;
     for (Py_ssize_t n = 0; n < width; n++) {
         int32_t size = record->sizes[n];
-        PyObject *column = column_named(gathering, PyTuple_GetItem(names, n));
+        PyObject *name = PyTuple_GetItem(names, n);
+        Py_ssize_t slot = n % REMEMBERED_COLUMNS;
+        if (gathering->last_names[slot] != name)
+            gathering->last_columns[slot] = column_named(gathering, gathering->last_names[slot] = name);
+        PyObject *column = gathering->last_columns[slot];
         if (!column) return false;
         PyObject *value = size < 0 ? large_value(block, -1 - size, gathering->release)
                                    : PyBytes_FromStringAndSize(next, size);
@@ -314,17 +349,46 @@ static ScannedBlock *scanned_with(PyObject *block, int64_t row) {
     return scanned && row >= 0 && row < ((ScannedBlock *)block)->count ? (ScannedBlock *)block : NULL;
 }
 
-/* A shuffled sample has left the processor's cache, so ask for its bytes ahead of need. */
-static void prefetch_ahead(PyObject *blocks, const int64_t *rows, Py_ssize_t n, Py_ssize_t count) {
-    Py_ssize_t near = n + PREFETCHED_SAMPLES, far = near + PREFETCHED_SAMPLES;
-    ScannedBlock *block;
-    if (far < count && (block = scanned_with(PyList_GetItem(blocks, far), rows[far])))
-        __builtin_prefetch(block->offsets + rows[far]);
-    if (near < count && (block = scanned_with(PyList_GetItem(blocks, near), rows[near]))) {
-        const size_t *span = block->offsets + rows[near];
-        for (size_t at = span[0]; at < span[1]; at += CACHE_LINE)
-            __builtin_prefetch(block->records + at);
+/* Shuffled samples have left the processor's cache, so ask for their bytes. This needs no GIL. */
+static void prefetch_records(ScannedBlock *const *scanned, const int64_t *rows, Py_ssize_t count) {
+    for (Py_ssize_t n = 0; n < count; n++)
+        if (scanned[n]) __builtin_prefetch(scanned[n]->offsets + rows[n]);
+    for (Py_ssize_t n = 0; n < count; n++) {
+        if (!scanned[n]) continue;
+        const size_t *span = scanned[n]->offsets + rows[n];
+        for (size_t at = span[0] / CACHE_LINE * CACHE_LINE; at < span[1]; at += CACHE_LINE)
+            __builtin_prefetch(scanned[n]->records + at, 0, 2);
     }
+}
+
+/* Gather up to ROWS_AT_ONCE rows from `first` on. */
+static bool gather_some(Gathering *gathering, PyObject *blocks, const int64_t *all_rows, Py_ssize_t first) {
+    Py_ssize_t count = gathering->count - first < ROWS_AT_ONCE ? gathering->count - first : ROWS_AT_ONCE;
+    ScannedBlock *scanned[ROWS_AT_ONCE];
+    int64_t rows[ROWS_AT_ONCE]; /* A copy, which no other thread can change. */
+    for (Py_ssize_t n = 0; n < count; n++) {
+        PyObject *block = PyTuple_GetItem(blocks, first + n);
+        scanned[n] = scanned_with(block, rows[n] = all_rows[first + n]);
+        if (!scanned[n] && !PyList_Check(block))
+            return PyErr_Format(PyExc_IndexError, "block %zd has no such row", first + n);
+    }
+    /* The threads that fetch take their turn here. Otherwise each would wait 5 ms for the GIL. */
+    PyThreadState *released = count >= LEAST_ROWS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+    prefetch_records(scanned, rows, count);
+    if (released) PyEval_RestoreThread(released);
+    for (Py_ssize_t n = 0; n < count; n++)
+        if (!(scanned[n] ? gather_record(gathering, first + n, scanned[n], rows[n])
+                         : gather_dict(gathering, first + n, PyTuple_GetItem(blocks, first + n), rows[n])))
+            return false;
+    return true;
+}
+
+static bool are_blocks(PyObject *blocks, Py_ssize_t count) {
+    for (Py_ssize_t n = 0; n < count; n++) {
+        PyObject *block = PyTuple_GetItem(blocks, n);
+        if (Py_TYPE(block) != scanned_block_type && !PyList_Check(block)) return false;
+    }
+    return true;
 }
 
 static bool gather_all(Gathering *gathering, PyObject *blocks, const int64_t *rows) {
@@ -332,34 +396,31 @@ static bool gather_all(Gathering *gathering, PyObject *blocks, const int64_t *ro
     gathering->keys = key_name ? column_named(gathering, key_name) : NULL;
     Py_XDECREF(key_name);
     if (!gathering->keys) return false;
-    for (Py_ssize_t n = 0; n < gathering->count; n++) {
-        prefetch_ahead(blocks, rows, n, gathering->count);
-        PyObject *block = PyList_GetItem(blocks, n);
-        ScannedBlock *scanned = scanned_with(block, rows[n]);
-        if (!scanned && !PyList_Check(block))
-            return PyErr_Format(PyExc_IndexError, "block %zd has no such row", n);
-        if (!(scanned ? gather_record(gathering, n, scanned, rows[n])
-                      : gather_dict(gathering, n, block, rows[n])))
-            return false;
-    }
+    for (Py_ssize_t first = 0; first < gathering->count; first += ROWS_AT_ONCE)
+        if (!gather_some(gathering, blocks, rows, first)) return false;
     return true;
 }
 
 PyObject *core_gather(PyObject *module, PyObject *args) {
-    PyObject *blocks, *missing, *result = NULL;
+    PyObject *given, *missing, *result = NULL;
     Py_buffer rows;
     int release;
-    if (!PyArg_ParseTuple(args, "O!y*Op", &PyList_Type, &blocks, &rows, &missing, &release))
+    if (!PyArg_ParseTuple(args, "O!y*Op", &PyList_Type, &given, &rows, &missing, &release))
         return NULL;
-    Gathering gathering = {PyDict_New(), missing, NULL, PyList_Size(blocks), 0, release};
-    if (gathering.columns && holds_int64(&rows)) {
+    PyObject *blocks = PyList_AsTuple(given); /* Another thread could change the list. */
+    Gathering gathering = {
+        .columns = PyDict_New(), .missing = missing, .count = PyList_Size(given), .release = release};
+    if (blocks && gathering.columns && holds_int64(&rows)) {
         if (rows.len / rows.itemsize != gathering.count) {
             PyErr_SetString(PyExc_ValueError, "there must be one row for each block");
+        } else if (!are_blocks(blocks, gathering.count)) {
+            result = Py_NewRef(Py_None);
         } else if (gather_all(&gathering, blocks, rows.buf)) {
             bool gaps = gathering.filled < gathering.count * PyDict_Size(gathering.columns);
             result = PyTuple_Pack(2, gathering.columns, gaps ? Py_True : Py_False);
         }
     }
+    Py_XDECREF(blocks);
     Py_XDECREF(gathering.columns);
     PyBuffer_Release(&rows);
     return result;

@@ -26,13 +26,35 @@ static inline size_t tar_padded(size_t size) {
     return (size + TAR_RECORD - 1) / TAR_RECORD * TAR_RECORD;
 }
 
+/* Write a number's digits so that they stop at `end`, and return where they start. */
+static inline char *write_decimal(uint64_t number, char *end) {
+    do *--end = (char)('0' + number % 10);
+    while (number /= 10);
+    return end;
+}
+
 void prefault(char *memory, size_t size);
+bool holds_int64(const Py_buffer *buffer); /* If not, it sets an exception. */
+
+/* A scanned sample's key and one of its values. */
+typedef struct {
+    const char *key, *bytes;
+    size_t key_size, size;
+    PyObject *owner; /* A reference to the value, or NULL if it lies in the block's own memory. */
+} ScannedValue;
+
+/* Append one field of each of a block's rows to the `*count` values so far. False if it is no
+   scanned block, if a row lacks the field, or if there would be over `most` values. */
+bool scanned_values(PyObject *block, PyObject *field, ScannedValue *values, size_t most, size_t *count);
 
 extern PyType_Spec scanned_block_spec;
 extern PyTypeObject *scanned_block_type;
 
 PyObject *core_scan_block(PyObject *module, PyObject *args);
 PyObject *core_gather(PyObject *module, PyObject *args);
+PyObject *core_samples_of(PyObject *module, PyObject *args);
+PyObject *core_read_range(PyObject *module, PyObject *args);
+PyObject *core_join_pieces(PyObject *module, PyObject *args);
 PyObject *core_pack_records(PyObject *module, PyObject *args);
 PyObject *core_write_records(PyObject *module, PyObject *args);
 PyObject *core_gather_records(PyObject *module, PyObject *args);
@@ -41,6 +63,7 @@ PyObject *core_best_fit(PyObject *module, PyObject *args);
 PyObject *core_fill_sequences(PyObject *module, PyObject *args);
 PyObject *core_scan_row_groups(PyObject *module, PyObject *args);
 PyObject *core_encode_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *core_add_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *core_pack_block(PyObject *module, PyObject *args);
 PyObject *core_jpeg_header(PyObject *module, PyObject *data);
 PyObject *core_decode_jpeg(PyObject *module, PyObject *args);

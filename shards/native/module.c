@@ -20,7 +20,15 @@ static PyMethodDef functions[] = {
     {"gather", core_gather, METH_VARARGS,
      "gather(blocks, rows, missing, release)\n--\n\n"
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
-     "whether any list holds `missing`. With `release`, the blocks let go of these samples."},
+     "whether any list holds `missing`. With `release`, the blocks let go of these samples.\n"
+     "Return None, with nothing released, unless each block is the core's or a list."},
+    {"samples_of", core_samples_of, METH_VARARGS,
+     "samples_of(columns, missing)\n--\n\n"
+     "A dict for each row, without its `missing` values. None unless all columns are lists of one\n"
+     "length, and are named by text."},
+    {"read_range", core_read_range, METH_VARARGS,
+     "read_range(path, start, size)\n--\n\n"
+     "`size` bytes of a file from `start` on, or None if one read does not give them all."},
     {"pack_records", core_pack_records, METH_VARARGS,
      "pack_records(columns, rows, tail)\n--\n\n"
      "Bytes with each row's values of all columns side by side, and then `tail`. None unless\n"
@@ -43,10 +51,16 @@ static PyMethodDef functions[] = {
      "Put each size in turn into the fullest sequence that has room, and write its number to\n"
      "`places`. Both are int64 arrays. Return False to decline a size outside 1 to `length`."},
     {"fill_sequences", core_fill_sequences, METH_VARARGS,
-     "fill_sequences(rows, out)\n--\n\n"
-     "Fill int64 [3, rows, length] with inputs, labels and positions, or return False to decline.\n"
-     "A row has its tokens, a byte for each that is true if it has no label (or no bytes), a list\n"
-     "of its pieces' sizes, and the token that pads it."},
+     "fill_sequences(groups, rows, out, vectors=True)\n--\n\n"
+     "Fill int64 [3, rows, length] with the inputs, labels and positions of row rows[n] of each\n"
+     "SequenceGroup. Return each row's keys and its number of tokens, or None to decline. Without\n"
+     "`vectors`, it runs the plain C that other processors get."},
+    {"join_pieces", core_join_pieces, METH_VARARGS,
+     "join_pieces(blocks, field, lengths, pieces, allocate)\n--\n\n"
+     "The items of a JoinedPieces, from the `npy` arrays in one field of all rows of some scanned\n"
+     "blocks. `lengths` has an int64 for each row, and `pieces` is int64 [3, count]: each one's\n"
+     "row, start and size. `allocate(size)` gives the buffer for the values. None unless all\n"
+     "arrays are as `np.save` writes those lengths."},
     {"scan_row_groups", core_scan_row_groups, METH_VARARGS,
      "scan_row_groups(data, groups, leaves, out)\n--\n\n"
      "Write ten int64s to `out` for each leaf of each of the Parquet row groups with which `data`\n"
@@ -55,6 +69,10 @@ static PyMethodDef functions[] = {
      "encode_plain(sample, fields, plain_types)\n--\n\n"
      "The contents of a sample's members and their size in a tar. None unless the sample is a\n"
      "dict of a key and these fields, each of which is bytes or of its type, str or int."},
+    {"add_plain", (PyCFunction)(void (*)(void))core_add_plain, METH_FASTCALL,
+     "add_plain(sample, rules, block, room)\n--\n\n"
+     "Encode a sample as `encode_plain` does, note its key, append it to an OpenBlock, and return\n"
+     "its size. Return 0 and change nothing if it breaks the PlainRules or is larger than `room`."},
     {"pack_block", core_pack_block, METH_VARARGS,
      "pack_block(stems, fields, values, blank_header)\n--\n\n"
      "The tar bytes of some samples, or None if one needs a PAX header. There is a stem and a\n"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO
 
+from shards import native
 from shards.errors import NotFoundError, StorageError
 from shards.storage.base import Entry, Storage
 
@@ -26,15 +27,9 @@ class LocalStorage(Storage):
         return f"{self._root.rstrip('/')}/{name}"  # As os.path.join does, in a fifth of the time.
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        if size is not None and size <= _ONE_CALL_BYTES:
-            # A file object makes twice the system calls, and a thread waits for the GIL after each.
-            with self._reading(name):
-                descriptor = os.open(self.url(name), os.O_RDONLY)
-                try:
-                    if len(data := os.pread(descriptor, size, start)) == size:
-                        return data
-                finally:
-                    os.close(descriptor)
+        in_one_call = native.core and size is not None and size <= _ONE_CALL_BYTES
+        if in_one_call and (data := native.core.read_range(self.url(name), start, size or 0)):
+            return data
         with self._reading(name), open(self.url(name), "rb") as file:
             file.seek(start)
             return file.read(None if size is None else min(size, os.fstat(file.fileno()).st_size))

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from shards.format import columns, keys, tar
+from shards import Dataset, SampleError, Writer
+from shards.format import blocks, columns, keys, tar
 from shards.writer.output.encoding import Encoder
 from tests.native import fuzz
 from tests.native.paths import on_both_paths, packed, random_samples, scanned_samples
@@ -44,6 +45,59 @@ def test_both_paths_encode_the_same_values():
         for value in values:
             ours, python = on_both_paths(encoded, field, value)
             assert ours == python
+
+
+def test_both_paths_write_the_same_dataset_and_refuse_the_same_samples(tmp_path_factory):
+    odd = [
+        *({"__key__": key} for key in ("7", "590", "é.", "", "\ud800", "k" * 4097, 5)),
+        *({"cls": label} for label in (b"3", b"x", "4", True, 2**63, -(2**63))),
+        *({"txt": text} for text in (b"bytes", "\ud800", None, "x" * 30_000)),
+        {"json": b"[" * 300},
+        {"more": "x"},
+    ]
+
+    def written():
+        folder, refusals = tmp_path_factory.mktemp("plain"), []
+        with Writer(folder, block_size=20_000, shard_size=90_000) as writer:
+            writer._publication.keys._limit = 50  # So that most keys are known only by hashes.
+            for n in range(1200):
+                sample = {"__key__": str(n), "txt": "text" * (n % 200), "cls": n % 7}
+                sample |= odd[(n - 600) // 30 % len(odd)] if n >= 600 and not n % 30 else {}
+                try:
+                    writer.write(sample, {"n": n} if n % 100 == 5 else None)
+                except SampleError as error:
+                    refusals.append(str(error))
+        files = {path.name: path.read_bytes() for path in folder.glob("shard-*")}
+        return files, Dataset(folder).index(), refusals
+
+    ours, python = on_both_paths(written)
+    assert ours == python and sum("is repeated" in each for each in ours[2]) == 3
+
+
+def test_both_paths_make_the_same_dicts_of_columns(core):
+    found = {"__key__": ["a", "b"], "txt": [columns.MISSING, None], "cls": [1, 2]}
+    ours, python = on_both_paths(columns.samples_of, found, True)
+    assert str(ours) == str(python) and list(ours[0]) == ["__key__", "cls"]
+    for wrong in ({"cls": [1]}, {"cls": (1, 2)}, {5: [1, 2]}):
+        assert core.samples_of(found | wrong, None) is None
+
+
+def test_a_range_of_a_file_is_read_whole_or_declined(core, tmp_path):
+    (path := tmp_path / "é").write_bytes(b"0123456789")
+    assert core.read_range(str(path), 3, 7) == b"3456789"
+    wrong = [(path, 3, 8), (path, -1, 1), (path, 0, -1), (tmp_path, 0, 1), (path / "no", 0, 1)]
+    for name, start, size in [*wrong, ("\0", 0, 1), (path, 2**64, 1)]:
+        assert core.read_range(str(name), start, size) is None
+
+
+def test_a_large_batch_is_gathered_in_its_order():
+    samples = [
+        {"__key__": str(n), **{f"f{k}": b"%d" % n for k in range(n % 11 + 1)}} for n in range(40)
+    ]
+    block = columns.scan(blocks.pack(samples), 40, np.arange(40), EVERYTHING)
+    rows = np.random.default_rng(0).integers(40, size=1100)
+    found = columns.gather([block] * len(rows), rows, release=False)
+    assert columns.samples_of(*found) == [samples[row] for row in rows]
 
 
 def test_the_core_scans_all_that_our_writer_makes(core):
@@ -98,6 +152,7 @@ def test_wrong_arguments_are_errors_and_not_crashes(core):
     block = core.scan_block(raw, 1, row, EVERYTHING)
     for wrong in (-1, 1, 2**62):
         assert core.scan_block(raw, 1, np.array([wrong]), EVERYTHING) is None
+    assert core.gather([block, "text"], np.zeros(2, int), None, True) is None
     calls = [
         lambda: core.scan_block(raw, 1, row.astype(np.int32), EVERYTHING),
         lambda: core.scan_block(raw, 1, row, lambda fields: (("a",), (1,))),
@@ -105,12 +160,12 @@ def test_wrong_arguments_are_errors_and_not_crashes(core):
         lambda: core.gather([block], np.array([1]), None, False),
         lambda: core.gather([block], np.array([-1]), None, False),
         lambda: core.gather([block], np.arange(2), None, False),
-        lambda: core.gather(["text"], row, None, False),
         lambda: core.pack_block(("a",), (("x", "y"),), (b"",), bytes(512)),
         lambda: core.pack_block(("a",), (("x",),), (b"", b""), bytes(512)),
         lambda: core.pack_block(("a",), (("x",),), ("text",), bytes(512)),
         lambda: core.pack_block(("a",), (("x",),), (b"",), b""),
         lambda: core.encode_plain({}, ("a",), ()),
+        lambda: core.add_plain({}, (), (), 1),
     ]
     for call in calls:
         with pytest.raises((TypeError, ValueError, IndexError)):

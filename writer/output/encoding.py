@@ -111,6 +111,10 @@ class Encoder:
             self.types = types
             raise SampleError(f"Sample {key!r:.200}: {error}.") from error.__cause__
 
+    def is_plain(self, shape: Shape) -> bool:
+        """Whether `encode` does nothing but store such samples, if they come without columns."""
+        return not (shape.json or shape.files or shape.is_recorded or self._renumbering)
+
     def _learn(self, names: tuple[str, ...]) -> Shape:
         for name in names:
             if not isinstance(name, str) or not _FIELD_NAME.fullmatch(name):

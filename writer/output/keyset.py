@@ -1,7 +1,7 @@
 """The keys written so far, in about 20 bytes each."""
 
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
@@ -53,6 +53,13 @@ class KeySet:
         self._recent |= fresh
         if len(self._recent) > self._limit:
             self._age()
+
+    def lookups(self) -> tuple[set[str], bytes, Callable[[str], bool]] | None:
+        """What the core needs to add keys until the next `add`, or None while each needs a scan.
+
+        These are the recent keys, the sieve, and the search for a key whose bit is set there.
+        """
+        return (self._recent, self._sieve, self._is_older) if self._earlier is None else None
 
     def _scan(self, earlier: pa.ChunkedArray, keys: list[str]) -> None:
         self._scans += 1

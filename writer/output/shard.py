@@ -1,7 +1,7 @@
 """One shard file, written block by block."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -12,6 +12,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 from pyarrow import types
 
+from shards import native
 from shards.checks import byte_size, choice
 from shards.errors import OptionError, SampleError
 from shards.format import blocks, index, limits, manifest, tar
@@ -64,6 +65,29 @@ class Written(NamedTuple):
     fields: dict[str, int]
 
 
+class OpenBlock(NamedTuple):
+    """The samples of a block that is still filling. The core appends to these lists too."""
+
+    keys: list[str]
+    labels: list[int | None]
+    columns: list[dict[str, Any] | None]
+    fields: list[tuple[str, ...]]
+    contents: list[bytes]  # Of all samples' members, one after another.
+
+
+class PlainRules(NamedTuple):
+    """All that the core needs to check and encode samples of one shape that have no columns."""
+
+    fields: tuple[str, ...]
+    plain_types: tuple[type | None, ...]
+    key_name: str
+    label_name: str
+    key_bytes: int  # The most that a key may have.
+    recent_keys: set[str]  # This and the next two are those of `KeySet.lookups`.
+    sieve: bytes
+    is_older: Callable[[str], bool]
+
+
 class BlockWriter:
     """Adds finished blocks to an open file, and notes where each lies."""
 
@@ -111,19 +135,32 @@ class ShardWriter:
         self._file = BlockWriter(file, path, packing.compression)
         self._packing, self._rows = packing, IndexRows(schema)
         self.raw_size = 0
-        self._pending: list[Encoded] = []
+        self._block = OpenBlock([], [], [], [], [])
         self._block_end = packing.block_bytes  # The `raw_size` at which the block is full.
+        self._plain_end = min(self._block_end, packing.shard_bytes)
         self._compressor = ThreadPoolExecutor(_COMPRESSING_THREADS, "shards-compress")
-        self._compressing: deque[tuple[Future[tuple[bytes, str]], int, int]] = deque()
+        self._compressing: deque[tuple[Future[bytes], int, int, str]] = deque()
         self._fields: Counter[str] = Counter()
 
     def add(self, sample: Encoded) -> None:
         if sample.shape.is_recorded and any(among(sample.contents)):
             sample = self._with_references(sample)
-        if self.raw_size + sample.size > self._block_end and self._pending:
+        if self.raw_size + sample.size > self._block_end and self._block.keys:
             self._end_block()
-        self._pending.append(sample)
+        keys, labels, columns, fields, contents = self._block
+        keys.append(sample.key)
+        labels.append(sample.cls)
+        columns.append(sample.columns)
+        fields.append(sample.shape.fields)
+        contents += sample.contents
         self.raw_size += sample.size
+
+    def add_plain(self, sample: object, rules: PlainRules) -> bool:
+        """Let the core add a sample that keeps the rules and fits both the block and the shard."""
+        room = self._plain_end - self.raw_size
+        size = native.core.add_plain(sample, rules, self._block, room)
+        self.raw_size += size
+        return size > 0
 
     def finish(self) -> Written:
         """End the tar. The caller closes the file."""
@@ -145,36 +182,31 @@ class ShardWriter:
         return replace(sample, shape=shape, contents=list(members.values()))
 
     def _flush(self) -> None:
-        if self._pending:
+        if self._block.keys:
             self._end_block()
         self._store(0)
 
     def _end_block(self) -> None:
-        samples, self._pending = self._pending, []
+        keys, labels, columns, fields, contents = self._block
+        self._block = OpenBlock([], [], [], [], [])
         self._block_end = self.raw_size + self._packing.block_bytes
-        keys = [sample.key for sample in samples]
-        contents = [data for sample in samples for data in sample.contents]
-        fields = [sample.shape.fields for sample in samples]
+        self._plain_end = min(self._block_end, self._packing.shard_bytes)
         raw = tar.pack_samples(escaped(keys), fields, contents)
         for names, count in Counter(fields).items():
             self._fields.update(dict.fromkeys(map(framing.field_of, names), count))
-        self._compressing.append(
-            (self._compressor.submit(self._compress, raw), len(raw), len(keys))
-        )
-        self._rows.add(samples)
+        # The other thread gets a single call, since it must wait for the GIL after each.
+        stored = self._compressor.submit(blocks.compression_of(raw, self._packing.compression))
+        self._compressing.append((stored, len(raw), len(keys), manifest.digest(raw)))
+        self._rows.add(keys, labels, columns)
         self._store(_COMPRESSING_BYTES // len(raw))
-
-    def _compress(self, raw: bytes) -> tuple[bytes, str]:
-        return blocks.compress(raw, self._packing.compression), manifest.digest(raw)
 
     def _store(self, keep: int) -> None:
         """Write the blocks that are compressed, and wait for all but `keep` of them."""
         while self._compressing and (
             len(self._compressing) > keep or self._compressing[0][0].done()
         ):
-            future, raw_size, count = self._compressing.popleft()
-            stored, digest = future.result()
-            self._file.add(stored, raw_size, count, digest)
+            future, raw_size, count, digest = self._compressing.popleft()
+            self._file.add(future.result(), raw_size, count, digest)
 
 
 class IndexRows:
@@ -185,16 +217,18 @@ class IndexRows:
         self._keys: list[str] = []
         self._columns: dict[str, list[Any]] = {name: [] for name in schema.names if name != "key"}
 
-    def add(self, samples: list[Encoded]) -> None:
-        added = {"cls": [sample.cls for sample in samples]}
-        rows = [sample.columns for sample in samples]
+    def add(
+        self, keys: list[str], labels: list[int | None], rows: list[dict[str, Any] | None]
+    ) -> None:
+        """Add some samples, each with its key, its `cls` and its other columns."""
+        added: dict[str, list[Any]] = {"cls": labels}
         for name in dict.fromkeys(chain.from_iterable(filter(None, rows))):
             added[name] = [row.get(name) if row else None for row in rows]
             if name not in self._columns:
                 self._columns[name] = [None] * len(self._keys)
         for name, values in self._columns.items():
-            values += added.get(name) or [None] * len(samples)
-        self._keys += [sample.key for sample in samples]
+            values += added.get(name) or [None] * len(keys)
+        self._keys += keys
 
     def table(self) -> pa.Table:
         arrays = {"key": pa.array(self._keys, pa.string())}

@@ -202,7 +202,7 @@ def _block_table(block: RowBlock) -> pa.Table:
 
 def _rows_table(job: Job, name: str, samples: list[Encoded]) -> pa.Table:
     rows = IndexRows(job.schema)
-    rows.add(samples)
+    rows.add([s.key for s in samples], [s.cls for s in samples], [s.columns for s in samples])
     table = rows.table().append_column(_SIZE, pa.array([each.size for each in samples], pa.int64()))
     for added in staged_recordings.put_aside(job.storage, name, samples).items():
         table = table.append_column(*added)

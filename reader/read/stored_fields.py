@@ -17,11 +17,14 @@ from .stored_rows import StoredRows
 
 
 class StoredFields:
-    """A source of the keys and some fields, or of all if `fields` is None."""
+    """A source of the keys and some fields, or of all if `fields` is None.
+
+    With `briefly`, the caller drops each block as soon as it has been scanned and gathered.
+    """
 
     reads_blocks = True
 
-    def __init__(self, rows: StoredRows, fields: list[str] | None) -> None:
+    def __init__(self, rows: StoredRows, fields: list[str] | None, briefly: bool = False) -> None:
         view = rows.view
         self._rows, self._fields = rows, fields
         self._segments = None if view.segments is None else view.segments.combine_chunks()
@@ -42,7 +45,7 @@ class StoredFields:
         listed = {field for own in self._lists.values() for field in own}
         self._unwanted = listed.difference(fields or ())  # Wanted only within their lists.
         scanned = None if fields is None else (*fields, *sorted(self._unwanted))
-        self._selector = partial(columns.select, scanned)
+        self._selector = (columns.BriefSelector if briefly else partial)(columns.select, scanned)
         stored = [name for name in view.field_names if name not in self._unwanted]
         self.names = [*stored, *self._lists] if fields is None else fields
 

@@ -45,7 +45,8 @@ class TokenSequences:
         self._has_images = list(map(packed_sources.has_images, sources))
         fields += [media.IMAGE.plural] * any(self._has_images)
         self._remainders: dict[tuple[int, int], Remainder] = {}  # By their name and their source.
-        self._pack, self._seed, self._fields = pack, seed, StoredFields(stored, fields)
+        self._pack, self._seed = pack, seed
+        self._fields = StoredFields(stored, fields, briefly=True)
         self.length, self._memory = pack.length, SpareMemory()
         self._documents = documents = stored.catalog
 

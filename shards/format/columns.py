@@ -8,7 +8,7 @@ Rows that wait in another form bring their own `gather`, as `Gatherable` describ
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, Union
 
@@ -67,6 +67,10 @@ class SideBySide(NamedTuple):
         return found | more, has_gaps or more_gaps
 
 
+class BriefSelector(partial[Any]):
+    """The Selector of a reader that takes all it needs at once, and then drops the block."""
+
+
 @lru_cache(maxsize=1024)
 def select(
     wanted: tuple[str, ...] | None, fields: tuple[str, ...]
@@ -83,8 +87,7 @@ def scan(
     raw: blocks.Bytes, count: int, rows: np.ndarray, selector: Selector, *, foreign: bool = False
 ) -> ScannedBlock:
     """Copy some rows out of a block of `count` samples. They become its rows 0, 1, 2 and so on."""
-    scans = native.core and not foreign
-    if scans and (scanned := native.core.scan_block(raw, count, rows, selector)) is not None:
+    if not foreign and (scanned := _scanned_by_core(raw, count, rows, selector)) is not None:
         return scanned
     samples = blocks.samples(bytes(raw), count, foreign=foreign)
     return SampleList(selected(samples[row], selector) for row in rows.tolist())
@@ -92,7 +95,14 @@ def scan(
 
 def scan_start(raw: blocks.Bytes, rows: np.ndarray, selector: Selector) -> ScannedBlock | None:
     """`scan` for the start of one of our own blocks. None means that the whole block is needed."""
-    return native.core.scan_block(raw, -1, rows, selector) if native.core else None
+    return _scanned_by_core(raw, -1, rows, selector)
+
+
+def _scanned_by_core(
+    raw: blocks.Bytes, count: int, rows: np.ndarray, selector: Selector
+) -> ScannedBlock | None:
+    briefly = isinstance(selector, BriefSelector)
+    return native.core.scan_block(raw, count, rows, selector, briefly) if native.core else None
 
 
 def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> Gathered:

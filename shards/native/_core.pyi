@@ -16,7 +16,7 @@ INSTRUCTIONS: str
 class ScannedBlock: ...
 
 def scan_block(
-    tar: _Buffer, count: int, rows: np.ndarray, select: _Selector
+    tar: _Buffer, count: int, rows: np.ndarray, select: _Selector, briefly: bool = False
 ) -> ScannedBlock | None: ...
 def gather(
     blocks: list[Any], rows: np.ndarray, missing: object, release: bool

@@ -10,9 +10,9 @@
 
 /* A value up to this size is at most half of what it takes in the tar. So the records of two
    windows, the one that empties and the one that fills, take no more than one window. */
-enum { LARGEST_PACKED_VALUE = 768 };
+enum { LARGEST_PACKED_VALUE = 768, LARGEST_BRIEFLY_PACKED_VALUE = 1 << 20 };
 enum { CACHE_LINE = 64, SMALLEST_PREFAULTED = 32 << 10 };
-enum { BRIEFLY_INDEXED_BYTES = 2 << 20, REMEMBERED_COLUMNS = 8 };
+enum { PEEKED_BYTES = 32 << 10, QUICKLY_INDEXED_BYTES = 2 << 20, REMEMBERED_COLUMNS = 8 };
 enum { ROWS_AT_ONCE = 512, LEAST_ROWS_WITHOUT_GIL = 128 }; /* These fit the second-level cache. */
 
 typedef struct {
@@ -65,9 +65,15 @@ typedef struct {
 
 /* One call of scan_block. */
 typedef struct {
-    TarIndex index;
+    const char *tar;
+    size_t tar_size;
+    Py_ssize_t count; /* Of its samples, or -1 if it is only the start of a block. */
     const int64_t *rows;
+    size_t largest_packed;
+    TarIndex index;
     Selection selections[MOST_LAYOUTS];
+    size_t selected;     /* How many layouts have their selection. */
+    size_t large_count;  /* Of the values that the records leave out. */
     char **large_memory; /* Where each large value is to be copied, or NULL for a shared one. */
     ScannedBlock *block;
 } Scan;
@@ -116,10 +122,16 @@ static bool select_fields(Scan *scan, size_t layout, PyObject *select) {
     return !PyErr_Occurred();
 }
 
-/* Take the memory for the records, and make an unfilled bytes object for each large value. */
-static bool allocate(Scan *scan) {
+static bool select_new_layouts(Scan *scan, PyObject *select) {
+    for (; scan->selected < scan->index.layout_count; scan->selected++)
+        if (!select_fields(scan, scan->selected, select)) return false;
+    return true;
+}
+
+/* Lay the records out and take their memory. This needs no GIL. */
+static bool allocate_records(Scan *scan) {
     ScannedBlock *block = scan->block;
-    size_t size = 0, large_count = 0;
+    size_t size = 0;
     if (!(block->offsets = malloc((size_t)(block->count + 1) * sizeof(size_t)))) return false;
     for (Py_ssize_t n = 0; n < block->count; n++) {
         const Sample *sample = scan->index.samples + scan->rows[n];
@@ -128,17 +140,22 @@ static bool allocate(Scan *scan) {
         size += sizeof(Record) + sample->members->stem_size;
         for (Py_ssize_t place = 0; place < selection->count; place++) {
             size_t value_size = sample->members[selection->members[place]].value_size;
-            size += sizeof(int32_t) + (value_size > LARGEST_PACKED_VALUE ? 0 : value_size);
-            large_count += value_size > LARGEST_PACKED_VALUE;
+            size += sizeof(int32_t) + (value_size > scan->largest_packed ? 0 : value_size);
+            scan->large_count += value_size > scan->largest_packed;
         }
         size += -size % sizeof(int32_t);
     }
     block->offsets[block->count] = size;
-    block->records = malloc(size + 1);
+    return (block->records = malloc(size + 1));
+}
+
+/* Make an unfilled bytes object for each large value. */
+static bool allocate_large_values(Scan *scan) {
+    ScannedBlock *block = scan->block;
+    size_t large_count = scan->large_count;
     block->large = malloc((large_count + 1) * sizeof(PyObject *));
     scan->large_memory = malloc((large_count + 1) * sizeof(char *));
-    if (!block->records || !block->large || !scan->large_memory || large_count > INT32_MAX)
-        return false;
+    if (!block->large || !scan->large_memory || large_count > INT32_MAX) return false;
 
     Py_ssize_t previous = 0; /* The first large value of the sample before. */
     for (Py_ssize_t n = 0; n < block->count && large_count; n++) {
@@ -148,7 +165,7 @@ static bool allocate(Scan *scan) {
         Py_ssize_t first = block->large_count;
         for (Py_ssize_t place = 0; place < selection->count; place++) {
             size_t value_size = sample->members[selection->members[place]].value_size;
-            if (value_size <= LARGEST_PACKED_VALUE) continue;
+            if (value_size <= scan->largest_packed) continue;
             PyObject *value = repeated ? Py_NewRef(block->large[previous++])
                                        : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)value_size);
             if (!value) return false;
@@ -188,7 +205,7 @@ static void fill(Scan *scan) {
         next += record->key_size = (uint32_t)unescape_key(sample->members, next);
         for (Py_ssize_t place = 0; place < selection->count; place++) {
             const Member *member = sample->members + selection->members[place];
-            if (member->value_size <= LARGEST_PACKED_VALUE) {
+            if (member->value_size <= scan->largest_packed) {
                 memcpy(next, member->value, member->value_size);
                 next += record->sizes[place] = (int32_t)member->value_size;
                 continue;
@@ -208,40 +225,69 @@ bool holds_int64(const Py_buffer *buffer) {
     return false;
 }
 
-/* The scanned block, None if the tar is declined, or NULL with an exception. */
-static PyObject *scan_indexed(Scan *scan, Py_ssize_t row_count, PyObject *select) {
-    for (Py_ssize_t n = 0; n < row_count; n++)
-        if ((uint64_t)scan->rows[n] >= scan->index.sample_count) Py_RETURN_NONE;
-    if (!all_names_are_utf8(&scan->index)) Py_RETURN_NONE;
-    if (!(scan->block = (ScannedBlock *)PyType_GenericAlloc(scanned_block_type, 0))) return NULL;
-    scan->block->count = row_count;
-    for (size_t layout = 0; layout < scan->index.layout_count; layout++)
-        if (!select_fields(scan, layout, select)) return NULL;
-    if (!allocate(scan)) return PyErr_NoMemory();
+/* Index the whole tar. False if it is declined. This needs no GIL. */
+static bool index_all(Scan *scan) {
+    free_tar_index(&scan->index);
+    if (!index_tar(scan->tar, scan->tar_size, scan->count < 0, &scan->index)) return false;
+    for (Py_ssize_t n = 0; n < scan->block->count; n++)
+        if ((uint64_t)scan->rows[n] >= scan->index.sample_count) return false;
+    return scan->count < 0 || scan->index.sample_count == (size_t)scan->count;
+}
+
+/* Index the first samples, and tell whether there are some and all their values will be packed. */
+static bool starts_with_small_values(Scan *scan) {
+    size_t size = scan->tar_size < PEEKED_BYTES ? scan->tar_size : PEEKED_BYTES;
+    TarIndex *index = &scan->index;
+    if (!index_tar(scan->tar, size, true, index) || !index->ascii) return false;
+    for (const Sample *sample = index->samples; sample < index->samples + index->sample_count; sample++)
+        for (size_t n = 0; n < sample->width; n++)
+            if (sample->members[n].value_size > scan->largest_packed) return false;
+    return index->sample_count > 0;
+}
+
+/* The scanned block, None if the tar is declined, or NULL with an exception.
+
+   Getting the GIL back is slow, so it is usually released only once. If the first samples show
+   that no Python object will be needed, all is done meanwhile. Otherwise only the copying is. */
+static PyObject *scanned(Scan *scan, PyObject *select) {
+    ScannedBlock *block = scan->block;
+    bool is_small = starts_with_small_values(scan), allocated = true, filled = false;
+    if (is_small && !select_new_layouts(scan, select)) return NULL;
+
+    PyThreadState *released = is_small || scan->tar_size > QUICKLY_INDEXED_BYTES ? PyEval_SaveThread() : NULL;
+    bool indexed = index_all(scan);
+    if (indexed && scan->index.ascii && scan->index.layout_count == scan->selected) {
+        allocated = allocate_records(scan);
+        if ((filled = allocated && !scan->large_count)) fill(scan);
+    }
+    if (released) PyEval_RestoreThread(released);
+
+    if (!indexed || !all_names_are_utf8(&scan->index)) Py_RETURN_NONE;
+    if (filled) return Py_NewRef((PyObject *)block);
+    if (!select_new_layouts(scan, select)) return NULL;
+    if (!allocated || !(block->records || allocate_records(scan)) || !allocate_large_values(scan))
+        return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
     fill(scan);
     Py_END_ALLOW_THREADS
-    return Py_NewRef((PyObject *)scan->block);
+    return Py_NewRef((PyObject *)block);
 }
 
 PyObject *core_scan_block(PyObject *module, PyObject *args) {
     Py_buffer tar, rows;
     Py_ssize_t count;
     PyObject *select, *result = NULL;
-    if (!PyArg_ParseTuple(args, "y*ny*O", &tar, &count, &rows, &select)) return NULL;
-    if (holds_int64(&rows)) {
-        Scan scan = {.rows = rows.buf};
-        /* Indexing a usual block takes less time than getting the GIL back would. */
-        PyThreadState *released = tar.len > BRIEFLY_INDEXED_BYTES ? PyEval_SaveThread() : NULL;
-        bool indexed = index_tar(tar.buf, (size_t)tar.len, count < 0, &scan.index);
-        if (released) PyEval_RestoreThread(released);
-        result = indexed && (count < 0 || scan.index.sample_count == (size_t)count)
-                     ? scan_indexed(&scan, rows.len / rows.itemsize, select)
-                     : Py_NewRef(Py_None);
+    int briefly = false;
+    if (!PyArg_ParseTuple(args, "y*ny*O|p", &tar, &count, &rows, &select, &briefly)) return NULL;
+    Scan scan = {tar.buf, (size_t)tar.len, count, rows.buf,
+                 .largest_packed = briefly ? LARGEST_BRIEFLY_PACKED_VALUE : LARGEST_PACKED_VALUE};
+    if (holds_int64(&rows) && (scan.block = (ScannedBlock *)PyType_GenericAlloc(scanned_block_type, 0))) {
+        scan.block->count = rows.len / rows.itemsize;
+        result = scanned(&scan, select);
         for (int n = 0; n < MOST_LAYOUTS; n++) free(scan.selections[n].members);
         free(scan.large_memory);
         free_tar_index(&scan.index);
-        Py_XDECREF((PyObject *)scan.block);
+        Py_DECREF((PyObject *)scan.block);
     }
     PyBuffer_Release(&tar);
     PyBuffer_Release(&rows);

@@ -13,10 +13,11 @@
 
 static PyMethodDef functions[] = {
     {"scan_block", core_scan_block, METH_VARARGS,
-     "scan_block(tar, count, rows, select)\n--\n\n"
+     "scan_block(tar, count, rows, select, briefly=False)\n--\n\n"
      "Copy the samples `rows` out of a block of `count` samples, or return None to decline it.\n\n"
      "A count of -1 says that `tar` is only the start of a block. `select` takes a sample's field\n"
-     "names, and returns the names to deliver and the place of each among the fields."},
+     "names, and returns the names to deliver and the place of each among the fields. A block that is\n"
+     "held only `briefly` makes no bytes object for a value of up to 1 MiB."},
     {"gather", core_gather, METH_VARARGS,
      "gather(blocks, rows, missing, release)\n--\n\n"
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"

@@ -1,6 +1,7 @@
 """Damaged arrays of tokens, cut into pieces by the core and by the Python path."""
 
 import random
+from functools import partial
 
 import numpy as np
 
@@ -31,14 +32,15 @@ def random_spans(chance, lengths):
     return np.array([places, starts, sizes])
 
 
-def scanned(samples):
+def scanned(samples, kind):
     rows = np.arange(len(samples))
-    return columns.scan(paths.packed(samples), len(rows), rows, lambda f: columns.select(None, f))
+    return columns.scan(paths.packed(samples), len(rows), rows, kind(columns.select, None))
 
 
 def is_joined_alike(samples, lengths, spans):
     """Whether the core takes the documents. If it does, the Python path must give the same."""
-    blocks = [scanned(own) for own in (samples[:2], samples[2:]) if own]
+    blocks = [scanned(samples[:2], partial)]
+    blocks += [scanned(samples[2:], columns.BriefSelector)] if samples[2:] else []
     ours = token_arrays.joined_from_blocks(blocks, "tokens.npy", lengths, spans, SpareMemory())
     if ours is not None:
         keys, values = ([sample[name] for sample in samples] for name in ("__key__", "tokens.npy"))

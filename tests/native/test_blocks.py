@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from shards import Dataset, SampleError, Writer
+from shards import Dataset, Writer
+from shards.errors import SampleError
 from shards.format import blocks, columns, keys, tar
 from shards.writer.output.encoding import Encoder
 from tests.native import fuzz
@@ -111,6 +112,16 @@ def test_the_core_scans_all_that_our_writer_makes(core):
         wanted = tuple(chance.sample(["image", "cls", "txt", "png", "none"], chance.randint(0, 3)))
         ours, python = on_both_paths(scanned_samples, raw, count, rows, wanted)
         assert ours == python
+
+
+def test_small_samples_may_be_followed_by_other_fields_large_values_or_odd_names():
+    small = [{"__key__": str(n), "txt": b"%d" % n} for n in range(50)]
+    for last in ({}, {"txt": bytes(999)}, {"z": b"1"}, {"z": bytes(2 << 20)}, {"__key__": "é"}):
+        samples = [*small, {"__key__": "last", "txt": b""} | last]
+        for selector in (EVERYTHING, columns.BriefSelector(columns.select, None)):
+            block = columns.scan(packed(samples), 51, np.arange(51), selector)
+            found = columns.gather([block] * 51, np.arange(51), release=True)
+            assert not isinstance(block, list) and columns.samples_of(*found) == samples
 
 
 def test_the_start_of_a_block_gives_whole_samples_or_nothing():

@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from shards import native
 from shards.checks import from_extra
 from shards.errors import OptionError, SampleError
 from shards.format import arrays, images, limits, media, sounds, tensors
@@ -70,6 +71,8 @@ def decode_batch(field: str, values: list[bytes], allow_pickle: bool = False) ->
     """The values that a field's bytes stand for, or the bytes if its extension says nothing."""
     codec = codec_of(field)
     decoder = (codec.unpickle_batch if allow_pickle else None) or codec.decode_batch
+    if decoder and native.core and (plain := native.core.decode_plain(values, codec.plain_type)):
+        return plain
     try:
         return values if decoder is None else decoder(values)
     except arrays.PickledError:

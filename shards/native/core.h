@@ -52,6 +52,7 @@ extern PyTypeObject *scanned_block_type;
 
 PyObject *core_scan_block(PyObject *module, PyObject *args);
 PyObject *core_gather(PyObject *module, PyObject *args);
+PyObject *core_decode_plain(PyObject *module, PyObject *args);
 PyObject *core_samples_of(PyObject *module, PyObject *args);
 PyObject *core_read_range(PyObject *module, PyObject *args);
 PyObject *core_join_pieces(PyObject *module, PyObject *args);

@@ -23,6 +23,9 @@ static PyMethodDef functions[] = {
      "Take row rows[n] of blocks[n] for each n. Return a dict with a list for each field, and\n"
      "whether any list holds `missing`. With `release`, the blocks let go of these samples.\n"
      "Return None, with nothing released, unless each block is the core's or a list."},
+    {"decode_plain", core_decode_plain, METH_VARARGS,
+     "decode_plain(values, plain_type)\n--\n\n"
+     "A list of bytes as a list of str or of int. None unless all are UTF-8, or plain digits."},
     {"samples_of", core_samples_of, METH_VARARGS,
      "samples_of(columns, missing)\n--\n\n"
      "A dict for each row, without its `missing` values. None unless all columns are lists of one\n"

@@ -75,6 +75,15 @@ def test_both_paths_write_the_same_dataset_and_refuse_the_same_samples(tmp_path_
     assert ours == python and sum("is repeated" in each for each in ours[2]) == 3
 
 
+def test_the_core_decodes_text_and_numbers_as_python_does_or_declines(core):
+    numbers, texts = [b"0", b"007", b"9" * 18], [b"", b"a\0", "é猫".encode()]
+    assert core.decode_plain(numbers, int) == list(map(int, numbers))
+    assert core.decode_plain(texts, str) == list(map(bytes.decode, texts))
+    for unusual in (b"", b"-1", b" 1", b"1_0", b"9" * 19, "1"):
+        assert core.decode_plain([b"1", unusual], int) is None
+    assert core.decode_plain([b"\xff"], str) is core.decode_plain(numbers, None) is None
+
+
 def test_both_paths_make_the_same_dicts_of_columns(core):
     found = {"__key__": ["a", "b"], "txt": [columns.MISSING, None], "cls": [1, 2]}
     ours, python = on_both_paths(columns.samples_of, found, True)

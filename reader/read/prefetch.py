@@ -77,14 +77,16 @@ class Prefetcher:
         self._arranged: deque[_Arranged] = deque()
         self._kept: dict[int, BlockRead] = {}  # Reads that the next portion may use, by first id.
         self._inherited = dict(inherited)  # As long as no portion has needed them.
-        self._changes_course = bool(inherited)  # Then a part of a block would be fetched each time.
+        # A run that keeps changing its weights would otherwise fetch a block for each change.
+        self._changes_course = bool(inherited)
         self._whole: WeakValueDictionary[int, BlockRead] = WeakValueDictionary(inherited)
         self._unsent: deque[BlockRead] = deque()
         self._ahead: deque[tuple[int, float]] = deque()  # When each early read is due; its size.
         self._ahead_bytes = self._sent_bytes = 0.0
         self._planned = self._taken = 0  # Samples in all.
         self._ended, self._changing = False, threading.Lock()  # Held while reads change hands.
-        # A trainer that changes course has not taken the latest batches, and needs their blocks.
+        # A trainer that skips or sets weights has not taken the latest batches, and needs their
+        # blocks.
         self._spent: deque[tuple[int, BlockRead]] = deque()  # Each with the steps until its end.
         self._spent_bytes, self._steps = 0.0, 0
 
@@ -173,7 +175,7 @@ class Prefetcher:
             if read.future is None:
                 read.future = self._threads.submit(self._scan, read.block, read.first_id, read.ids)
                 self._sent_bytes += read.size
-        if self._sent_bytes > self._limit:  # By now, what is left of those was for other shares.
+        if self._sent_bytes > self._limit:  # Inherited blocks that are still unused are not needed.
             self._inherited.clear()
 
     def _scan(self, block: int, first_id: int, ids: Ints | None) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What a stream does with its samples, and that work for one rank in the rest of an epoch."""
+"""`Work` is what a stream does with its samples. A `Job` does it for one rank and epoch."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing

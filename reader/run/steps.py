@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     skipped: Sequence[str] = ()
     # If they are tracked: the rows of the batch's samples, and of all that were read.
     positions: tuple[Ints, Ints] | None = None
-    usage: tuple[int, ...] = ()  # What a meter has counted of fetching parts of recordings for it.
+    usage: tuple[int, ...] = ()  # The bytes, cache hits and retries of fetching its recordings.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,7 +112,7 @@ def _next_from(made: SimpleQueue[T], thread: threading.Thread, timeout: float) -
 
 
 def explained(error: BaseException | None) -> BaseException:
-    """What the trainer is to see of whatever has ended the reader's thread."""
+    """The exception to raise in the trainer when the reader's thread has ended."""
     if isinstance(error, Exception):
         return error
     cause = "it belongs to the process that began this iteration" if error is None else repr(error)

@@ -48,7 +48,7 @@ def is_joined_alike(samples, lengths, spans):
     return ours is not None
 
 
-def documents_case(seed):
+def case(seed):
     chance = random.Random(seed)
     samples, lengths = random_documents(chance, chance.choice(["u2", "u4", "i4", "i8", "?"]))
     spans, sample = random_spans(chance, lengths), chance.choice(samples)

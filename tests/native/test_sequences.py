@@ -11,7 +11,7 @@ from shards.reader.order.sequences import best_fit
 from shards.reader.read.spare_memory import SpareMemory
 from shards.reader.read.token_arrays import JoinedPieces
 from shards.reader.read.token_groups import filled, grouped
-from tests.native import fuzz_documents
+from tests.native import fuzz_documents, fuzz_sequences
 from tests.native.paths import on_both_paths
 
 
@@ -89,7 +89,11 @@ def test_both_paths_cut_the_same_pieces_out_of_documents():
 
 
 def test_damaged_documents_are_declined_or_read_as_the_python_path_does():
-    assert set(map(fuzz_documents.documents_case, range(600))) == {"read", "declined"}
+    assert set(map(fuzz_documents.case, range(600))) == {"read", "declined"}
+
+
+def test_damaged_groups_are_declined_or_filled_as_the_python_path_does():
+    assert set(map(fuzz_sequences.case, range(200))) == {"filled", "declined"}
 
 
 def test_spare_memory_is_given_out_again_only_when_nothing_refers_to_it():

@@ -145,8 +145,9 @@ def _lengths(view: View, name: str, url: str) -> np.ndarray:
         if not pa.types.is_integer(column.type) and not pa.types.is_null(column.type):
             raise OptionError(f"Pack needs counts, but column {name!r} of {url} is {column.type}.")
         counts = column.cast(pa.int64(), safe=False).combine_chunks()
-        # Arrow's own ways to NumPy import pandas, which takes longer than the rest of opening.
-        values = np.from_dlpack(counts.fill_null(-1) if counts.null_count else counts)
+        counts = counts.fill_null(-1) if counts.null_count else counts
+        # Arrow's `to_numpy` imports pandas, which takes longer than the rest of opening.
+        values = np.frombuffer(counts.buffers()[1], np.int64)[counts.offset :][: len(counts)]
         if values.min() < 0 or values.max() > _MOST_TOKENS:
             place = int(((values < 0) | (values > _MOST_TOKENS)).argmax())
             raise OptionError(

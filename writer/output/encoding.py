@@ -112,8 +112,9 @@ class Encoder:
             raise SampleError(f"Sample {key!r:.200}: {error}.") from error.__cause__
 
     def is_plain(self, shape: Shape) -> bool:
-        """Whether `encode` does nothing but store such samples, if they come without columns."""
-        return not (shape.json or shape.files or shape.is_recorded or self._renumbering)
+        """Whether `encode` only spells out the text and numbers of such samples without columns."""
+        needs_more = shape.json or shape.files or shape.is_recorded or self._renumbering
+        return not needs_more and None not in shape.plain_types
 
     def _learn(self, names: tuple[str, ...]) -> Shape:
         for name in names:

@@ -8,7 +8,7 @@ Rows that wait in another form bring their own `gather`, as `Gatherable` describ
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, Union
 
@@ -67,6 +67,10 @@ class SideBySide(NamedTuple):
         return found | more, has_gaps or more_gaps
 
 
+class BriefSelector(partial[Any]):
+    """The Selector of a reader that takes all it needs at once, and then drops the block."""
+
+
 @lru_cache(maxsize=1024)
 def select(
     wanted: tuple[str, ...] | None, fields: tuple[str, ...]
@@ -83,8 +87,7 @@ def scan(
     raw: blocks.Bytes, count: int, rows: np.ndarray, selector: Selector, *, foreign: bool = False
 ) -> ScannedBlock:
     """Copy some rows out of a block of `count` samples. They become its rows 0, 1, 2 and so on."""
-    scans = native.core and not foreign
-    if scans and (scanned := native.core.scan_block(raw, count, rows, selector)) is not None:
+    if not foreign and (scanned := _scanned_by_core(raw, count, rows, selector)) is not None:
         return scanned
     samples = blocks.samples(bytes(raw), count, foreign=foreign)
     return SampleList(selected(samples[row], selector) for row in rows.tolist())
@@ -92,7 +95,14 @@ def scan(
 
 def scan_start(raw: blocks.Bytes, rows: np.ndarray, selector: Selector) -> ScannedBlock | None:
     """`scan` for the start of one of our own blocks. None means that the whole block is needed."""
-    return native.core.scan_block(raw, -1, rows, selector) if native.core else None
+    return _scanned_by_core(raw, -1, rows, selector)
+
+
+def _scanned_by_core(
+    raw: blocks.Bytes, count: int, rows: np.ndarray, selector: Selector
+) -> ScannedBlock | None:
+    briefly = isinstance(selector, BriefSelector)
+    return native.core.scan_block(raw, count, rows, selector, briefly) if native.core else None
 
 
 def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> Gathered:
@@ -100,6 +110,8 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> G
 
     With `release`, the blocks let go of these samples, so that each can be gathered only once.
     """
+    if native.core and (gathered := native.core.gather(scanned, rows, MISSING, release)):
+        return gathered
     gathers = {kind: getattr(kind, "gather", _gather_samples) for kind in set(map(type, scanned))}
     if len(distinct := set(gathers.values())) == 1:
         return distinct.pop()(scanned, rows, release)
@@ -120,8 +132,8 @@ def gather(scanned: list[ScannedBlock], rows: np.ndarray, *, release: bool) -> G
 
 def _gather_samples(scanned: list[Any], rows: np.ndarray, release: bool) -> Gathered:
     """`gather` for the core's blocks and for SampleLists."""
-    if native.core:
-        return native.core.gather(scanned, rows, MISSING, release)
+    if native.core and (gathered := native.core.gather(scanned, rows, MISSING, release)):
+        return gathered
     samples = []
     for block, row in zip(scanned, rows.tolist(), strict=True):
         samples.append(block[row])
@@ -150,6 +162,8 @@ def columns_of(samples: Sequence[Any], missing: Any) -> Columns:
 
 def samples_of(columns: Columns, has_gaps: bool) -> list[Sample]:
     """The inverse of `columns_of`: a dict for each row."""
+    if native.core and (samples := native.core.samples_of(columns, MISSING)) is not None:
+        return samples
     (first, keys), *rest = columns.items()
     samples = [{first: key} for key in keys]
     for name, values in rest:

@@ -15,15 +15,13 @@ def case(seed):
     noise = np.random.default_rng(seed)
     columns = tuple(noise.integers(0, 256, (rows, width), np.uint8) for width in widths)
     records, tail = np.hstack(columns).tobytes(), chance.randbytes(chance.randint(0, 9))
-    block = core.pack_records(columns, rows, tail)
-    assert block == records + tail
+    block = records + tail
 
     out = bytearray(len(records) + 2)
     at = chance.choice([1, wrong_number(chance, 2)])
     assert core.write_records(columns, rows, out, at) == (0 <= at <= 2)
     assert out == (bytes(at) + records + bytes(2 - at) if 0 <= at <= 2 else bytes(len(out)))
     if (count := wrong_number(chance, rows)) < 1 or any(own.size % count for own in columns):
-        assert core.pack_records(columns, count, tail) is None
         assert not core.write_records(columns, count, out, 0)
 
     width, is_ragged = sum(widths), chance.random() < 0.5

@@ -92,7 +92,7 @@ def test_no_name_is_a_field_of_some_samples_and_a_column_of_others(tmp_path):
         with pytest.raises(ShardsError, match=said):
             write(tmp_path / "a", sample, mode="append")
     write(tmp_path / "b", {"__key__": "k", "n": b"1"})
-    with pytest.raises(ShardsError, match=r"'n' is a field of .*/b, but an index column"):
+    with pytest.raises(ShardsError, match=r"'n' is a field of .*/b, but only a column"):
         Stream(shards.concat([tmp_path / "a", tmp_path / "b"]), fields=["n"])
 
 

@@ -85,7 +85,7 @@ def _stream(way: str, folder: Path, workers: int = 0) -> float:
         batches = litdata.StreamingDataLoader(data, batch_size=_BATCH, num_workers=workers)
         count = sum(batch.numel() for batch in batches)
     else:
-        pack = shards.Pack(_LENGTH, split=way == "ours")
+        pack = shards.Pack(_LENGTH, split=way == "ours", oversize="truncate")
         stream = shards.Stream(folder / "ours", batch_size=_BATCH, shuffle=True, pack=pack)
         count = sum(batch["input_ids"].numel() for batch in loader(stream, workers))
     return count / (time.perf_counter() - start)
@@ -129,7 +129,7 @@ def _index_alone(folder: Path) -> None:
 def _plan(split: bool, folder: Path) -> list[float]:
     """Seconds from the path to the ids of a rank's first step, and the peak megabytes."""
     _, start = shards.Stream, time.perf_counter()
-    pack = shards.Pack(_LENGTH, split=split)
+    pack = shards.Pack(_LENGTH, split=split, oversize="truncate")
     stream = shards.Stream(folder, batch_size=8, shuffle=True, pack=pack, rank=3, world_size=512)
     stream._schedule.ids_at(*stream._place(), epoch=0, step=0)
     return [time.perf_counter() - start, peak_bytes() / 1e6]

@@ -118,11 +118,9 @@ def pyarrow(folder: Path) -> Iterator[Batch]:
 
 def hugging_face(folder: Path, streaming: bool) -> Iterator[Batch]:
     """From its Arrow cache with a full shuffle, or streamed from the file through a buffer."""
-    data = (
-        import_module("datasets").Dataset
-        if not streaming
-        else import_module("datasets").IterableDataset
-    )
+    datasets = import_module("datasets")
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Or it sleeps for 5 s when its files end.
+    data = datasets.IterableDataset if streaming else datasets.Dataset
     data = data.from_parquet(list(map(str, _files(folder))), cache_dir=str(folder / "cache"))
     data = data.shuffle(seed=0, **{"buffer_size": 100_000} if streaming else {})
     yield from map(tensors, data.with_format("arrow").iter(BATCH))

@@ -34,6 +34,7 @@ These are all the public names, and later releases keep them working. All else i
 private. `help()` shows the same text. The examples assume `import shards` and
 `import pyarrow.compute as pc`. Warnings go to the logger `"shards"`.
 """
+_OF_DECODERS = ("apply", "draws", "needs_boxes", "window")
 _NOTES = {
     "Results": "Functions return these. They are not imported by name.",
     "Recipes": "These are imported from `shards.reader.recipes`. See [Recipes](recipes.md).",
@@ -53,7 +54,7 @@ def _with_members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     yield name, value
     for member, each in vars(value).items() if inspect.isclass(value) else ():
         # What a decoder overrides is for the Stream to call, and the mixin's is for the Trainer.
-        internal = member[0] == "_" or member in ("apply", "draws") or name == "TrainerMixin"
+        internal = member[0] == "_" or member in _OF_DECODERS or name == "TrainerMixin"
         if not internal and (inspect.isfunction(each) or isinstance(each, property)):
             yield f"{name}.{member}", each
 

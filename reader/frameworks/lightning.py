@@ -83,7 +83,7 @@ class Epochs:
             loader._move(replace(loader._position(), step=steps))
             loader.set_epoch(loader.epoch + 1)
         for entry in own_weights:
-            shares = loader._states.in_order_of(loader._planner.sources, entry.shares)
+            shares = loader._states.reorder_shares(loader._planner.sources, entry.shares)
             loader._move(loader._planner.with_shares(loader._position(), shares))
         self._resumed = True
         return True

@@ -1,14 +1,9 @@
-"""Converting and streaming a table like Criteo's click logs, beside pyarrow and other loaders.
+"""Converting and streaming a table like Criteo's click logs, beside pyarrow and other loaders."""
 
-python -m benchmarks.tables [ROUNDS]
-"""
-
-import json
 import multiprocessing
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -251,7 +246,3 @@ def measure(rounds: int = 3) -> dict[str, dict[str, Figures]]:
             found[str(case)] = own
             shutil.rmtree(folder)
     return found
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))

@@ -1,15 +1,8 @@
-"""Tokenising, packing and streaming tokens, beside the tokenizer alone and litdata.
-
-python -m benchmarks.tokens TEXTS TOKENIZER
-
-TEXTS is a JSON Lines file with a member "text", and TOKENIZER a name on the Hub or a folder.
-"""
+"""Tokenising, packing and streaming tokens, beside the tokenizer alone and litdata."""
 
 import json
 import multiprocessing
-import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -171,9 +164,3 @@ def measure(source: Path, tokenizer: str) -> Iterator[dict[str, Any]]:
             f"planning, split={s}": pool.submit(_plan, s, folder / "planned").result()
             for s in (True, False)
         }
-
-
-if __name__ == "__main__":
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", LITDATA_DISABLE_VERSION_CHECK="1")
-    for figures in measure(Path(sys.argv[1]), sys.argv[2]):
-        print(json.dumps(figures), flush=True)

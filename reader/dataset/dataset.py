@@ -352,7 +352,8 @@ class Dataset:
             >>> shards.Dataset("data/photos").decode("pil")[3]["image"].size
         """
         from ..transform.decode.decoded_dataset import DecodedDataset  # These import torch.
-        from ..transform.decode.decoder import Decoder, mask_fields
+        from ..transform.decode.decoder import Decoder
+        from ..transform.decode.masks import mask_fields
 
         masks = mask_fields(masks, self._view.mask_names, self.fields, handlers)
         decoder = Decoder(

@@ -17,7 +17,7 @@ from ..transform.decode.augment.conversions import ToFloat
 from ..transform.decode.augment.framing import Flip
 from ..transform.decode.augment.steps import Convert, InTurn, Sometimes
 from ..transform.decode.augment.transform import Transform
-from ..transform.decode.augment.translation import translated
+from ..transform.decode.augment.translation import translate
 from ..transform.decode.crops import CenterCrop, RandomResizedCrop
 from . import common
 from .job import Job
@@ -58,7 +58,7 @@ def classification(
         steps += [v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET)] * auto_augment
     steps += [*map(Convert, common.NORMALISING), Convert(ToFloat(cast))]
     stream = job.stream(fields=common.image_and(job.dataset, "cls"))
-    return stream.decode(Transform(InTurn(tuple(map(translated, steps))))).map(_finished)
+    return stream.decode(Transform(InTurn(tuple(map(translate, steps))))).map(_finished)
 
 
 def _choose_samples(job: Job, classes_fraction: float, per_class_fraction: float) -> None:

@@ -40,7 +40,7 @@ def picture_of(pixels: np.ndarray, size: Size | None = None, box: Box | None = N
 def normalised(picture: Picture) -> torch.Tensor:
     """The picture as float32 [3, H, W], normalised as for ImageNet."""
     picture.conversions = NORMALISING
-    return picture.finished(new_image)
+    return picture.finish(new_image)
 
 
 def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:

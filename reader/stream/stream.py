@@ -27,7 +27,8 @@ from ..order.position import Layout, Position, Seat
 from ..read.table_outputs import Wanted
 from ..run.job import Work
 from ..run.steps import Steps
-from ..transform.decode.decoder import Decoder, Handler, mask_fields
+from ..transform.decode.decoder import Decoder, Handler
+from ..transform.decode.masks import mask_fields
 from ..transform.stages import Pipeline, SampleStage, Stage, checked, regroup
 from . import ranks
 from .epochs import EpochCounter

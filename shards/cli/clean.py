@@ -4,9 +4,9 @@ import json
 from typing import Annotated
 
 from shards.cli.common import (
-    DatasetArgument,
     JsonFlag,
     StorageOptions,
+    WrittenDatasetArgument,
     amount,
     option,
     say,
@@ -15,7 +15,7 @@ from shards.cli.common import (
 
 
 def clean(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     remove: Annotated[bool, option("Remove them.", "--remove")] = False,
     keep: Annotated[int, option("How many of the latest versions to spare.", min=1)] = 1,
     unfinished: Annotated[

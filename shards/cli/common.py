@@ -10,6 +10,7 @@ import typer
 from shards.errors import OptionError
 from shards.secrecy import without_secrets
 
+WrittenDatasetArgument = Annotated[str, typer.Argument(help="The folder or URL of a dataset.")]
 DatasetArgument = Annotated[
     str, typer.Argument(help="The folder or URL of a dataset, or Parquet files.")
 ]

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shards.cli.common import (
-    DatasetArgument,
     JsonFlag,
     StorageOptions,
+    WrittenDatasetArgument,
     option,
     say,
     storage_options,
@@ -30,7 +30,7 @@ Encoding = Annotated[str | None, option("The encoding of a text file, if not UTF
 
 
 def add_columns(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     table: TableArgument,
     on: Annotated[str, option("The index column that matches rows to samples.")] = "key",
     replace: Annotated[bool, option("Replace columns that exist already.", "--replace")] = False,
@@ -52,7 +52,7 @@ def add_columns(
 
 
 def update(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     table: TableArgument,
     key_column: KeyColumn = None,
     delimiter: Delimiter = None,
@@ -72,7 +72,7 @@ def update(
 
 
 def delete(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     table: Annotated[
         str | None, typer.Argument(help="A file with a column of keys, or with one on each line.")
     ] = None,
@@ -101,7 +101,7 @@ def delete(
 
 
 def drop(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     names: Annotated[list[str], typer.Argument(help="Index columns and computed fields.")],
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,
@@ -113,7 +113,7 @@ def drop(
 
 
 def restore(
-    dataset: DatasetArgument,
+    dataset: WrittenDatasetArgument,
     version: Annotated[int, typer.Argument(help="One that `shards history` lists.", min=1)],
     storage_option: StorageOptions = None,
     as_json: JsonFlag = False,

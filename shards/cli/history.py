@@ -4,11 +4,19 @@ import json
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from shards.cli.common import DatasetArgument, JsonFlag, StorageOptions, printable, storage_options
+from shards.cli.common import (
+    JsonFlag,
+    StorageOptions,
+    WrittenDatasetArgument,
+    printable,
+    storage_options,
+)
 
 
 def history(
-    dataset: DatasetArgument, storage_option: StorageOptions = None, as_json: JsonFlag = False
+    dataset: WrittenDatasetArgument,
+    storage_option: StorageOptions = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """List the versions of a dataset that still open, oldest first."""
     from shards.errors import NotFoundError

@@ -19,7 +19,7 @@ import shards
 from shards import Transform, native
 from shards.reader.transform.decode.augment import transform as module
 from shards.reader.transform.decode.augment.foreign import Foreign
-from shards.reader.transform.decode.augment.translation import translated
+from shards.reader.transform.decode.augment.translation import translate
 
 BICUBIC, BILINEAR = InterpolationMode.BICUBIC, InterpolationMode.BILINEAR
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -145,7 +145,7 @@ def test_a_policy_gives_torchvisions_pixels_from_the_same_draws(transform, photo
 def test_v1_and_v2_become_the_same_steps():
     arguments = {"RandomResizedCrop": [9], "GaussianBlur": [3], "ColorJitter": [0.1, 0.2, 0.3, 0.4]}
     for name in (*arguments, "RandAugment", "AutoAugment", "TrivialAugmentWide", "RandomErasing"):
-        old, new = (translated(getattr(v, name)(*arguments.get(name, ()))) for v in (v1, v2))
+        old, new = (translate(getattr(v, name)(*arguments.get(name, ()))) for v in (v1, v2))
         assert old.step == new.step
 
 

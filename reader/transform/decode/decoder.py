@@ -7,12 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from webdataset import autodecode
 
-from shards.checks import choice
 from shards.errors import OptionError, SampleError, ShardsError
-from shards.format import codecs, images, label_maps, media
+from shards.format import codecs, images, media
 from shards.format.blocks import Sample
 from shards.format.columns import MISSING, columns_of
 from shards.format.recordings import cutting, excerpt
@@ -26,18 +24,15 @@ from .crops import CenterCrop, FitBucket, RandomResizedCrop, Resize
 from .file_decoder import FileDecoder, ImageDecoder
 from .handlers import Handler, ImageSpec, checked, idle, takes
 from .image_stack import ImageStack, Placing, new_image
+from .masks import decode_mask
 from .recordings import Audio, Clip
 
-_WINDOWS = "__windows__"  # The note of what the crops and clips of each field have shown.
 _PASSING_NOTES = (
     FileDecoder.START,
     FileDecoder.WINDOW,
     FileDecoder.SECONDS,
     FileDecoder.HAS_SOUND,
     FileDecoder.VALUES,
-)
-_USUAL_MASKS = tuple(
-    f"{name}.png" for name in ("mask", "seg", "segmentation", "label", "labels", "instances")
 )
 _OUR_HANDLERS = (
     ImageSpec,
@@ -279,28 +274,9 @@ class Decoder:
         return stack.column(values)
 
     def _mask(self, field: str, stored: Sample, sample: Sample, seed: int) -> Any:
-        """A mask's labels: cut as its image is, and in the same kind of container."""
-        handler: Any = self._mask_handler
-        kind = (
-            "torch" if isinstance(handler, ImageDecoder) else autodecode.imagespecs[handler.spec][0]
-        )
-        try:
-            if kind == "pil":
-                return images.decode(stored[field], None)
-            labels = label_maps.decode(stored[field])
-            if isinstance(handler, ImageDecoder):
-                main = _image_of(labels, {f: v for f, v in stored.items() if f not in self._masks})
-                shown = sample.get(_WINDOWS, {}).get(main)
-                window = shown[0] if shown else handler.window(sample, seed, *labels.shape)
-                labels = window.cut(labels)
-        except OptionError as error:
-            raise OptionError(
-                f"The mask {field!r} cannot follow its image: {error}. Leave it out with fields=."
-            ) from None
-        except SampleError as error:
-            raise SampleError(f"the mask {field!r} cannot be decoded: {error}") from error
-        labels = labels.astype(np.int64, order="C")
-        return torch.from_numpy(labels) if kind == "torch" else labels
+        files = {name: value for name, value in stored.items() if name not in self._masks}
+        assert self._mask_handler is not None
+        return decode_mask(self._mask_handler, field, stored[field], files, sample, seed)
 
     def _value(self, field: str, data: Any, sample: Sample, seed: int, placing: Placing) -> Any:
         """What a field's bytes, or each file in its list, decode to. Sounds add their lengths."""
@@ -328,7 +304,7 @@ class Decoder:
             if FileDecoder.LENGTH in sample:
                 lengths.append(sample.pop(FileDecoder.LENGTH))
             if window := sample.pop(FileDecoder.WINDOW, None):
-                sample.setdefault(_WINDOWS, {}).setdefault(field, []).append(window)
+                sample.setdefault(FileDecoder.WINDOWS, {}).setdefault(field, []).append(window)
         for entry, each in added.items():
             sample.setdefault(entry, each if listed else each[0])
         if not listed:
@@ -372,38 +348,4 @@ def _without_notes(sample: Sample) -> following.Windows:
     """Take out what the decoders have noted only for one another, and give the windows."""
     for note in _PASSING_NOTES:
         sample.pop(note, None)
-    return sample.pop(_WINDOWS, {})
-
-
-def mask_fields(
-    masks: str | Collection[str] | None,
-    listed: Collection[str],
-    fields: Collection[str] | None,
-    handlers: Sequence[Any],
-) -> frozenset[str]:
-    """The masks that were asked for, or else the `listed` ones. `fields` are all, if known.
-
-    If none is listed, a crop goes by the usual names, since it would blend their labels.
-    """
-    if masks is None:
-        has_crop = any(isinstance(handler, ImageDecoder) for handler in handlers)
-        return frozenset(listed or _USUAL_MASKS * has_crop)
-    masks = masks.split() if isinstance(masks, str) else masks
-    if fields is not None:
-        for field in masks:
-            choice("A field of masks", field, list(filter(images.is_image, fields)))
-    return frozenset(masks)
-
-
-def _image_of(labels: np.ndarray, sample: Sample) -> str | None:
-    """The field of a mask's image. A mask of another size would be cut from another box."""
-    if main := media.IMAGE.main_field(
-        name for name, value in sample.items() if type(value) is bytes
-    ):
-        _, width, height, _ = images.read_header(sample[main])
-        if labels.shape != (height, width):
-            raise SampleError(
-                f"it has {labels.shape[1]} x {labels.shape[0]} pixels, but its image has "
-                f"{width} x {height}"
-            )
-    return main
+    return sample.pop(FileDecoder.WINDOWS, {})

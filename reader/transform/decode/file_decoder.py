@@ -17,6 +17,7 @@ class FileDecoder(ABC):
     medium: ClassVar[Medium]
     LENGTH: ClassVar[str] = "__length__"  # The note that becomes the entry `<field>_lengths`.
     WINDOW: ClassVar[str] = "__window__"  # The note of what a crop or a clip shows of its file.
+    WINDOWS: ClassVar[str] = "__windows__"  # Those notes, gathered for each field of a sample.
     START: ClassVar[str] = "__start__"  # The note of the second at which a sample's clip starts.
     # Notes on a clip: its frames' times, how long its sound is, whether that comes from a file
     # beside the video, and else its own track.

@@ -65,7 +65,7 @@ class EncodedImage:
         if stored is not out:
             _turn(stored, self._orientation, out)
 
-    def decoded(self) -> "DecodedImage":
+    def decode(self) -> "DecodedImage":
         """Decode all of it, so that many parts can be cut from it."""
         padded = np.empty((*self.size, 4), np.uint8)  # The core resizes pixels of four bytes.
         is_plain = self._is_ordinary and self._orientation == 1

@@ -80,7 +80,7 @@ class Sieve(NamedTuple):
 class Deferred(Protocol):
     """A link that is worked out only if there is something to move."""
 
-    def resolved(self) -> Warp | Window: ...
+    def resolve(self) -> Warp | Window: ...
 
 
 class Unknown(NamedTuple):
@@ -88,7 +88,7 @@ class Unknown(NamedTuple):
 
     reason: str
 
-    def resolved(self) -> Warp:
+    def resolve(self) -> Warp:
         raise OptionError(self.reason)
 
 
@@ -106,7 +106,7 @@ class Chain:
     @cached_property
     def _resolved(self) -> list[Window | Warp | Sieve]:
         ready = Window | Warp | Sieve
-        return [link if isinstance(link, ready) else link.resolved() for link in self.links]
+        return [link if isinstance(link, ready) else link.resolve() for link in self.links]
 
     @property
     def moves(self) -> list[Window | Warp]:
@@ -137,10 +137,10 @@ class Chain:
         return True
 
     def corners(self, left: float, top: float, right: float, bottom: float) -> Box:
-        return self._followed((left, top, right, bottom)) or (0, 0, 0, 0)
+        return self._follow_box((left, top, right, bottom)) or (0, 0, 0, 0)
 
     def drops(self, box: Box) -> bool:
-        return self._followed(box) is None
+        return self._follow_box(box) is None
 
     def cut(self, labels: np.ndarray) -> np.ndarray:
         for move in self.moves:
@@ -151,7 +151,7 @@ class Chain:
         after, before = (int(np.count_nonzero(each)) for each in (self.cut(mask), mask))
         return min(after / self.area_factor, before)
 
-    def _followed(self, box: Box) -> Box | None:
+    def _follow_box(self, box: Box) -> Box | None:
         """The box in the result, or None once it is cut off, since a rotation could revive it."""
         had_area = _has_area(box)
         for link in self._resolved:

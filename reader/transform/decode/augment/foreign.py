@@ -32,7 +32,7 @@ class Foreign(Step):
 
     def __call__(self, picture: Picture, chance: Random) -> None:
         seed, size = chance.getrandbits(64), picture.size
-        given = picture.pass_through(lambda image: self._seeded(seed, image))
+        given = picture.pass_through(lambda image: self._run_seeded(seed, image))
         if self.moves_pixels:
             picture.links.append(self._link(seed, size, getattr(given, "dtype", torch.uint8)))
 
@@ -40,7 +40,7 @@ class Foreign(Step):
     def name(self) -> str:
         return getattr(self.transform, "__name__", type(self.transform).__name__)
 
-    def _seeded(self, seed: int, *inputs: Any) -> Any:
+    def _run_seeded(self, seed: int, *inputs: Any) -> Any:
         with generators_kept():
             seed_generators(seed)
             try:
@@ -86,15 +86,17 @@ class _Replay(NamedTuple):
     size: Size
     dtype: torch.dtype
 
-    def resolved(self) -> Warp:
+    def resolve(self) -> Warp:
         kinds = from_extra("torchvision.tv_tensors", "vision")
         image = kinds.Image(torch.zeros((3, *self.size), dtype=self.dtype))
         numbers = torch.arange(self.size[0] * self.size[1], dtype=torch.int32) + _FIRST_NUMBER
         refusal = f"{self.step.name} cannot move boxes, points or masks"
         try:
             with warnings.catch_warnings(action="ignore"):  # Some say that they pass masks through.
-                _, moved = self.step._seeded(self.seed, image, kinds.Mask(numbers.view(self.size)))
-            warp = _fitted(moved.numpy(), self.size)
+                _, moved = self.step._run_seeded(
+                    self.seed, image, kinds.Mask(numbers.view(self.size))
+                )
+            warp = _fit_warp(moved.numpy(), self.size)
         except (SampleError, AttributeError, TypeError, ValueError) as error:
             raise OptionError(f"{refusal} ({error})") from None
         if warp is None:
@@ -102,7 +104,7 @@ class _Replay(NamedTuple):
         return warp
 
 
-def _fitted(numbers: np.ndarray, source: Size) -> Warp | None:
+def _fit_warp(numbers: np.ndarray, source: Size) -> Warp | None:
     """The Warp that takes each numbered pixel to its place, if one does so to within a pixel."""
     height, width = numbers.shape
     shown = numbers.ravel() >= _FIRST_NUMBER

@@ -79,10 +79,10 @@ class Middle(Step):
     size: Size
 
     def can_run(self, picture: Picture) -> bool:
-        return picture.has_bytes and (picture.is_bytes or not any(_lack(picture, self.size)))
+        return picture.has_bytes and (picture.is_bytes or not any(_shortfall(picture, self.size)))
 
     def __call__(self, picture: Picture, chance: Random) -> None:
-        down, across = _lack(picture, self.size)
+        down, across = _shortfall(picture, self.size)
         if down or across:
             sides = across // 2, down // 2, (across + 1) // 2, (down + 1) // 2
             picture.pad(sides, (0, 0, 0), "constant", 0)
@@ -109,7 +109,7 @@ class Anywhere(Step):
         if any(sides := self._sides(picture)):
             label = self.fill[0] if len(set(self.fill)) == 1 else 0
             picture.pad(sides, self.fill, self.mode, label)
-        if any(_lack(picture, self.size)):
+        if any(_shortfall(picture, self.size)):
             raise SampleError(f"RandomCrop needs {self.size} pixels, but it has {picture.size}")
         spare = (old - new for old, new in zip(picture.size, self.size, strict=True))
         top, left = (room and chance.randint(0, room) for room in spare)
@@ -118,7 +118,7 @@ class Anywhere(Step):
     def _sides(self, picture: Picture) -> tuple[int, ...]:
         left, top, right, bottom = self.padding
         needed = self.size[0] - top - bottom, self.size[1] - left - right
-        down, across = _lack(picture, needed) if self.pads_to_fit else (0, 0)
+        down, across = _shortfall(picture, needed) if self.pads_to_fit else (0, 0)
         return left + across, top + down, right + across, bottom + down
 
 
@@ -172,7 +172,7 @@ class DropSmallObjects(Step):
         return min(width, height) >= self.least_side and width * height >= self.least_area
 
 
-def _lack(picture: Picture, size: Size) -> Size:
+def _shortfall(picture: Picture, size: Size) -> Size:
     """By how many rows and columns the picture is smaller than `size`."""
     return max(size[0] - picture.size[0], 0), max(size[1] - picture.size[1], 0)
 

@@ -86,9 +86,7 @@ class Picture:
             sees_around, bicubic = True, self._bicubic
         else:
             self._cut()
-        self._window = Window(
-            before.image if self._window and before else self.size, box, window.size
-        )
+        self._window = (self._window or window)._replace(box=box, size=window.size)
         self._sees_around, self._bicubic, self.size = sees_around, bicubic, window.size
 
     def mirror(self) -> None:
@@ -134,7 +132,7 @@ class Picture:
         """Let a foreign transform do its work, and return what it was given."""
         given = self._other
         if given is _NOTHING:
-            given = self.finished(new_image)
+            given = self.finish(new_image)
             if self.container == "pil":
                 planes = [Image.fromarray(plane) for plane in given.numpy()]
                 given = Image.merge("RGB", planes)
@@ -143,7 +141,7 @@ class Picture:
         self._hold(transform(given))
         return given
 
-    def finished(self, placing: Placing, view: int = 0) -> Any:
+    def finish(self, placing: Placing, view: int = 0) -> Any:
         """The result: a tensor in the place that `placing` gives, or what a transform returned."""
         if self._other is not _NOTHING:
             return _as_result(self._other)

@@ -16,7 +16,7 @@ from ..image_stack import Placing, new_image
 from ..pixels import DecodedImage, EncodedImage
 from .framing import AroundObjects
 from .picture import Picture, Source
-from .translation import first_container, translated
+from .translation import first_container, translate
 
 _AMONG_VIEWS = Unknown("it has several views, and nothing says in which of them its positions lie")
 
@@ -50,7 +50,7 @@ class Transform(ImageDecoder):
         views = transform if isinstance(transform, list | tuple) else [transform]
         if not views:
             raise OptionError("Transform needs at least one view.")
-        self._views = [(step, first_container(step)) for step in map(translated, views)]
+        self._views = [(step, first_container(step)) for step in map(translate, views)]
 
     def __repr__(self) -> str:
         return f"Transform({type(self.transform).__name__})"
@@ -63,7 +63,7 @@ class Transform(ImageDecoder):
 
     def apply(self, data: bytes, notes: Sample, seed: int, placing: Placing = new_image) -> Any:
         image = EncodedImage(data)
-        return self._run(image.decoded() if len(self._views) > 1 else image, notes, seed, placing)
+        return self._run(image.decode() if len(self._views) > 1 else image, notes, seed, placing)
 
     def window(self, notes: Sample, seed: int, height: int, width: int) -> Chain:
         self._run(DecodedImage(np.zeros((height, width, 3), np.uint8)), notes, seed, new_image)
@@ -74,7 +74,7 @@ class Transform(ImageDecoder):
         for view, (step, container) in enumerate(self._views):
             picture = Picture(image, notes, container)
             step(picture, chance)
-            results.append(picture.finished(placing, view))
+            results.append(picture.finish(placing, view))
             chains.append(picture.chain())
         first = chains[0]
         agree = all(chain == first for chain in chains[1:])

@@ -38,7 +38,7 @@ _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _MOST_NESTING = 50
 
 
-def translated(transform: Any, depth: int = 0) -> Step:
+def translate(transform: Any, depth: int = 0) -> Step:
     """The step for a transform, for one of our crops, or for any function of an image."""
     if isinstance(transform, Step):
         return transform
@@ -50,9 +50,9 @@ def translated(transform: Any, depth: int = 0) -> Step:
         raise OptionError(f"Transforms may be nested only {_MOST_NESTING} deep.")
     name = _name_in_torchvision(transform)
     if type(transform) is torch.nn.Sequential:
-        return InTurn(tuple(translated(each, depth + 1) for each in transform))
+        return InTurn(tuple(translate(each, depth + 1) for each in transform))
     if name in _CONTAINERS:
-        steps = tuple(translated(each, depth + 1) for each in transform.transforms)
+        steps = tuple(translate(each, depth + 1) for each in transform.transforms)
         return _CONTAINERS[name](steps, transform)
     is_v2 = name != "Lambda" and any(
         kind.__module__.startswith(f"{_PACKAGE}.v2") for kind in type(transform).__mro__

@@ -16,7 +16,7 @@ from ..transform.stages import Pipeline
 from .padding import PaddingSample
 from .steps import StepMaker, Steps
 
-_LOAD_BYTES = 1 << 20  # An unbatched stream's samples go through the batch stages in such groups.
+_LOAD_BYTES = 4 << 20  # An unbatched stream's samples go through the batch stages in such groups.
 _LEAST_LOAD_SAMPLES, _MOST_LOAD_BYTES = 32, 4 << 20
 _MOST_THREADS = 32
 

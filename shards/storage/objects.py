@@ -18,6 +18,7 @@ ABSENT = "absent"  # The condition that there is no such file. Any other conditi
 _MEMORY_BYTES = 128 << 20
 _MARKS = "writer"  # The metadata key under which a file lists the ids of its last writes.
 _KEPT_MARKS = 16
+_PROBES = 3
 
 
 class PastTheEndError(StorageError):
@@ -117,14 +118,8 @@ class ObjectStorage(Storage):
 
     def excludes_rivals(self) -> bool:
         if self._enforces_conditions is None:
-            probe = f".{uuid.uuid4().hex}.tmp"
-            try:
-                self._upload(probe, io.BytesIO(), ABSENT)
-                self._enforces_conditions = self._conditions_work(probe)
-            except UnsupportedError:
-                self._accepts_conditions = self._enforces_conditions = False
-            with suppress(StorageError):
-                self.delete(probe)
+            # A cleaner may take a probe for a leftover, which can turn a yes into a no.
+            self._enforces_conditions = any(self._probe_conditions() for _ in range(_PROBES))
         return self._enforces_conditions
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> None:
@@ -151,6 +146,20 @@ class ObjectStorage(Storage):
         for key, size, stamp in self._list_objects(folder + prefix, recursive):
             if not key.endswith("/"):
                 yield Entry(key[len(folder) :], size, stamp)
+
+    def _probe_conditions(self) -> bool:
+        if not self._accepts_conditions:
+            return False
+        probe, enforced = f".{uuid.uuid4().hex}.tmp", False
+        try:
+            self._upload(probe, io.BytesIO(), ABSENT)
+            with suppress(ConflictError, NotFoundError):  # The probe is gone.
+                enforced = self._conditions_work(probe)
+        except UnsupportedError:
+            self._accepts_conditions = False
+        with suppress(StorageError):
+            self.delete(probe)
+        return enforced
 
     def _conditions_work(self, probe: str) -> bool:
         """Test conditional writes on an empty file of ours."""

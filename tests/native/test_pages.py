@@ -53,6 +53,7 @@ def test_pages_are_decoded_only_within_their_buffers():
         sink := pa.BufferOutputStream(),
         compression="zstd",
         store_schema=False,
+        data_page_version="2.0",  # Its levels stay in the file, uncompressed.
     )
     parquet, form = sink.getvalue(), np.array([8, 8, 0, 0]).tobytes()
     assert all(native.core.find_pages(parquet, 2, 1, (leaf,)) is None for leaf in (-1, 1))

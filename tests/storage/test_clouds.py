@@ -188,6 +188,23 @@ def test_a_lost_reply_is_no_conflict_even_if_a_rival_has_built_on_the_write(clou
     assert not losses and storage.read("f") == b"later"
 
 
+@pytest.mark.parametrize("writes", [1, 2, 3])
+def test_a_store_is_trusted_although_a_cleaner_removes_the_probe(cloud, monkeypatch, writes):
+    storage, calls = storage_of(cloud), []
+    put = storage._put
+
+    def put_and_clean(name, *arguments):
+        calls.append(name)
+        try:
+            put(name, *arguments)
+        finally:
+            if len(calls) == writes:
+                storage.delete(name)
+
+    monkeypatch.setattr(storage, "_put", put_and_clean)
+    assert storage.excludes_rivals() and storage.names() == []
+
+
 def test_a_store_is_tried_before_it_is_trusted(cloud):
     assert storage_of(cloud).excludes_rivals()
     keeps = cloud.imitate

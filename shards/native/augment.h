@@ -10,12 +10,6 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-#if defined(__x86_64__)
-#define WITH_AVX2 __attribute__((target("avx2")))
-#else
-#define WITH_AVX2
-#endif
-
 /* Beyond this, an amount or a position could overflow an int, so it is declined. */
 #define LARGEST_AMOUNT 1e6
 

@@ -11,7 +11,7 @@
 /* A value up to this size is at most half of what it takes in the tar. So the records of two
    windows, the one that empties and the one that fills, take no more than one window. */
 enum { LARGEST_PACKED_VALUE = 768, LARGEST_BRIEFLY_PACKED_VALUE = 1 << 20 };
-enum { CACHE_LINE = 64, SMALLEST_PREFAULTED = 32 << 10 };
+enum { SMALLEST_PREFAULTED = 32 << 10 };
 enum { PEEKED_BYTES = 32 << 10, QUICKLY_INDEXED_BYTES = 2 << 20, REMEMBERED_COLUMNS = 8 };
 enum { ROWS_AT_ONCE = 512, LEAST_ROWS_WITHOUT_GIL = 128 }; /* These fit the second-level cache. */
 

@@ -33,6 +33,16 @@ static inline char *write_decimal(uint64_t number, char *end) {
     return end;
 }
 
+enum { CACHE_LINE = 64 };
+
+/* Marks a function that may be called only where has_avx2 says so. Elsewhere it is plain C. */
+#if defined(__x86_64__)
+#define WITH_AVX2 __attribute__((target("avx2")))
+#else
+#define WITH_AVX2
+#endif
+bool has_avx2(void);
+
 void prefault(char *memory, size_t size);
 bool holds_int64(const Py_buffer *buffer); /* If not, it sets an exception. */
 

@@ -5,7 +5,7 @@
    looked up tile by tile. Any other column is first expanded into plain values. */
 #include "pages.h"
 
-enum { TILE_ROWS = 128, GROUP = 8, CACHE_LINE = 64, MOST_CODE_BITS = 15, BUNDLE_BYTES = 16 };
+enum { TILE_ROWS = 128, GROUP = 8, MOST_CODE_BITS = 15, BUNDLE_BYTES = 16 };
 
 /* What the caller says of a column. format/pages.py writes these. */
 typedef struct {

@@ -64,7 +64,6 @@ int writable_image_from_python(PyObject *array, void *buffer);
 bool planes_of(const Py_buffer *buffer, Planes *planes);
 
 /* resize_avx2.c */
-bool has_avx2(void);
 int16_t *spread_weights_avx2(const Filter *across, int outputs);
 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int count, size_t size,
                      uint8_t *out);

@@ -4,25 +4,23 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define AVX2 __attribute__((target("avx2")))
-
 enum { OUTPUTS_AT_ONCE = 8 };
 
 bool has_avx2(void) { return __builtin_cpu_supports("avx2"); }
 
-AVX2 static inline __m256i rounded(__m256i sums) {
+WITH_AVX2 static inline __m256i rounded(__m256i sums) {
     return _mm256_srai_epi32(_mm256_add_epi32(sums, _mm256_set1_epi32(1 << (WEIGHT_BITS - 1))),
                              WEIGHT_BITS);
 }
 
 /* Four vectors of 32-bit sums as bytes. Each 128-bit half is packed by itself. */
-AVX2 static inline __m256i packed(const __m256i sums[4]) {
+WITH_AVX2 static inline __m256i packed(const __m256i sums[4]) {
     return _mm256_packus_epi16(_mm256_packs_epi32(rounded(sums[0]), rounded(sums[1])),
                                _mm256_packs_epi32(rounded(sums[2]), rounded(sums[3])));
 }
 
 /* Rows are taken in pairs, since one instruction multiplies and adds two neighbouring numbers. */
-AVX2 static inline __attribute__((always_inline)) void
+WITH_AVX2 static inline __attribute__((always_inline)) void
 blend_rows(const uint8_t **restrict rows, const int16_t *restrict weights, int count, size_t size,
            uint8_t *restrict out) {
     const __m256i zero = _mm256_setzero_si256();
@@ -45,8 +43,8 @@ blend_rows(const uint8_t **restrict rows, const int16_t *restrict weights, int c
 }
 
 /* With a constant count, the rows' addresses and weights stay in registers. */
-AVX2 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int count, size_t size,
-                          uint8_t *out) {
+WITH_AVX2 void blend_rows_avx2(const uint8_t **rows, const int16_t *weights, int count, size_t size,
+                               uint8_t *out) {
     switch (count) {
     case 2: blend_rows(rows, weights, 2, size, out); break;
     case 3: blend_rows(rows, weights, 3, size, out); break;
@@ -71,8 +69,8 @@ int16_t *spread_weights_avx2(const Filter *across, int outputs) {
     return spread;
 }
 
-AVX2 int blend_columns_avx2(const uint8_t *row, const Filter *across, const int16_t *spread,
-                            int outputs, uint8_t *red, size_t plane_bytes) {
+WITH_AVX2 int blend_columns_avx2(const uint8_t *row, const Filter *across, const int16_t *spread,
+                                 int outputs, uint8_t *red, size_t plane_bytes) {
     /* Of four pixels, the first two or the last two as 16-bit numbers, paired by colour. */
     const __m256i first_two = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, -1, -1, -1, -1));

@@ -1,7 +1,7 @@
 /* Widening packed sequences into a batch's inputs, labels and positions. */
-#include "resize.h"
+#include "core.h"
 
-enum { IGNORED = -100, PREFETCHED_BYTES = 512, CACHE_LINE = 64 };
+enum { IGNORED = -100, PREFETCHED_BYTES = 512 };
 
 /* Where a piece of a document starts among a group's tokens, and among the bytes of its keys. */
 typedef struct {
@@ -97,10 +97,7 @@ static inline __attribute__((always_inline)) void fill_rows(const Sequence *sequ
 }
 
 /* The same C, which the compiler turns into wider instructions where the processor has them. */
-#if defined(__x86_64__)
-__attribute__((target("avx2")))
-#endif
-static void fill_rows_avx2(const Sequence *sequences, size_t count, size_t length, int64_t *out) {
+WITH_AVX2 static void fill_rows_avx2(const Sequence *sequences, size_t count, size_t length, int64_t *out) {
     fill_rows(sequences, count, length, out);
 }
 

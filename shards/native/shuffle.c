@@ -3,7 +3,7 @@
 
    Lanes take turns, and their number is a power of two. So both loops guess that a sample lies in
    the same block as the one a CYCLE before it, and search only if it does not. */
-#include "resize.h"
+#include "core.h"
 
 enum { CYCLE = 512, FEW_SAMPLES = 8192 };
 
@@ -83,10 +83,7 @@ static inline __attribute__((always_inline)) void permute(const Cycle *restrict 
 }
 
 /* The same C, compiled for wider vectors. */
-#ifdef __x86_64__
-__attribute__((target("avx2")))
-#endif
-static void permute_with_avx2(const Cycle *by, const int64_t *indices, size_t samples, int64_t *out) {
+WITH_AVX2 static void permute_with_avx2(const Cycle *by, const int64_t *indices, size_t samples, int64_t *out) {
     permute(by, indices, samples, out);
 }
 

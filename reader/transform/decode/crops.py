@@ -19,6 +19,8 @@ from . import pixels
 from .file_decoder import ImageDecoder
 from .image_stack import Placing, new_image
 
+_UNUSED = Random(0)  # For crops that draw nothing, since seeding is slow beside a small image.
+
 
 class Crop(ImageDecoder):
     """Takes a box of an image, and brings it to a size."""
@@ -36,7 +38,7 @@ class Crop(ImageDecoder):
         return torch.from_numpy(out)
 
     def window(self, notes: Sample, seed: int, height: int, width: int) -> Window:
-        return self.draw(notes, Random(seed), height, width)
+        return self.draw(notes, Random(seed) if self.draws else _UNUSED, height, width)
 
     def draw(self, notes: Sample, chance: Random, height: int, width: int) -> Window:
         """The window for an image of this size, with numbers from `chance`."""

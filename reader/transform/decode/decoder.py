@@ -138,9 +138,7 @@ class Decoder:
         columns = batch.columns
         if not isinstance(columns, dict):
             return False
-        notes: dict[
-            int, Sample
-        ] = {}  # For each row, what the decoders are given and what they add.
+        notes: dict[int, Sample] = {}  # For each row, what decoders are given and what they add.
         files = {f: v for f, v in columns.items() if media.of_field(f)}
         for field in self._in_order(columns):
             if isinstance(values := columns[field], list) and self._wants(field):
@@ -249,6 +247,7 @@ class Decoder:
         columns: Any = batch.columns
         values, shapes = list(columns[field]), columns.get("__shape__")
         stack = ImageStack(len(values), allocate)
+        followers = self._following_columns(columns) if self._needs_boxes else []
         if batch.excerpts and self._decodes(field, self._handlers):  # One wait for the whole batch.
             unread = {e.recording.identity: e for e in excerpt.among(values) if e.needs_fetching}
             in_threads(Excerpt.fetch_outline, list(unread.values()))
@@ -258,8 +257,7 @@ class Decoder:
                 if self._clip_sounds:
                     row_notes |= self._first_notes(following.row_of(files, files, row))
                 if self._needs_boxes:
-                    fields = self._following_columns(columns)
-                    row_notes[FileDecoder.VALUES] = following.row_of(columns, fields, row)
+                    row_notes[FileDecoder.VALUES] = following.row_of(columns, followers, row)
                 seed = seeds[row] if seeds else 0
                 try:
                     if field in self._masks:

@@ -12,6 +12,7 @@ import torch
 from mlperf_logging.compliance_checker.mlp_parser import parse_file
 
 import shards
+from shards import native
 from shards.reader.recipes import build_loader, building, loader_from_config, register
 from tests.support.common import ROOT, all_keys, keys, torchrun
 from tests.support.recipes import (
@@ -188,9 +189,15 @@ def test_the_vision_extra_is_needed_only_where_it_is_used(tmp_path, monkeypatch)
     for recipe, options in SMALL.items():
         mode = "train" if recipe == "generative" else "eval"
         assert keys(build_loader(recipe, source, mode=mode, batch_size=1, **options)) == ["key 1"]
-    assert keys(build_loader("ssd", source, batch_size=1)) == ["key 1"]
-    with pytest.raises(shards.ShardsError, match=r"pip install 'shardstream\[vision\]'"):
+    advice = r"pip install 'shardstream\[vision\]'"
+    with pytest.raises(shards.ShardsError, match=advice):
         build_loader("maskrcnn", source, batch_size=1)
+    if native.core:
+        assert keys(build_loader("ssd", source, batch_size=1)) == ["key 1"]
+    monkeypatch.setattr(native, "core", None)  # Its jitter is then torchvision's.
+    monkeypatch.setitem(sys.modules, "torchvision.transforms.v2.functional", None)
+    with pytest.raises(shards.ShardsError, match=advice):
+        list(build_loader("ssd", source, batch_size=1, num_workers=0))
 
 
 def test_a_users_recipe_gets_the_shared_options(ten, monkeypatch):
